@@ -1,0 +1,26 @@
+"""The KFP components. Each is usable alone, in any pipeline that gives it the store."""
+
+from kfp_finetune.components._cluster import use_secrets, use_store
+from kfp_finetune.components._step import run_step
+from kfp_finetune.components.check_settings import check_settings
+from kfp_finetune.components.deliver import deliver
+from kfp_finetune.components.download_dataset import download_dataset
+from kfp_finetune.components.download_model import download_model
+from kfp_finetune.components.evaluate import evaluate
+from kfp_finetune.components.prepare_dataset import prepare_dataset
+from kfp_finetune.components.report import report
+from kfp_finetune.components.train import train
+
+__all__ = [
+    "check_settings",
+    "deliver",
+    "download_dataset",
+    "download_model",
+    "evaluate",
+    "prepare_dataset",
+    "report",
+    "run_step",
+    "train",
+    "use_secrets",
+    "use_store",
+]

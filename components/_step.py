@@ -1,0 +1,138 @@
+"""Turns a typed function into a KFP component, and runs it inside the step.
+
+A parameter annotated with a group of settings becomes one KFP input for each setting, with its
+type, default and help. The compiled YAML holds only that signature and a call to
+:func:`run_step`; the function itself is in the image.
+"""
+
+import inspect
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from kfp import dsl
+
+from kfp_finetune import __version__, logs
+from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.settings import Settings, SettingsGroup, parameters
+
+Body = Callable[..., tuple[object, ...]]
+Component = Any
+"""A KFP component or pipeline. KFP hides their classes in a step, where this module loads too."""
+
+IMAGE = os.environ.get("KFP_FINETUNE_IMAGE") or f"kfp-finetune:{__version__}"
+
+_BODIES: dict[str, Body] = {}
+_SOURCE = """def {name}({inputs}) -> NamedTuple("Outputs", [{outputs}]):
+    arguments = dict(locals())
+    from kfp_finetune.components import run_step
+
+    return run_step({name!r}, arguments)
+"""
+
+
+def step(body: Body) -> Component:
+    """Make a component of a function that returns a ``NamedTuple`` of locations or text."""
+    _BODIES[body.__name__] = body
+    if not hasattr(dsl, "component"):  # Inside a step, KFP leaves its compiler out.
+        return body
+    signature = inspect.signature(body)
+    inputs = sorted(_inputs(signature), key=lambda p: p.default is not inspect.Parameter.empty)
+    source = _SOURCE.format(
+        name=body.__name__,
+        inputs="".join(f"\n    {_declaration(parameter)}," for parameter in inputs) + "\n",
+        outputs=", ".join(f"({name!r}, str)" for name in signature.return_annotation._fields),
+    )
+    # KFP reads the function's source back through inspect, which looks in linecache.
+    file_name = f"<component {body.__name__}>"
+    linecache.cache[file_name] = (len(source), None, source.splitlines(True), file_name)
+    scope: dict[str, Any] = {"__name__": __name__, "dsl": dsl, "NamedTuple": NamedTuple}
+    exec(compile(source, file_name, "exec"), scope)
+    function = scope[body.__name__]
+    function.__doc__ = documented(body, [parameter.name for parameter in inputs])
+    component = dsl.component(
+        function, base_image=IMAGE, install_kfp_package=False, artifact_previews=False
+    )
+    return taking_python_values(component)
+
+
+def documented(function: Callable[..., object], names: list[str]) -> str:
+    """A docstring whose ``Args`` also has the help of every setting that it does not describe."""
+    text, _, returns = (inspect.getdoc(function) or "").partition("\n\nReturns:")
+    if "\nArgs:" not in text:
+        text += "\n\nArgs:"
+    for name in names:
+        if name in Settings.model_fields and f"\n    {name}:" not in text:
+            text += f"\n    {name}: {parameters.parameter_help(name)}"
+    return f"{text}\n\nReturns:{returns}" if returns else text
+
+
+def taking_python_values(component: Component) -> Component:
+    """Let a component be called with ``max_steps=300`` or ``None``, though it takes text."""
+
+    class TakingPythonValues(type(component)):  # type: ignore[misc]
+        def __call__(self, *positional: object, **arguments: object) -> Any:
+            known = self.component_spec.inputs
+            for name in arguments.keys() - known.keys():
+                raise SettingsError(f"{self.name} has no input {name}.{suggestion(name, known)}")
+            encoded = {name: _argument(name, value) for name, value in arguments.items()}
+            return super().__call__(*positional, **encoded)
+
+    component.__class__ = TakingPythonValues
+    return component
+
+
+def run_step(name: str, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """Run a component's function. A failure ends the step with one message and its exit status."""
+    logs.configure(sys.stdout, logs.tag)
+    for variable in (*logs.HF_SECRETS, *logs.S3_SECRETS):
+        # A Secret made from a file usually ends in a line break, which no HTTP header may hold.
+        if variable in os.environ:
+            os.environ[variable] = os.environ[variable].strip()
+    body = _BODIES[name]
+    try:
+        values = {
+            parameter.name: parameters.from_parameters(parameter.annotation, arguments)
+            if _is_group(parameter)
+            else parameters.restore(arguments.get(parameter.name, parameter.default))
+            for parameter in inspect.signature(body).parameters.values()
+        }
+        return tuple(parameters.protect(str(value or "")) for value in body(**values))
+    except Exception as error:
+        status = logs.report_failure(error)
+        # KFP's local runner does not pass a step's exit status on, so the log carries it too.
+        print(logs.tag("exit", str(status)), flush=True)
+        raise SystemExit(status) from None
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    kind = parameter.annotation
+    return isinstance(kind, type) and issubclass(kind, SettingsGroup)
+
+
+def _inputs(signature: inspect.Signature) -> Iterator[inspect.Parameter]:
+    for parameter in signature.parameters.values():
+        yield from (
+            parameters.signature_of(parameter.annotation) if _is_group(parameter) else [parameter]
+        )
+
+
+def _declaration(parameter: inspect.Parameter) -> str:
+    artifact = get_args(parameter.annotation)
+    kind = f"dsl.Output[dsl.{artifact[0].__name__}]" if artifact else parameter.annotation.__name__
+    default = "" if parameter.default is inspect.Parameter.empty else f" = {parameter.default!r}"
+    return f"{parameter.name}: {kind}{default}"
+
+
+def _argument(name: str, value: object) -> object:
+    text = str(value)
+    if "{{channel:" in text or "{{$." in text:  # Another task's output, or a KFP placeholder.
+        is_text_setting = name in Settings.model_fields and parameters.parameter_type(name) is str
+        is_number = getattr(value, "channel_type", None) in ("Integer", "Float")
+        return text if is_text_setting and is_number else value
+    if name in Settings.model_fields:
+        return parameters.encode(name, value)
+    return parameters.protect(text) if isinstance(value, str | Path) else value

@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import Settings
+
+
+class Outputs(NamedTuple):
+    output: Path
+    run_settings: str
+
+
+@step
+def check_settings(settings: Settings) -> Outputs:
+    """Refuse wrong or contradictory settings before any download, and claim the output folder.
+
+    Returns:
+        output: The folder that will receive the result.
+        run_settings: All the settings as JSON, for the report.
+    """
+    from kfp_finetune.runs import start_run
+
+    return Outputs(start_run(settings), settings.model_dump_json())

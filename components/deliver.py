@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import StorageSettings
+
+
+class Outputs(NamedTuple):
+    output: Path
+
+
+@step
+def deliver(training: str, report: str, output: str, storage: StorageSettings) -> Outputs:
+    """Copy the model and its report into the output folder. Fails if the run is rejected.
+
+    Args:
+        training: The output of train.
+        report: The output of report.
+        output: The folder or pvc://claim/path to fill.
+
+    Returns:
+        output: The folder with model/, adapter/, metrics.jsonl, result.json and report.html.
+    """
+    from kfp_finetune.runs import deliver
+    from kfp_finetune.storage import Store
+
+    return Outputs(deliver(training, report, output, Store(storage)))

@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import DatasetSettings, StorageSettings
+
+
+class Outputs(NamedTuple):
+    dataset: Path
+    eval_dataset: Path | None
+
+
+@step
+def download_dataset(settings: DatasetSettings, storage: StorageSettings) -> Outputs:
+    """Download a dataset, and any separate evaluation set, into the store.
+
+    Returns:
+        dataset: The folder of the training files; a file that needs no download stays a file.
+        eval_dataset: The same for the evaluation set. Empty if there is none.
+    """
+    from kfp_finetune.storage import Store, download_dataset
+
+    dataset, eval_dataset = download_dataset(settings, Store(storage))
+    return Outputs(dataset.path, eval_dataset.path if eval_dataset else None)

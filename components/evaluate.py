@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp import dsl
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import EvaluationSettings, StorageSettings
+
+
+class Outputs(NamedTuple):
+    evaluation: Path
+
+
+@step
+def evaluate(
+    model: str,
+    tuned_model: str,
+    data: str,
+    settings: EvaluationSettings,
+    storage: StorageSettings,
+    metrics: dsl.Output[dsl.Metrics],
+) -> Outputs:
+    """Compare a tuned model with its base on the held-out rows.
+
+    Args:
+        model: The base model: the output of download_model, or any model location.
+        tuned_model: The output of train, any model location, or the folder of a LoRA adapter.
+        data: The output of prepare_dataset.
+
+    Returns:
+        evaluation: The folder with evaluation.json: the scores, and both models' answers.
+        metrics: Loss, perplexity and exact match of both models.
+    """
+    from kfp_finetune.evaluation import evaluate
+    from kfp_finetune.records import Evaluation
+    from kfp_finetune.storage import Store
+
+    folder = evaluate(model, tuned_model, data, settings, store=Store(storage))
+    evaluation = Evaluation.read(folder)
+    for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):
+        for name, value in scores.model_dump(exclude_none=True).items():
+            metrics.log_metric(f"{side}_{name}", value)
+    return Outputs(folder)

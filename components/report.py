@@ -1,0 +1,44 @@
+import json
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp import dsl
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import StorageSettings, VerdictSettings
+
+
+class Outputs(NamedTuple):
+    report: Path
+
+
+@step
+def report(
+    training: str,
+    evaluation: str,
+    settings: VerdictSettings,
+    storage: StorageSettings,
+    html: dsl.Output[dsl.HTML],
+    run_settings: str = "{}",
+) -> Outputs:
+    """Judge a fine-tune and show it on one page: curves, scores, sample answers and inputs.
+
+    Args:
+        training: The output of train.
+        evaluation: The output of evaluate.
+        run_settings: A JSON object of further settings to list, such as check_settings gives.
+
+    Returns:
+        report: The folder with result.json and report.html.
+        html: The page, for the Visualizations tab.
+    """
+    from kfp_finetune.report import write_report
+    from kfp_finetune.storage import Store
+    from kfp_finetune.storage.output import REPORT_FILE
+
+    folder = write_report(
+        training, evaluation, settings, run_settings=json.loads(run_settings), store=Store(storage)
+    )
+    shutil.copyfile(folder / REPORT_FILE, html.path)
+    return Outputs(folder)

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import StorageSettings, TrainingSettings
+
+
+class Outputs(NamedTuple):
+    training: Path
+    tuned_model: Path | None
+
+
+@step
+def train(
+    model: str, data: str, settings: TrainingSettings, storage: StorageSettings, output: str = ""
+) -> Outputs:
+    """Fine-tune a model, stop when the held-out loss stops falling, and export the best step.
+
+    Args:
+        model: The output of download_model, or any model location.
+        data: The output of prepare_dataset.
+        output: A folder to append metrics.jsonl to while training. Empty: none.
+
+    Returns:
+        training: The folder with model/, adapter/, metrics.jsonl and training.json.
+        tuned_model: The merged model, or the adapter under export=adapter. Empty if no
+            checkpoint beat the base model.
+    """
+    from kfp_finetune.storage import Store
+    from kfp_finetune.training import train
+
+    trained = train(model, data, settings, output=output, store=Store(storage))
+    return Outputs(trained.folder, trained.tuned)

@@ -1,0 +1,37 @@
+from typing import Any
+
+from kfp_finetune import components
+from kfp_finetune.pipelines._pipeline import Run, pipeline
+
+
+@pipeline
+def finetune(run: Run) -> Any:
+    """Fine-tune a language model on a dataset, and compare the best checkpoint with its base."""
+    checked = run.task(components.check_settings)
+    output = checked.outputs["output"]
+
+    rows = run.task(components.download_dataset)
+    weights = run.task(components.download_model)
+    for download in (rows, weights):
+        components.use_secrets(download, run.parameters["hf_secret"], run.parameters["s3_secret"])
+    # A wrong dataset location then fails before gigabytes of weights are fetched.
+    weights.after(rows.after(checked))
+    model = weights.outputs["model"]
+
+    data = run.task(components.prepare_dataset, model=model, **rows.outputs).outputs["data"]
+    trained = run.task(components.train, model=model, data=data, output=output)
+    training = trained.outputs["training"]
+    evaluated = run.task(
+        components.evaluate, model=model, tuned_model=trained.outputs["tuned_model"], data=data
+    )
+    # A failed step's artifacts are not uploaded, so the page is made before a rejection.
+    reported = run.task(
+        components.report,
+        training=training,
+        evaluation=evaluated.outputs["evaluation"],
+        run_settings=checked.outputs["run_settings"],
+    )
+    delivered = run.task(
+        components.deliver, training=training, report=reported.outputs["report"], output=output
+    )
+    return delivered.outputs["output"]

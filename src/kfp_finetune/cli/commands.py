@@ -1,0 +1,132 @@
+"""The commands. Each imports what it needs only when it runs, so that ``--help`` is quick."""
+
+import argparse
+import itertools
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kfp_finetune import __version__, logs
+from kfp_finetune.cli.flags import Parser, add_settings, given_settings
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.settings import DatasetSettings, DataSettings, Settings, StorageSettings
+
+_READING = {
+    *DatasetSettings.model_fields,
+    *DataSettings.model_fields,
+    *StorageSettings.model_fields,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. 0: done, 2: bad input or settings, 3: rejected, 1: anything else."""
+    logs.configure(sys.stderr, logs.label)
+    try:
+        parsed = build_parser().parse_args(arguments)
+        return int(parsed.command(parsed) or 0)
+    except KeyboardInterrupt:
+        logs.log.error("Interrupted.")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The reader, such as head, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        return logs.report_failure(error)
+
+
+def build_parser() -> Parser:
+    """The whole command line."""
+    parser = Parser(prog="kfp-finetune", description="Fine-tune language models with Kubeflow.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(to: "argparse._SubParsersAction[Parser]", name: str, function: object) -> Parser:
+        command = to.add_parser(name, help=function.__doc__, description=function.__doc__)
+        command.set_defaults(command=function)
+        return command
+
+    run = add(commands, "run", _run)
+    run.usage = "%(prog)s --model URI --dataset URI --output DIR [SETTINGS]"
+    run.add_argument("--verbose", action="store_true", help="Show KFP's and the libraries' logs.")
+    add_settings(run, Settings.model_fields)
+
+    data = commands.add_parser("data", help="Look at a dataset, or tokenise it.")
+    data_commands = data.add_subparsers(required=True, metavar="COMMAND")
+    show = add(data_commands, "show", _show)
+    show.add_argument("dataset", metavar="URI")
+    show.add_argument("--limit", type=int, metavar="N", help="Stop after this many rows.")
+    add_settings(
+        show, _READING - {"eval_dataset", "eval_split", "eval_fraction", "max_length"}, "dataset"
+    )
+    prepare = add(data_commands, "prepare", _prepare)
+    prepare.add_argument("dataset", metavar="URI")
+    prepare.add_argument("--output", type=Path, required=True, metavar="DIR")
+    add_settings(prepare, _READING | {"model"}, "dataset")
+
+    compile_ = add(commands, "compile", _compile)
+    compile_.add_argument("--image", help="The image that the steps run in.")
+    compile_.add_argument("--output", type=Path, default=Path("finetune.yaml"), metavar="FILE")
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    """Run the finetune pipeline on this machine."""
+    settings = Settings(**given_settings(arguments))
+    from kfp_finetune.cli.run import run_pipeline
+
+    return run_pipeline(settings, verbose=arguments.verbose)
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    """Print a dataset's rows as they are understood, as JSON Lines."""
+    if arguments.limit is not None and arguments.limit < 0:
+        raise SettingsError(f"--limit is {arguments.limit}, but it must be 0 or more.")
+    given = given_settings(arguments)
+    source, settings = DatasetSettings.picked_from(given), DataSettings.picked_from(given)
+    storage = StorageSettings.picked_from(given)
+    from kfp_finetune.data.rows import RowReader
+    from kfp_finetune.storage import Store, download_dataset
+
+    reader = RowReader(settings, lambda where, why: logs.log.warning("Skipped %s: %s.", where, why))
+    dataset, _ = download_dataset(source, Store(storage))
+    for row in itertools.islice(reader.rows(dataset), arguments.limit):
+        line = json.dumps(row.as_json(), ensure_ascii=False)
+        # Valid JSON as they are, but many readers of lines would break a line at them.
+        for separator in "\x85\u2028\u2029":
+            line = line.replace(separator, f"\\u{ord(separator):04x}")
+        print(line)
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    """Tokenise a dataset into Arrow shards, with report.json."""
+    settings = Settings(**given_settings(arguments))
+    from kfp_finetune.data import prepare_dataset
+    from kfp_finetune.storage import Store, download_dataset
+    from kfp_finetune.storage.output import claim, replace_contents
+
+    store = Store(settings)
+    claim(arguments.output, "data")
+    dataset, held_out = download_dataset(settings, store)
+    data = prepare_dataset(
+        dataset.path,
+        settings.model,
+        settings,
+        eval_dataset=held_out.path if held_out else "",
+        store=store,
+    )
+    replace_contents(arguments.output, {path.name: path for path in data.folder.glob("[!.]*")})
+
+
+def _compile(arguments: argparse.Namespace) -> None:
+    """Write the finetune pipeline as YAML, to upload in the KFP UI."""
+    if arguments.output.suffix not in (".yaml", ".yml") or not arguments.output.parent.is_dir():
+        raise SettingsError(
+            f"--output is {arguments.output}; name a .yaml file in a folder that exists."
+        )
+    from kfp_finetune.pipelines import compile_pipeline, finetune
+
+    compile_pipeline(finetune, arguments.output, arguments.image)
+    print(arguments.output)

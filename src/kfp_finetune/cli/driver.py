@@ -1,0 +1,42 @@
+"""The process that ``kfp-finetune run`` starts to execute the pipeline through ``kfp.local``.
+
+It leads a process group with every step in it. The parameters arrive as one line on standard
+input, and the end of that input means that the command is gone, even if it was killed outright.
+"""
+
+import json
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+
+
+def main() -> int:
+    """Run the pipeline; 0 if it succeeded."""
+    parameters = json.loads(sys.stdin.readline())
+
+    def end_with_the_command() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_the_command, daemon=True).start()
+
+    from kfp import local
+
+    from kfp_finetune.pipelines import finetune
+
+    # KFP pastes this path into a shell command as it is, spaces and all.
+    sys.executable = shlex.quote(sys.executable)
+    try:
+        local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=tempfile.mkdtemp())
+        finetune(**parameters)
+    except RuntimeError as error:
+        print(error)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

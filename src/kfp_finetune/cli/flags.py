@@ -1,0 +1,60 @@
+"""Settings as command-line flags."""
+
+import argparse
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.settings import GROUPS, read_config
+from kfp_finetune.settings.base import AUTO, choices
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses in one sentence, offers the nearest flag, and takes no abbreviations."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Also -1e-4 is a value, not a flag.
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            advice = suggestion(name, self._option_string_actions) or f" See {self.prog} --help."
+            kind = "flag" if name.startswith("-") else "argument"
+            raise SettingsError(f"{self.prog} has no {kind} {name}.{advice}")
+        return parsed, unknown
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, names: Collection[str], positional: str = ""
+) -> None:
+    """Add ``--config`` and a flag for each named setting. A flag not given leaves no value."""
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML of 'name: value' settings; flags win."
+    )
+    parser.set_defaults(setting_names=names)
+    for group in GROUPS:
+        section = parser.add_argument_group(group.__doc__)
+        for name, field in group.model_fields.items():
+            if name not in names or name == positional:
+                continue
+            default = AUTO if field.default is None else field.default
+            note = "" if field.is_required() or default == "" else f" Default: {default}."
+            section.add_argument(
+                f"--{name.replace('_', '-')}",
+                default=argparse.SUPPRESS,
+                metavar="|".join(choices(field)) or name.rpartition("_")[2].upper(),
+                help=f"{field.description}{note}".replace("%", "%%"),
+            )
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The settings of a command, from its config file and then its flags."""
+    values = (read_config(arguments.config) if arguments.config else {}) | vars(arguments)
+    return {name: value for name, value in values.items() if name in arguments.setting_names}

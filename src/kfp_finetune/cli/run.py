@@ -1,0 +1,123 @@
+"""``kfp-finetune run``: the pipeline under KFP's local runner, with its log made readable."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TextIO
+
+from kfp_finetune import logs
+from kfp_finetune.errors import FinetuneError, RejectedError
+from kfp_finetune.locations import STORE_VARIABLE
+from kfp_finetune.records import Result
+from kfp_finetune.settings import Settings
+from kfp_finetune.settings.parameters import to_parameters
+
+LOG_FILE = ".run.log"
+
+
+def run_pipeline(settings: Settings, *, verbose: bool) -> int:
+    """Run the pipeline, print a summary, and give the exit status."""
+    for package in ("pyarrow", "transformers", "torch", "torchao", "torchtune"):
+        if find_spec(package) is None:
+            raise ModuleNotFoundError(name=package)
+    from kfp_finetune.storage import Store
+    from kfp_finetune.storage.output import claim, output_folder, reserved
+
+    store = Store(settings)
+    folder = output_folder(settings, store)
+    claim(folder)
+    with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
+        status = _drive(settings, store.root, log_file, verbose)
+        if status in (0, RejectedError.exit_status):
+            print(summary(Result.read(folder), folder))
+    return status
+
+
+def summary(result: Result, folder: Path) -> str:
+    """A run's outcome in a few lines."""
+    base, tuned = result.base, result.tuned
+    early = result.stop_reason == "early_stopping"
+    ending = f"{'stopped early after' if early else 'ran'} {result.steps} steps"
+    lines = [
+        "",
+        f"{result.status.capitalize()}: {ending}; the best was step {result.best_step}.",
+        f"  {'':<14}{'base':>10}{'tuned':>10}",
+        f"  {'loss':<14}{base.loss:>10.4f}{tuned.loss:>10.4f}  on {result.eval_rows} held-out rows",
+        f"  {'perplexity':<14}{base.perplexity:>10.4g}{tuned.perplexity:>10.4g}",
+    ]
+    if result.generated_rows:
+        lines.append(
+            f"  {'exact match':<14}{base.exact_match:>10.3f}{tuned.exact_match:>10.3f}"
+            f"  on {result.generated_rows} of them"
+        )
+    exports = ("model", "adapter") if result.status == "succeeded" else ("rejected",)
+    for name in (*exports, "report.html"):
+        if (folder / name).exists():
+            lines.append(f"  {name.removesuffix('.html'):<14}{folder / name}")
+    return "\n".join(lines)
+
+
+def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> int:
+    """Run the driver in a process group of its own, which never outlives this call."""
+    previous = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    with (
+        tempfile.TemporaryDirectory(prefix="kfp-finetune-") as scratch,
+        subprocess.Popen(
+            [sys.executable, "-m", "kfp_finetune.cli.driver"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+            env=os.environ
+            # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
+            | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+            | {STORE_VARIABLE: str(store), "TMPDIR": scratch},
+        ) as driver,
+    ):
+        assert driver.stdin and driver.stdout  # noqa: PT018
+        try:
+            print(json.dumps(to_parameters(settings)), file=driver.stdin, flush=True)
+            status, last_lines = _follow(driver.stdout, log_file, verbose)
+            driver.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(driver.pid, signal.SIGKILL)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+    if driver.returncode and not status:
+        raise FinetuneError(
+            "A step ended without giving a reason. Most often the system killed it for want of "
+            f"memory: lower micro_batch_tokens, or use a smaller model. The end of {log_file.name}:"
+            f"\n{last_lines}"
+        )
+    return status
+
+
+def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int, str]:
+    """Show the steps' own lines. Give the exit status that one reported, and the last lines."""
+    status, last_lines = 0, deque[str](maxlen=12)
+    for line in map(logs.redact, lines):
+        log_file.write(line)
+        if line.strip(" -\n"):
+            last_lines.append(line)
+        own = logs.TAGGED_LINE.match(line)
+        if own and own["level"] == "exit":
+            status = int(own["text"])
+        if verbose:
+            print(line, end="", file=sys.stderr)
+        elif own and own["level"] != "exit":
+            print(logs.label(own["level"], own["text"]), file=sys.stderr)
+    return status, "".join(last_lines).rstrip()

@@ -1,0 +1,217 @@
+"""From a dataset's files to training and held-out token shards."""
+
+import itertools
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kfp_finetune.data.encoding import Encoder, Rendered
+from kfp_finetune.data.files import BadRow
+from kfp_finetune.data.rows import Row, RowReader
+from kfp_finetune.data.shards import PreparedData, ShardWriter, TokenRow
+from kfp_finetune.data.tokenizer import (
+    DEFAULT_TEMPLATE,
+    Tokenizer,
+    context_length,
+    load_tokenizer,
+    read_model_config,
+    tokenizer_fingerprint,
+)
+from kfp_finetune.errors import DataError, SettingsError
+from kfp_finetune.logs import log
+from kfp_finetune.records import DataReport
+from kfp_finetune.settings import DataSettings
+from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
+from kfp_finetune.storage.models import TOKENIZER_FILES
+
+RECIPE = 1
+"""Part of the store key: raise it when the same inputs would give other tokens."""
+REJECTS_FILE = "rejects.jsonl"
+_BATCH_ROWS = 256
+
+
+def prepare_dataset(
+    dataset: str | Path,
+    model: str | Path,
+    settings: DataSettings | None = None,
+    *,
+    eval_dataset: str | Path = "",
+    store: Store | None = None,
+) -> PreparedData:
+    """Tokenise a dataset for a model, once per store.
+
+    Args:
+        dataset: Any dataset location.
+        model: Any model location; its tokenizer and chat template are used.
+        settings: How to read the rows.
+        eval_dataset: Rows to evaluate on. Without it, some rows are held out.
+        store: The store; by default that of this machine or pod.
+    """
+    settings = DataSettings.taken_from(settings or DataSettings())
+    store = store or Store()
+    if not eval_dataset:
+        settings.require_held_out_rows()
+    learned = fetch_dataset(dataset, store)
+    held_out = fetch_dataset(eval_dataset, store, split=None) if eval_dataset else None
+    if held_out and set(held_out.files.values()) == set(learned.files.values()):
+        raise DataError(
+            "eval_dataset has the same content as dataset, so it cannot show what was learned. "
+            "Name other rows, or remove eval_dataset to hold some out."
+        )
+    base = download_model(model, store)
+    context = context_length(read_model_config(base.path))
+    if settings.max_length and context and settings.max_length > context:
+        raise SettingsError(
+            f"max_length is {settings.max_length}, but the model's context is {context} tokens. "
+            "Lower it, or leave it at auto."
+        )
+    limit = settings.max_length or context
+
+    def build(folder: Path) -> None:
+        tokenizer = load_tokenizer(base.path)
+        if tokenizer.chat_template == DEFAULT_TEMPLATE:
+            log.info("The model has no chat template; conversations get the default one.")
+        _Preparation(tokenizer, settings, limit, learned, held_out).write(folder)
+
+    key = {
+        "recipe": RECIPE,
+        "dataset": learned.origin.model_dump(),
+        "eval_dataset": held_out and held_out.origin.model_dump(),
+        "tokenizer": {name: base.files.get(name) for name in TOKENIZER_FILES},
+        "limit": limit,
+        "settings": settings.model_dump(),
+    }
+    data = PreparedData(store.entry("prepared", key, build))
+    _log_report(data, limit)
+    return data
+
+
+@dataclass
+class _Preparation:
+    tokenizer: Tokenizer
+    settings: DataSettings
+    limit: int | None
+    dataset: Source
+    eval_dataset: Source | None
+
+    def write(self, folder: Path) -> None:
+        """Write the shards and the report."""
+        report = self._pass(folder, 0 if self.eval_dataset else self.settings.eval_fraction)
+        low, high = self._draws
+        if not self.eval_dataset and low < high and not (report.train_rows and report.eval_rows):
+            # So few rows that chance left a side empty: move the line just past the nearest row.
+            shutil.rmtree(folder / "train")
+            shutil.rmtree(folder / "eval")
+            report = self._pass(folder, math.nextafter(low, 1) if report.train_rows else high)
+        if not (report.train_rows and report.eval_rows):
+            raise DataError(self._nothing_to_learn(report))
+        report.write(folder)
+
+    def _pass(self, folder: Path, held_out_below: float) -> DataReport:
+        self._cut = self._too_long = 0
+        self._draws = (1.0, 0.0)
+        encoder = Encoder(self.tokenizer)
+        with (
+            ShardWriter(folder / "train") as train,
+            ShardWriter(folder / "eval") as held_out,
+            (folder / REJECTS_FILE).open("w", encoding="utf-8") as rejects,
+        ):
+            self._reader = RowReader(
+                self.settings,
+                lambda where, cause: print(
+                    json.dumps({"row": where, "cause": cause}), file=rejects
+                ),
+            )
+            for row, tokens in self._token_rows(self.dataset, encoder):
+                self._draws = (min(self._draws[0], row.draw), max(self._draws[1], row.draw))
+                (held_out if row.draw < held_out_below else train).add(tokens)
+            if self.eval_dataset:
+                for _, tokens in self._token_rows(self.eval_dataset, encoder):
+                    held_out.add(tokens)
+        longest = max(train.longest, held_out.longest)
+        return DataReport(
+            rows_read=self._reader.rows_read,
+            train_rows=train.rows,
+            eval_rows=held_out.rows,
+            bad_rows=self._reader.bad_rows,
+            cut_rows=self._cut,
+            too_long_rows=self._too_long,
+            train_tokens=train.tokens,
+            learned_tokens=train.learned_tokens,
+            longest_row=longest,
+            highest_token_id=max(train.highest_id, held_out.highest_id),
+            end_of_turn_ids=sorted(encoder.end_of_turn_ids),
+            tokenizer_fingerprint=tokenizer_fingerprint(self.tokenizer),
+            dataset=self.dataset.origin,
+            eval_dataset=self.eval_dataset.origin if self.eval_dataset else None,
+            settings=self.settings.model_dump()
+            | {"max_length": self.settings.max_length or longest},
+        )
+
+    def _token_rows(self, source: Source, encoder: Encoder) -> Iterator[tuple[Row, TokenRow]]:
+        rendered = self._rendered(source, encoder)
+        while batch := list(itertools.islice(rendered, _BATCH_ROWS)):
+            encoded = encoder.encode([text for _, text in batch])
+            for (row, _), tokens in zip(batch, encoded, strict=True):
+                for piece in self._fit(tokens, plain=isinstance(row.content, str)):
+                    yield row, piece
+
+    def _rendered(self, source: Source, encoder: Encoder) -> Iterator[tuple[Row, Rendered]]:
+        for row in self._reader.rows(source):
+            try:
+                yield row, encoder.render(row.content)
+            except BadRow as cause:
+                self._reader.refuse(row.where, cause)
+
+    def _fit(self, row: TokenRow, *, plain: bool) -> Iterator[TokenRow]:
+        """Split long plain text; cut a long conversation, or drop it if no answer is left."""
+        limit = self.limit or max(len(row.ids), 2)
+        if plain:
+            # Pieces overlap by one token, so that every token is a target exactly once.
+            for start in range(0, len(row.ids) - 1, limit - 1):
+                ids = row.ids[start : start + limit]
+                yield TokenRow(ids, row.learned[: len(ids)])
+        elif not row.learned[:limit].any():
+            self._too_long += 1
+        else:
+            cut = bool(row.learned[limit:].any())
+            self._cut += cut
+            yield TokenRow(row.ids[:limit], row.learned[:limit], None if cut else row.answer)
+
+    def _nothing_to_learn(self, report: DataReport) -> str:
+        side = "to evaluate on" if report.train_rows else "to learn from"
+        if report.too_long_rows:
+            return (
+                f"There is nothing {side}: in {report.too_long_rows} rows no answer starts "
+                f"within the first {self.limit} tokens. Raise max_length, or shorten the prompts."
+            )
+        if report.bad_rows:
+            return f"There is nothing {side} after the bad rows. {self._reader.first_cause}."
+        return (
+            f"{self.dataset.origin.uri} has only one distinct row, so there is nothing {side} "
+            "once the rows are split. Add rows, or give an eval_dataset."
+        )
+
+
+def _log_report(data: PreparedData, limit: int | None) -> None:
+    report = data.report
+    log.info(
+        "Read %s rows: %s to train on, %s held out. Longest: %s tokens; %.0f%% are learned.",
+        *(
+            f"{n:,}"
+            for n in (report.rows_read, report.train_rows, report.eval_rows, report.longest_row)
+        ),
+        100 * report.learned_tokens / report.train_tokens,
+    )
+    if report.bad_rows:
+        log.warning("Skipped %d bad rows; see %s.", report.bad_rows, data.folder / REJECTS_FILE)
+    if report.cut_rows or report.too_long_rows:
+        log.warning(
+            "At %s tokens, %d rows were cut short and %d dropped. See max_length.",
+            limit,
+            report.cut_rows,
+            report.too_long_rows,
+        )

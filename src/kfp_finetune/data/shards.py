@@ -1,0 +1,131 @@
+"""Token rows on disk: Arrow IPC files, written as a stream and read memory-mapped."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, overload
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kfp_finetune.records import DataReport
+
+SCHEMA = pa.schema(
+    [
+        ("input_ids", pa.list_(pa.int32())),
+        ("learned", pa.list_(pa.bool_())),
+        ("answer_start", pa.int32()),
+        ("answer_end", pa.int32()),
+    ],
+    metadata={"format_version": "1"},
+)
+BATCH_TOKENS = 1 << 20
+SHARD_BATCHES = 64
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    """One training sequence."""
+
+    ids: NDArray[np.int32]
+    learned: NDArray[np.bool_]
+    """Whether each token is a target, predicted from those before it. Never the first."""
+    answer: tuple[int, int] | None = None
+    """The last answer with its end-of-turn token, if the row holds it whole."""
+
+
+class ShardWriter:
+    """Appends rows to numbered files in a folder, holding one batch in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.rows = self.tokens = self.learned_tokens = self.longest = self.highest_id = 0
+        self._folder, self._batches, self._flushed_tokens = folder, 0, 0
+        self._pending: list[TokenRow] = []
+        self._file: pa.ipc.RecordBatchFileWriter | None = None
+        folder.mkdir()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._flush()
+        if self._file:
+            self._file.close()
+
+    def add(self, row: TokenRow) -> None:
+        """Append a row."""
+        self._pending.append(row)
+        self.rows += 1
+        self.tokens += len(row.ids)
+        self.learned_tokens += int(row.learned.sum())
+        self.longest = max(self.longest, len(row.ids))
+        self.highest_id = max(self.highest_id, int(row.ids.max()))
+        if self.tokens - self._flushed_tokens >= BATCH_TOKENS:
+            self._flush()
+
+    def _flush(self) -> None:
+        rows, self._pending, self._flushed_tokens = self._pending, [], self.tokens
+        if not rows:
+            return
+        if not self._file or self._batches % SHARD_BATCHES == 0:
+            if self._file:
+                self._file.close()
+            path = self._folder / f"{self._batches // SHARD_BATCHES:05}.arrow"
+            self._file = pa.ipc.new_file(str(path), SCHEMA)
+        offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
+        columns = [
+            pa.ListArray.from_arrays(offsets, np.concatenate([row.ids for row in rows])),
+            pa.ListArray.from_arrays(offsets, np.concatenate([row.learned for row in rows])),
+            *(pa.array([row.answer and row.answer[i] for row in rows], pa.int32()) for i in (0, 1)),
+        ]
+        self._file.write_batch(pa.record_batch(columns, schema=SCHEMA))
+        self._batches += 1
+
+
+class TokenRows(Sequence[TokenRow]):
+    """The rows in a folder of shards. Only the pages of the rows asked for are read."""
+
+    def __init__(self, folder: Path) -> None:
+        paths = sorted(folder.glob("*.arrow"))
+        files = [pa.ipc.open_file(pa.memory_map(str(path))) for path in paths]
+        self._batches = [
+            file.get_batch(i) for file in files for i in range(file.num_record_batches)
+        ]
+        self._starts = [0, *itertools.accumulate(batch.num_rows for batch in self._batches)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: int) -> TokenRow: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TokenRow]: ...
+    def __getitem__(self, index: int | slice) -> TokenRow | list[TokenRow]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self._starts, index) - 1
+        ids, learned, start, end = (
+            column[index - self._starts[number]] for column in self._batches[number].columns
+        )
+        return TokenRow(
+            ids.values.to_numpy(),
+            learned.values.to_numpy(zero_copy_only=False),
+            (start.as_py(), end.as_py()) if start.is_valid else None,
+        )
+
+    def __iter__(self) -> Iterator[TokenRow]:
+        return (self[i] for i in range(len(self)))
+
+
+class PreparedData:
+    """The folder that ``prepare_dataset`` wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.report = DataReport.read(folder)
+        self.train = TokenRows(folder / "train")
+        self.eval = TokenRows(folder / "eval")

@@ -1,0 +1,95 @@
+"""A model's tokenizer, with a chat template also where the model has none."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from kfp_finetune.errors import ModelError
+from kfp_finetune.records import DataReport
+from kfp_finetune.storage.hashing import digest
+
+Tokenizer = Any
+"""A fast Transformers tokenizer. Its class is not imported, because that takes seconds."""
+
+DEFAULT_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ (eos_token if message.role == 'assistant' else '') + '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """Load a model's tokenizer. One without a chat template gets :data:`DEFAULT_TEMPLATE`."""
+    from transformers import AutoTokenizer
+
+    advice = "Save the model's tokenizer into the same folder with tokenizer.save_pretrained."
+    if not any(
+        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise ModelError(f"{folder} has no tokenizer. {advice}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception.
+        raise ModelError(f"Cannot load the tokenizer in {folder}: {error}. {advice}") from None
+    if not tokenizer.is_fast or tokenizer.eos_token is None:
+        raise ModelError(f"The tokenizer in {folder} needs tokenizer.json and an eos_token.")
+    tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
+    return tokenizer
+
+
+def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
+    """Equal for two tokenizers that make the same ids, however their files were saved."""
+    return digest([tokenizer.get_vocab(), tokenizer.chat_template])
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """A model's ``config.json``."""
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError):
+        raise ModelError(f"{folder / 'config.json'} is damaged; save the model again.") from None
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    """The most tokens that a model can attend to, if its config says."""
+    length = config.get("max_position_embeddings") or config.get("n_positions")
+    return int(length) if length else None
+
+
+def matching_tokenizer(model: Path, report: DataReport) -> Tokenizer:
+    """A model's tokenizer, provided that the prepared data means to it what it should."""
+    tokenizer = load_tokenizer(model)
+    config = read_model_config(model)
+    fix = "Give prepare_dataset this same model."
+    if tokenizer_fingerprint(tokenizer) != report.tokenizer_fingerprint:
+        raise ModelError(
+            f"The data was made with another vocabulary or chat template than {model} has. {fix}"
+        )
+    if report.longest_row > (context_length(config) or report.longest_row):
+        raise ModelError(f"The data has rows longer than the context of {model}. {fix}")
+    if report.highest_token_id >= config.get("vocab_size", report.highest_token_id + 1):
+        raise ModelError(
+            f"The data has the token id {report.highest_token_id}, and {model} has no embedding "
+            "for it. After adding tokens, call resize_token_embeddings and save the model again."
+        )
+    return tokenizer
+
+
+def last_message(tokenizer: Tokenizer, prompt: str) -> str:
+    """The last user message in a rendered prompt, for display; the prompt if it is not found."""
+    first, answer, second = (f"\U000f0a11{letter}" for letter in "abc")
+    turns = zip(("user", "assistant", "user"), (first, answer, second), strict=True)
+    probe = tokenizer.apply_chat_template(
+        [{"role": role, "content": content} for role, content in turns],
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+    before_first, _, rest = probe.partition(first)
+    before_second, _, closing = rest.partition(answer)[2].partition(second)
+    # What opens a user's turn is what the text before both of them ends with.
+    opening = os.path.commonprefix([before_first[::-1], before_second[::-1]])[::-1]  # noqa: RUF071
+    if opening and opening in prompt:
+        prompt = prompt.rpartition(opening)[2]
+    return prompt.rstrip().removesuffix(closing.rstrip())

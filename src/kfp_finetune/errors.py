@@ -1,0 +1,64 @@
+"""Every failure that the library explains, and the exit status that goes with it.
+
+A message says where, what was found and what to do next. Its reader may have only a failed
+step's log, so it names rows and fields, and holds no token and no training text.
+"""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FinetuneError(Exception):
+    """A failure with a known cause."""
+
+    exit_status = 1
+
+
+class InputError(FinetuneError):
+    """Something the user gave is wrong: trying again unchanged cannot help."""
+
+    exit_status = 2
+
+
+class SettingsError(InputError):
+    """A wrong value, an unknown name or a contradiction."""
+
+
+class SourceError(InputError):
+    """A model or dataset location that is missing, forbidden or malformed."""
+
+
+class DataError(InputError):
+    """A file or row that cannot be learned from."""
+
+
+class ModelError(InputError):
+    """A model that cannot be trained as it is."""
+
+
+class OutputError(InputError):
+    """An output folder that is not ours to write."""
+
+
+class StoreError(FinetuneError):
+    """The store cannot be used."""
+
+
+class TransferError(FinetuneError):
+    """A download failed for a reason that may pass."""
+
+
+class TrainingError(FinetuneError):
+    """Training or evaluation went wrong."""
+
+
+class RejectedError(FinetuneError):
+    """The run finished, and its model is not good enough."""
+
+    exit_status = 3
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, with a leading space, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.55)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,76 @@
+"""Deciding what to evaluate, and whether the store has it already. This needs no torch."""
+
+from pathlib import Path
+
+from kfp_finetune.data import PreparedData
+from kfp_finetune.data.tokenizer import matching_tokenizer
+from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.logs import log
+from kfp_finetune.records import Evaluation
+from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.storage import Source, Store, download_model
+from kfp_finetune.storage.hashing import list_files
+from kfp_finetune.storage.models import ADAPTER_FILES
+from kfp_finetune.storage.sources import describe
+
+RECIPE = 1
+"""Part of the store key: raise it when the same inputs would give other figures."""
+
+
+def evaluate(
+    model: str | Path,
+    tuned_model: str | Path | None,
+    data: str | Path,
+    settings: EvaluationSettings | None = None,
+    *,
+    store: Store | None = None,
+) -> Path:
+    """Score two models, as loaded from disk, on the same held-out rows.
+
+    Args:
+        model: The base model: any model location.
+        tuned_model: Any model location, or the folder of a LoRA adapter for ``model``. Without
+            one, the base model is the best there is, and stands on both sides.
+        data: The folder that ``prepare_dataset`` wrote.
+        settings: How to evaluate.
+        store: The store; by default that of this machine or pod.
+
+    Returns:
+        A folder that :meth:`Evaluation.read` opens.
+    """
+    chosen = EvaluationSettings.taken_from(settings or EvaluationSettings())
+    store = store or Store()
+    prepared = PreparedData(store.folder(str(data), "data"))
+    base = download_model(model, store)
+    adapter = _adapter(str(tuned_model), store) if tuned_model else None
+    tuned = download_model(tuned_model, store) if tuned_model and not adapter else None
+
+    def build(folder: Path) -> None:
+        tokenizer = matching_tokenizer(base.path, prepared.report)
+        if tuned:
+            matching_tokenizer(tuned.path, prepared.report)
+        from kfp_finetune.evaluation.scoring import compare  # Takes seconds to import.
+
+        tuned_path, adapter_path = (source.path if source else None for source in (tuned, adapter))
+        compare(base.path, tuned_path, adapter_path, tokenizer, prepared, chosen).write(folder)
+
+    key = {
+        "recipe": RECIPE,
+        "models": [source and source.origin.fingerprint for source in (base, tuned, adapter)],
+        "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
+        "settings": chosen.model_dump(exclude={"micro_batch_tokens"}),
+    }
+    folder = store.entry("evaluations", key, build)
+    found = Evaluation.read(folder)
+    log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
+    return folder
+
+
+def _adapter(text: str, store: Store) -> Source | None:
+    location = parse_location(text, "tuned_model")
+    if isinstance(location, HubLocation | S3Location):
+        return None
+    path = store.local_path(location)
+    if not all((path / name).is_file() for name in ADAPTER_FILES):
+        return None
+    return describe(path, list(ADAPTER_FILES), store)

@@ -1,0 +1,110 @@
+"""Loss, perplexity and exact match of two models, one in memory at a time."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kfp_finetune.data import PreparedData, TokenRows
+from kfp_finetune.data.tokenizer import Tokenizer, last_message
+from kfp_finetune.errors import TrainingError
+from kfp_finetune.evaluation.generation import generate
+from kfp_finetune.logs import log
+from kfp_finetune.models.export import stop_tokens
+from kfp_finetune.models.loading import load_network
+from kfp_finetune.records import Evaluation, Sample, Scores
+from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.training.compute import Compute
+from kfp_finetune.training.loss import mean_loss
+from kfp_finetune.training.trie import Ids
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    scores: Scores
+    answers: list[str]
+    matches: list[bool]
+
+
+def compare(
+    base: Path,
+    tuned: Path | None,
+    adapter: Path | None,
+    tokenizer: Tokenizer,
+    data: PreparedData,
+    settings: EvaluationSettings,
+) -> Evaluation:
+    """Score the base model, and the tuned model or the base with its adapter."""
+    compute = Compute.choose(settings, data.report.longest_row)
+    questions = _questions(data.eval, settings.generate_samples)
+    prompts = [prompt for prompt, _ in questions]
+    longest = max((len(reference) for _, reference in questions), default=0)
+    limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
+    stops = stop_tokens(base, tokenizer, data.report.end_of_turn_ids)
+
+    def text(ids: Ids | list[int]) -> str:
+        return str(tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
+
+    references = [text(reference[:-1]).strip() for _, reference in questions]
+
+    def score(name: str, folder: Path, adapter: Path | None = None) -> _Outcome:
+        log.info("Scoring the %s model: %d rows, %d answers.", name, len(data.eval), len(prompts))
+        with compute.explaining_memory():
+            network = load_network(
+                folder, adapter=adapter, dtype=compute.dtype, device=compute.device
+            )
+            loss = mean_loss(network, data.eval, compute.budget)
+            if not math.isfinite(loss):
+                raise TrainingError(
+                    f"The held-out loss of {adapter or folder} is {loss}: its weights hold NaN "
+                    "or overflow. Check the checkpoint, and any step that altered it."
+                )
+            generated = generate(
+                network, prompts, max_new_tokens=limit, stop_tokens=stops, budget=compute.budget
+            )
+        ended = [ids[-1] in stops for ids in generated]
+        answers = [
+            text(ids[:-1]).strip() if done else f"{text(ids).strip()} [...]"
+            for ids, done in zip(generated, ended, strict=True)
+        ]
+        matches = [d and a == r for d, a, r in zip(ended, answers, references, strict=True)]
+        scores = Scores(
+            loss=loss,
+            perplexity=math.exp(min(loss, 700)),  # Still a finite float.
+            exact_match=sum(matches) / len(matches) if matches else None,
+        )
+        return _Outcome(scores, answers, matches)
+
+    before = score("base", base)
+    after = score("tuned", tuned or base, adapter) if tuned or adapter else before
+    return Evaluation(
+        rows=len(data.eval),
+        base=before.scores,
+        tuned=after.scores,
+        samples=[
+            Sample(
+                question=last_message(tokenizer, text(prompt)),
+                prompt=text(prompt),
+                reference=references[i],
+                base=before.answers[i],
+                tuned=after.answers[i],
+                base_matches=before.matches[i],
+                tuned_matches=after.matches[i],
+            )
+            for i, prompt in enumerate(prompts)
+        ],
+        settings=settings.model_dump() | compute.as_settings() | {"max_new_tokens": limit},
+    )
+
+
+def _questions(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
+    """Prompts and last answers of rows drawn at random, because files are often sorted."""
+    questions: list[tuple[Ids, Ids]] = []
+    for index in np.random.default_rng(0).permutation(len(rows)):
+        if len(questions) == count:
+            break
+        if (row := rows[int(index)]).answer:
+            start, end = row.answer
+            questions.append((row.ids[:start], row.ids[start:end]))
+    return questions

@@ -1,0 +1,62 @@
+"""Whether a tuned model is good enough, in a run's ``result.json``."""
+
+from collections.abc import Mapping
+
+from kfp_finetune import __version__
+from kfp_finetune.records import Evaluation, Result, Training
+from kfp_finetune.settings import VerdictSettings
+
+
+def judge(
+    training: Training,
+    evaluation: Evaluation,
+    settings: VerdictSettings,
+    run_settings: Mapping[str, object],
+) -> Result:
+    """Accept a model whose held-out loss is below its base's by ``min_improvement``."""
+    base, tuned = evaluation.base.loss, evaluation.tuned.loss
+    drop = (base - tuned) / base if base else 0.0
+    accepted = training.best_step > 0 and drop > 0 and drop >= settings.min_improvement
+    change = f"{abs(drop):.1%}, from {base:.4f} to {tuned:.4f}"
+    if accepted:
+        verdict = f"Held-out loss fell by {change}."
+    elif training.best_step == 0:
+        verdict = (
+            f"No checkpoint beat the base model's held-out loss of {base:.4f}. "
+            "Try a lower learning_rate, a smaller eval_steps or more rows."
+        )
+    elif drop <= 0:
+        verdict = (
+            f"The exported model is no better than its base: held-out loss rose by {change}. "
+            "Train for longer, or use dtype=fp32, whose export rounds nothing away."
+        )
+    else:
+        verdict = (
+            f"Held-out loss fell by {change}, less than the {settings.min_improvement:.1%} "
+            "that min_improvement demands."
+        )
+
+    data = training.data
+    inputs = {"model": training.model, "dataset": data.dataset, "eval_dataset": data.eval_dataset}
+    return Result(
+        status="succeeded" if accepted else "rejected",
+        verdict=verdict,
+        stop_reason=training.stop_reason,
+        steps=training.steps,
+        best_step=training.best_step,
+        resumed_from_step=training.resumed_from_step,
+        train_rows=data.train_rows,
+        eval_rows=evaluation.rows,
+        generated_rows=len(evaluation.samples),
+        base=evaluation.base,
+        tuned=evaluation.tuned,
+        inputs={name: origin for name, origin in inputs.items() if origin},
+        settings={
+            **run_settings,
+            **data.settings,
+            **evaluation.settings,
+            **training.settings,
+            "min_improvement": settings.min_improvement,
+        },
+        version=__version__,
+    )

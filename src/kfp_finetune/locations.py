@@ -1,0 +1,91 @@
+"""Where a model, a dataset or an output is: ``hf://``, ``s3://``, ``pvc://`` or a path."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from kfp_finetune.errors import SourceError
+
+STORE_VARIABLE = "KFP_FINETUNE_STORE"
+STORE_MOUNT = Path("/mnt/kfp-finetune")
+"""Where every step's pod has the claim that holds the store."""
+OTHER_CLAIMS = Path("/mnt/pvc")
+"""Where any other claim is looked for, in a folder of its name."""
+
+_FORMS = "hf://org/name[@revision], s3://bucket/key, pvc://claim/path or a path"
+_HUB = re.compile(
+    r"(?:datasets/)?(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>refs/\w+/\w+|[^/\s]+))?"
+    r"(?:/(?P<path>[^@]*))?",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class HubLocation:
+    """A Hugging Face repository, or a file or folder in one."""
+
+    repo: str
+    revision: str = "main"
+    path: str = ""
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == "main" else f"@{self.revision}"
+        return f"hf://{self.repo}{revision}/{self.path}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class S3Location:
+    """An object, or every object under a prefix."""
+
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.key}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class VolumeLocation:
+    """A path on a PersistentVolumeClaim."""
+
+    claim: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"pvc://{self.claim}/{self.path}".rstrip("/")
+
+
+Location = HubLocation | S3Location | VolumeLocation | Path
+
+
+def parse_location(text: str, setting: str) -> Location:
+    """Read a location without touching it. ``setting`` names it in a refusal."""
+    if not text.strip():
+        raise SourceError(f"{setting} is empty; give {_FORMS}.")
+    match = re.fullmatch(r"\s*(\w[\w+.-]*)://(.*?)/*\s*", text, re.DOTALL)
+    if not match:
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    scheme, rest = match[1].lower(), match[2]
+    host, _, path = rest.partition("/")
+
+    # Refusals here do not repeat the text: a URL may carry a password or a signature.
+    if scheme == "file" and not host:
+        return Path(unquote(rest))
+    if scheme == "hf":
+        if hub := _HUB.fullmatch(rest):
+            return HubLocation(hub["repo"], unquote(hub["revision"] or "main"), hub["path"] or "")
+        raise SourceError(f"{setting} must look like hf://org/name or hf://org/name@revision.")
+    if scheme in ("s3", "s3a"):
+        if re.fullmatch(r"[\w.-]+", host):
+            return S3Location(host, path)
+        raise SourceError(
+            f"{setting} must look like s3://bucket/key. The server goes in s3_endpoint, and "
+            "credentials in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    if scheme == "pvc":
+        if re.fullmatch(r"[a-z0-9][a-z0-9.-]*", host) and ".." not in path.split("/"):
+            return VolumeLocation(host, path.lstrip("/"))
+        raise SourceError(f"{setting} must look like pvc://claim/path, without '..'.")
+    raise SourceError(f"{setting} starts with {scheme}://, which is not supported; give {_FORMS}.")

@@ -1,0 +1,94 @@
+"""What a step or command says: our own lines without secrets, and no library's noise."""
+
+import errno
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import TextIO
+
+from kfp_finetune.errors import FinetuneError
+
+HF_SECRETS = ("HF_TOKEN",)
+S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+TAGGED_LINE = re.compile(r" *\[kfp-finetune (?P<level>\w+)\] (?P<text>.*)")
+"""A step's own line among KFP's. ``kfp-finetune run`` shows these and logs the rest."""
+
+log = logging.getLogger("kfp_finetune")
+
+
+def redact(text: str) -> str:
+    """Hide the credentials of this process, and those inside URLs."""
+    for name in (*HF_SECRETS, *S3_SECRETS):
+        secret = os.environ.get(name, "").strip()
+        # A very short value would blank out ordinary words, and so give itself away.
+        if len(secret) >= 8:
+            text = text.replace(secret, f"<{name}>")
+    text = re.sub(r"(?<=://)[^/\s@]+:[^/\s@]+@", "<credentials>@", text)
+    return re.sub(r"(?i)((?:signature|credential|token)=)[^&\s'\"]+", r"\1<hidden>", text)
+
+
+def tag(level: str, text: str) -> str:
+    """Mark every line of a text as a step's own."""
+    return "\n".join(f"[kfp-finetune {level}] {line}" for line in text.splitlines())
+
+
+def label(level: str, text: str) -> str:
+    """A message as a terminal shows it."""
+    return text if level == "info" else f"{level}: {text}"
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, decorate: Callable[[str, str], str]) -> None:
+        super().__init__()
+        self._decorate = decorate
+
+    def format(self, record: logging.LogRecord) -> str:
+        return self._decorate(record.levelname.lower(), redact(super().format(record)))
+
+
+def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
+    """Send our lines to a stream. Call it before importing the libraries that it quietens."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # KFP's executor logs everything at INFO, where HTTP clients print signed URLs.
+    logging.getLogger().setLevel(logging.ERROR)
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter(decorate))
+    log.handlers = [handler]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def report_failure(error: Exception) -> int:
+    """Log a failure as one explanation where its cause is known, and give the exit status."""
+    if isinstance(error, FinetuneError):
+        log.error("%s", error)
+        return error.exit_status
+    if isinstance(error, ModuleNotFoundError):
+        log.error(
+            "The package %s is not installed for %s. In a clone of kfp-finetune, run "
+            'pip install ".[train]", or ".[data]" if you only download and prepare data.',
+            error.name,
+            sys.executable,
+        )
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        log.error("The disk is full (%s). Free some space or enlarge the volume.", error)
+    elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        log.error("%s. Give this user access to it, or choose another place.", error)
+    else:
+        log.error("Unexpected failure", exc_info=error)
+    return 1
+
+
+def duration(seconds: float) -> str:
+    """A length of time, as precisely as a person wants it."""
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"

@@ -1,0 +1,1 @@
+"""Networks, their weights and their export. Only this package imports torchtune."""

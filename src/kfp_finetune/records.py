@@ -1,0 +1,160 @@
+"""What the steps write down for each other and for the user, as versioned JSON.
+
+Stored records must open in every later release: add fields with defaults, and raise a record's
+``format_version`` only together with a migration.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from kfp_finetune.errors import SourceError, StoreError
+
+
+class Value(BaseModel):
+    """A frozen part of a record."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Record(Value):
+    """A JSON file of a fixed name in a folder."""
+
+    file_name: ClassVar[str]
+    format_version: int = 1
+
+    def write(self, folder: Path) -> None:
+        """Replace the file in one move, so that a reader never sees half of it."""
+        temporary = folder / f".{self.file_name}.{os.getpid()}"
+        temporary.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        temporary.replace(folder / self.file_name)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Open the record that a step left in a folder."""
+        path = folder / cls.file_name
+        if not path.is_file():
+            raise SourceError(
+                f"{folder} has no {cls.file_name}. Pass the output of the step that writes it, "
+                "and mount the same volume in both steps."
+            )
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > cls.model_fields["format_version"].default:
+            raise StoreError(
+                f"{path} has format version {content['format_version']}, from a newer "
+                "kfp-finetune. Upgrade this one."
+            )
+        return cls.model_validate(content)
+
+
+class Origin(Value):
+    """Which model or dataset exactly."""
+
+    uri: str
+    revision: str | None = None
+    """The commit, for a Hub repository."""
+    fingerprint: str
+    """SHA-256 over the names and contents of the files."""
+
+
+class DataReport(Record):
+    """What ``prepare_dataset`` made of the rows."""
+
+    file_name = "report.json"
+
+    rows_read: int
+    train_rows: int
+    eval_rows: int
+    bad_rows: int
+    """Unusable rows dropped under ``on_bad_row=skip``."""
+    cut_rows: int
+    """Conversations cut short at ``max_length``."""
+    too_long_rows: int
+    """Conversations dropped because no answer starts within ``max_length``."""
+    train_tokens: int
+    learned_tokens: int
+    longest_row: int
+    highest_token_id: int
+    end_of_turn_ids: list[int]
+    tokenizer_fingerprint: str
+    dataset: Origin
+    eval_dataset: Origin | None
+    settings: dict[str, Any]
+
+
+class Training(Record):
+    """How ``train`` went."""
+
+    file_name = "training.json"
+
+    steps: int
+    planned_steps: int
+    best_step: int
+    """0 if no checkpoint beat the base model; nothing is exported then."""
+    stop_reason: Literal["completed", "early_stopping"]
+    resumed_from_step: int | None = None
+    base_loss: float
+    best_loss: float
+    seconds: float
+    device: str
+    model: Origin
+    data: DataReport
+    settings: dict[str, Any]
+
+
+class Scores(Value):
+    """One model on the held-out rows."""
+
+    loss: float
+    perplexity: float
+    exact_match: float | None = None
+
+
+class Sample(Value):
+    """One held-out row, answered by both models."""
+
+    question: str
+    """The last message before the answer."""
+    prompt: str
+    """All that the model was given, in its template."""
+    reference: str
+    base: str
+    tuned: str
+    base_matches: bool
+    tuned_matches: bool
+
+
+class Evaluation(Record):
+    """What ``evaluate`` measured."""
+
+    file_name = "evaluation.json"
+
+    rows: int
+    base: Scores
+    tuned: Scores
+    samples: list[Sample]
+    settings: dict[str, Any]
+
+
+class Result(Record):
+    """The outcome of a run."""
+
+    file_name = "result.json"
+
+    status: Literal["succeeded", "rejected"]
+    verdict: str
+    stop_reason: Literal["completed", "early_stopping"]
+    steps: int
+    best_step: int
+    resumed_from_step: int | None
+    train_rows: int
+    eval_rows: int
+    generated_rows: int
+    base: Scores
+    tuned: Scores
+    inputs: dict[str, Origin]
+    settings: dict[str, Any]
+    version: str

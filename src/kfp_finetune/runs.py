@@ -1,0 +1,70 @@
+"""The two ends of a run: checking it before any download, and handing over its result."""
+
+from pathlib import Path
+
+from kfp_finetune.data.rows import RowReader
+from kfp_finetune.errors import RejectedError
+from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.records import Result
+from kfp_finetune.settings import Settings
+from kfp_finetune.storage import Store, fetch_dataset
+from kfp_finetune.storage.output import (
+    METRICS_FILE,
+    REPORT_FILE,
+    claim,
+    named_output,
+    output_folder,
+    replace_contents,
+)
+from kfp_finetune.storage.sources import existing_path
+from kfp_finetune.training import TrainedModel
+
+
+def start_run(settings: Settings, store: Store | None = None) -> Path:
+    """Check all that can be checked without a download, and claim the output folder."""
+    store = store or Store(settings)
+    for name in ("model", "dataset", "eval_dataset"):
+        text = getattr(settings, name)
+        if text and not isinstance(
+            location := parse_location(text, name), HubLocation | S3Location
+        ):
+            existing_path(location, store, name)
+            if name != "model":
+                next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
+    folder = output_folder(settings, store)
+    claim(folder)
+    return folder
+
+
+def deliver(
+    training: str | Path, report: str | Path, output: str | Path, store: Store | None = None
+) -> Path:
+    """Copy a run's model, metrics, result and report into its output folder.
+
+    Raises:
+        RejectedError: after delivering a rejected run, whose best checkpoint goes under
+            ``rejected/`` and leaves an earlier ``model/`` and ``adapter/`` as they are.
+    """
+    store = store or Store()
+    trained = TrainedModel(store.folder(str(training), "training"))
+    reported = store.folder(str(report), "report")
+    result = Result.read(reported)
+    folder = named_output(str(output), store)
+    claim(folder)
+
+    exports = {"model": trained.model, "adapter": trained.adapter}
+    contents: dict[str, Path | None] = {"rejected": None}
+    if result.status == "succeeded":
+        contents |= exports
+    else:
+        contents |= {f"rejected/{name}": path for name, path in exports.items() if path}
+    # result.json comes last, so that whoever sees it can trust the rest.
+    contents |= {
+        METRICS_FILE: trained.folder / METRICS_FILE,
+        REPORT_FILE: reported / REPORT_FILE,
+        Result.file_name: reported / Result.file_name,
+    }
+    replace_contents(folder, contents)
+    if result.status == "rejected":
+        raise RejectedError(f"The run is rejected. {result.verdict} See {folder / REPORT_FILE}.")
+    return folder

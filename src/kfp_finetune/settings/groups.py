@@ -1,0 +1,407 @@
+"""The settings: type, default, help and checks. Each step takes the groups that it needs."""
+
+import json
+import re
+from typing import Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.settings.base import SettingsGroup
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+# A step gets all its parameters in one command-line argument, which Linux caps at 128 KiB.
+_MAX_SYSTEM_PROMPT_BYTES = 60_000
+
+
+class ModelSettings(SettingsGroup):
+    """Model"""
+
+    model: str = Field(
+        description="The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix, "
+        "pvc://claim/path or a folder."
+    )
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        location = parse_location(self.model, "model")
+        if isinstance(location, HubLocation) and location.path:
+            raise SettingsError(
+                f"model is {self.model}, but a Hub model is a whole repository: "
+                "use hf://org/name or hf://org/name@revision."
+            )
+        return self
+
+
+class DatasetSettings(SettingsGroup):
+    """Dataset"""
+
+    dataset: str = Field(
+        description="The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key, "
+        "hf://org/name[@revision], pvc://claim/path, a file or a folder."
+    )
+    eval_dataset: str = Field(
+        default="",
+        description="Separate rows to evaluate on. Empty: hold out part of the dataset.",
+    )
+    dataset_subset: str = Field(
+        default="", description="The subset (configuration) of an hf:// dataset that has several."
+    )
+    dataset_split: str = Field(
+        default="train", description="The split of an hf:// dataset to learn from."
+    )
+    eval_split: str = Field(
+        default="",
+        description="The split to evaluate on, of an hf:// eval_dataset or else of the dataset.",
+    )
+
+    @model_validator(mode="after")
+    def _check_dataset(self) -> Self:
+        learned = evaluated = parse_location(self.dataset, "dataset")
+        if self.eval_dataset:
+            evaluated = parse_location(self.eval_dataset, "eval_dataset")
+        for name, location in (
+            ("dataset_subset", learned if isinstance(learned, HubLocation) else evaluated),
+            ("dataset_split", learned),
+            ("eval_split", evaluated),
+        ):
+            is_repository = isinstance(location, HubLocation) and not location.path
+            if not self.is_default(name) and not is_repository:
+                raise SettingsError(
+                    f"{name} applies only to a whole hf:// dataset. Remove it, and point "
+                    "dataset and eval_dataset at the files that you want."
+                )
+        if not self.dataset_split:
+            raise SettingsError("dataset_split is empty; name a split, such as train.")
+        if self.has_eval_set and learned == evaluated:
+            whole = isinstance(learned, HubLocation) and not learned.path
+            if not whole or self.eval_split == self.dataset_split:
+                raise SettingsError(
+                    "The evaluation set is the training set, so it cannot show what was learned. "
+                    "Name other rows, or remove eval_dataset and eval_split to hold some out."
+                )
+        return self
+
+    @property
+    def has_eval_set(self) -> bool:
+        """Whether the evaluation rows are named, not held out."""
+        return bool(self.eval_dataset or self.eval_split)
+
+
+class DataSettings(SettingsGroup):
+    """Rows and tokens"""
+
+    prompt_column: str = Field(
+        default="",
+        description="The column with the user's message. Empty: recognise the usual names.",
+    )
+    response_column: str = Field(
+        default="", description="The column with the answer to learn. Goes with prompt_column."
+    )
+    system_prompt: str = Field(
+        default="",
+        description="A system message for every conversation, put before a row's own.",
+    )
+    on_bad_row: Literal["fail", "skip"] = Field(
+        default="fail", description="Stop at an unusable row, or drop and count it."
+    )
+    max_length: int | None = Field(
+        default=None,
+        ge=2,
+        description="Most tokens in a row. auto: the longest row, up to the model's context.",
+    )
+    eval_fraction: float = Field(
+        default=0.05,
+        ge=0,
+        lt=1,
+        description="Share of the rows held out when there is no separate evaluation set.",
+    )
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        if bool(self.prompt_column) != bool(self.response_column):
+            raise SettingsError(
+                "prompt_column and response_column go together, and only one is set. "
+                "Give both (--prompt-column X --response-column Y) or neither."
+            )
+        if self.prompt_column and self.prompt_column == self.response_column:
+            raise SettingsError(
+                f"prompt_column and response_column are both {self.prompt_column!r}; "
+                "name two different columns."
+            )
+        if len(json.dumps(self.system_prompt)) > _MAX_SYSTEM_PROMPT_BYTES:
+            raise SettingsError(
+                "system_prompt is too long for a pipeline parameter; "
+                "put it in a system column of the dataset instead."
+            )
+        return self
+
+    def require_held_out_rows(self) -> None:
+        """Refuse to hold out nothing, for a run without an evaluation set."""
+        if self.eval_fraction == 0:
+            raise SettingsError(
+                "eval_fraction is 0 and there is no eval_dataset, so nothing is left to choose "
+                "the best checkpoint on. Set one of the two."
+            )
+
+
+class MethodSettings(SettingsGroup):
+    """Method"""
+
+    method: Literal["lora", "full"] = Field(
+        default="lora", description="Train a small LoRA adapter, or every weight."
+    )
+    lora_rank: int = Field(default=16, ge=1, le=4096, description="Rank of the adapter.")
+    lora_alpha: float | None = Field(
+        default=None,
+        gt=0,
+        description="The adapter is scaled by lora_alpha / lora_rank. auto: twice the rank.",
+    )
+    lora_dropout: float = Field(
+        default=0.0, ge=0, lt=1, description="Dropout on the adapter's input."
+    )
+    lora_targets: str = Field(
+        default="all",
+        description=f"Layers to adapt: all, or some of {', '.join(LINEAR_LAYERS)}, with commas.",
+    )
+    export: Literal["both", "merged", "adapter"] = Field(
+        default="both", description="Write the merged model, the adapter, or all the method has."
+    )
+
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _read_targets(cls, value: object) -> object:
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if not isinstance(value, str):
+            return value
+        names = set(value.replace(",", " ").split())
+        if names in ({"all"}, {"all-linear"}):
+            return "all"
+        unknown = sorted(names - set(LINEAR_LAYERS))
+        if unknown or not names:
+            raise SettingsError(
+                f"lora_targets is {value!r}, but it must be all, or some of "
+                f"{', '.join(LINEAR_LAYERS)}.{suggestion(''.join(unknown[:1]), LINEAR_LAYERS)}"
+            )
+        return ",".join(name for name in LINEAR_LAYERS if name in names)
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.method == "full":
+            for name in MethodSettings.model_fields:
+                if name.startswith("lora_") and not self.is_default(name):
+                    raise SettingsError(
+                        f"{name} is set, but method=full trains no adapter. "
+                        f"Remove {name}, or use method=lora."
+                    )
+            if self.export == "adapter":
+                raise SettingsError(
+                    "export is adapter, but method=full trains no adapter. "
+                    "Use export=merged, or method=lora."
+                )
+        return self
+
+    @property
+    def target_layers(self) -> tuple[str, ...]:
+        """The names in ``lora_targets``."""
+        return LINEAR_LAYERS if self.lora_targets == "all" else tuple(self.lora_targets.split(","))
+
+
+class ScheduleSettings(SettingsGroup):
+    """Schedule"""
+
+    learning_rate: float | None = Field(
+        default=None, gt=0, description="Peak learning rate. auto: 2e-4 for lora, 2e-5 for full."
+    )
+    epochs: int = Field(default=3, ge=1, description="Passes over the training rows.")
+    max_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps, over as many epochs as they take. auto: epochs decides.",
+    )
+    batch_size: int = Field(default=8, ge=1, description="Rows per optimiser step.")
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seed of the row order and the adapter's start."
+    )
+
+
+class StoppingSettings(SettingsGroup):
+    """Stopping"""
+
+    eval_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps between evaluations. auto: 4 to 20 evaluations in the run.",
+    )
+    patience: int = Field(
+        default=3,
+        ge=0,
+        description="Stop after this many evaluations without progress. 0: never stop early.",
+    )
+    min_delta: float = Field(
+        default=0.0, ge=0, description="The drop in held-out loss that counts as progress."
+    )
+
+
+class ComputeSettings(SettingsGroup):
+    """Compute"""
+
+    dtype: Literal["auto", "bf16", "fp32"] = Field(
+        default="auto",
+        description="Precision of the computation and the export. "
+        "auto: bf16 on a GPU that has it, otherwise fp32.",
+    )
+    micro_batch_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Most tokens computed at once. Lower it to save memory; results stay the same.",
+    )
+
+
+class GenerationSettings(SettingsGroup):
+    """Sample answers"""
+
+    generate_samples: int = Field(
+        default=32, ge=0, description="Held-out rows that both models answer. 0: none."
+    )
+    max_new_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Most tokens in a generated answer. "
+        "auto: a quarter more than the longest reference, and at least 32.",
+    )
+
+
+class VerdictSettings(SettingsGroup):
+    """Verdict"""
+
+    min_improvement: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="Relative drop in held-out loss below which the run is rejected "
+        "(0.05 is 5 percent). 0: any drop will do.",
+    )
+
+
+class OutputSettings(SettingsGroup):
+    """Output"""
+
+    output: str = Field(
+        default="",
+        description="The folder or pvc://claim/path that receives the model and the report. "
+        "Empty: a folder in the store, named after the model and the dataset.",
+    )
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if self.output and isinstance(
+            parse_location(self.output, "output"), HubLocation | S3Location
+        ):
+            raise SettingsError(
+                f"output is {self.output}, but it must be a folder or pvc://claim/path. "
+                "Upload the model from there when the run has ended."
+            )
+        return self
+
+
+def _kubernetes_name(value: str, info: ValidationInfo) -> str:
+    # The value is not repeated: people paste the token itself where its Secret's name belongs.
+    if not _KUBERNETES_NAME.fullmatch(value):
+        raise SettingsError(
+            f"{info.field_name} must be the name of a Kubernetes object (lower-case letters, "
+            "digits, - and .), not its content. Remove it to use the default."
+        )
+    return value
+
+
+class StorageSettings(SettingsGroup):
+    """Storage"""
+
+    pvc_name: str = Field(
+        default="kfp-finetune", description="The PersistentVolumeClaim that holds the store."
+    )
+    s3_endpoint: str = Field(
+        default="",
+        description="URL of an S3-compatible server such as MinIO. "
+        "Empty: AWS_ENDPOINT_URL, or else AWS.",
+    )
+    s3_region: str = Field(
+        default="", description="Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION."
+    )
+
+    _check_claim = field_validator("pvc_name")(_kubernetes_name)
+
+    @field_validator("s3_endpoint")
+    @classmethod
+    def _check_endpoint(cls, value: str) -> str:
+        if value and not re.fullmatch(r"https?://[^\s@?]+", value):
+            raise SettingsError(
+                "s3_endpoint must look like https://host:port, with no credentials in it. "
+                "Those go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        return value
+
+
+class SecretSettings(SettingsGroup):
+    """Secrets on a cluster"""
+
+    hf_secret: str = Field(
+        default="kfp-finetune-hf",
+        description="Name of the Secret with the key HF_TOKEN. It need not exist.",
+    )
+    s3_secret: str = Field(
+        default="kfp-finetune-s3",
+        description="Name of the Secret with the keys AWS_ACCESS_KEY_ID and "
+        "AWS_SECRET_ACCESS_KEY. It need not exist.",
+    )
+
+    _check_secrets = field_validator("hf_secret", "s3_secret")(_kubernetes_name)
+
+
+class TrainingSettings(ComputeSettings, StoppingSettings, ScheduleSettings, MethodSettings):
+    """All that shapes a fine-tune."""
+
+
+class EvaluationSettings(ComputeSettings, GenerationSettings):
+    """All that shapes an evaluation."""
+
+
+class Settings(
+    SecretSettings,
+    StorageSettings,
+    OutputSettings,
+    VerdictSettings,
+    TrainingSettings,
+    EvaluationSettings,
+    DataSettings,
+    DatasetSettings,
+    ModelSettings,
+):
+    """All the settings of a run."""
+
+    @model_validator(mode="after")
+    def _check_run(self) -> Self:
+        if not self.has_eval_set:
+            self.require_held_out_rows()
+        return self
+
+
+GROUPS: tuple[type[SettingsGroup], ...] = (
+    ModelSettings,
+    DatasetSettings,
+    OutputSettings,
+    DataSettings,
+    MethodSettings,
+    ScheduleSettings,
+    StoppingSettings,
+    ComputeSettings,
+    GenerationSettings,
+    VerdictSettings,
+    StorageSettings,
+    SecretSettings,
+)
+"""Every setting is in exactly one of these. A group's docstring is its heading in the help."""

@@ -1,0 +1,86 @@
+"""Settings as KFP parameters, and back.
+
+A pipeline parameter cannot default to ``None``, so a setting that may be worked out travels as
+text: ``"auto"`` or a number.
+
+KFP also edits the text that it carries. It fills in ``{{...}}`` placeholders, and its local
+runner replaces every ``python3`` and ``/kfp-workspace`` with a path of its own, in a system
+prompt as readily as in a command. Text that holds one of these travels percent-escaped.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import TypeVar, cast
+from urllib.parse import unquote
+
+from kfp_finetune.settings.base import AUTO, SettingsGroup, choices, is_automatic
+from kfp_finetune.settings.groups import Settings
+
+Group = TypeVar("Group", bound=SettingsGroup)
+
+_ESCAPED = "kfp-finetune-escaped:"
+_EDITED_BY_KFP = r"\{(?=\{)|p(?=ython3)|/(?=kfp-workspace)"
+
+
+def protect(text: str) -> str:
+    """Text in a form that KFP passes on untouched. Almost always that is the text itself."""
+    if not re.search(_EDITED_BY_KFP, text):
+        return text
+    return _ESCAPED + re.sub(f"%|{_EDITED_BY_KFP}", lambda hit: f"%{ord(hit[0]):02X}", text)
+
+
+def restore(value: object) -> object:
+    """Undo :func:`protect`."""
+    if isinstance(value, str) and value.startswith(_ESCAPED):
+        return unquote(value.removeprefix(_ESCAPED))
+    return value
+
+
+def parameter_type(name: str) -> type:
+    """The type of a setting's KFP parameter."""
+    annotation = Settings.model_fields[name].annotation
+    return cast(type, annotation) if annotation in (int, float, bool) else str
+
+
+def parameter_help(name: str) -> str:
+    """A setting's description, for a form that cannot offer its choices as a menu."""
+    field = Settings.model_fields[name]
+    options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
+    return f"{field.description}{options}"
+
+
+def signature_of(group: type[SettingsGroup]) -> list[inspect.Parameter]:
+    """A group's settings as the parameters of a component or pipeline function."""
+    return [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            annotation=parameter_type(name),
+            default=inspect.Parameter.empty if field.is_required() else encode(name, field.default),
+        )
+        for name, field in group.model_fields.items()
+    ]
+
+
+def encode(name: str, value: object) -> object:
+    """One setting's Python value as its KFP parameter. A wrong value is left to be refused."""
+    kind = parameter_type(name)
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind is not str:
+        return value
+    if value is None:
+        field = Settings.model_fields[name]
+        return AUTO if is_automatic(field) or field.default == AUTO else ""
+    return protect(",".join(value) if isinstance(value, list | tuple) else str(value))
+
+
+def to_parameters(settings: SettingsGroup) -> dict[str, object]:
+    """Settings as the arguments of a KFP run."""
+    return {name: encode(name, value) for name, value in settings.model_dump().items()}
+
+
+def from_parameters(group: type[Group], parameters: Mapping[str, object]) -> Group:
+    """One group of settings out of a step's arguments."""
+    return group.picked_from({name: restore(value) for name, value in parameters.items()})

@@ -1,0 +1,110 @@
+"""Which files of a Hub dataset make up one split of one subset.
+
+The dataset card's ``configs`` decide. Without them, the Hub's naming habits do: a subset is a
+top folder, and a split is a word in a file's path.
+"""
+
+import re
+from typing import Any
+
+from fsspec.utils import glob_translate
+
+from kfp_finetune.errors import SourceError, suggestion
+
+_DATA_FILE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+_SHARD = re.compile(r"(?:^|/)(?!data-|part-)(\w+)-\d{5}-of-\d{5}")
+
+
+def split_files(
+    uri: str, names: list[str], card: dict[str, Any], subset: str, split: str | None
+) -> list[str]:
+    """The files of a split. ``split=None`` asks for the one meant for evaluation."""
+    data = [name for name in names if _DATA_FILE.search(name) and not name.endswith(_METADATA)]
+    if not data:
+        raise SourceError(
+            f"{uri} has no CSV, JSON or Parquet files. If it is built by a script, use the "
+            f"Hub's own conversion: {uri.partition('@')[0]}@refs/convert/parquet."
+        )
+    if configs := card.get("configs"):
+        splits = _declared_splits(uri, data, configs, subset)
+    else:
+        splits = _named_splits(_subset_folder(uri, data, subset))
+    if split is None:
+        split = next((name for name in ("validation", "test") if name in splits), None)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "validation")
+    if not splits.get(split):
+        raise SourceError(
+            f"{uri} has no split {split}; it has: {', '.join(splits)}. "
+            f"Name one in dataset_split or eval_split.{suggestion(split, splits)}"
+        )
+    return splits[split]
+
+
+def _choose_subset(uri: str, subset: str, available: list[str]) -> SourceError:
+    problem = f"has no subset {subset}" if subset else "has several subsets"
+    return SourceError(
+        f"{uri} {problem}. Set dataset_subset to one of: {', '.join(available) or '(none)'}."
+        f"{suggestion(subset, available)}"
+    )
+
+
+def _declared_splits(
+    uri: str, data: list[str], configs: list[dict[str, Any]], subset: str
+) -> dict[str, list[str]]:
+    by_name = {str(config.get("config_name", "default")): config for config in configs}
+    defaults = [name for name, config in by_name.items() if config.get("default")]
+    if len(by_name) == 1:
+        defaults = list(by_name)
+    chosen = subset or (defaults[0] if defaults else "default")
+    if chosen not in by_name:
+        raise _choose_subset(uri, subset, list(by_name))
+    config = by_name[chosen]
+    folder = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
+
+    def matching(patterns: str | list[str]) -> list[str]:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        globs = [glob_translate(folder + pattern.removeprefix("./")) for pattern in patterns]
+        return [name for name in data if any(re.match(glob, name) for glob in globs)]
+
+    declared = config.get("data_files")
+    if not declared:
+        return _named_splits(matching("**"))
+    if isinstance(declared, dict):
+        return {split: matching(patterns) for split, patterns in declared.items()}
+    if isinstance(declared[0], dict):
+        return {str(item["split"]): matching(item["path"]) for item in declared}
+    return {"train": matching(declared)}
+
+
+def _subset_folder(uri: str, data: list[str], subset: str) -> list[str]:
+    folders = sorted({name.partition("/")[0] for name in data if "/" in name})
+    if subset in folders:
+        return [name for name in data if name.startswith(f"{subset}/")]
+    subsets = [name for name in folders if not _split_of(name)]
+    if subset not in ("", "default") or len(subsets) > 1:
+        raise _choose_subset(uri, subset, subsets)
+    return data
+
+
+def _named_splits(data: list[str]) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for name in data:
+        shard = _SHARD.search(name)
+        if split := shard[1] if shard else _split_of(name):
+            splits.setdefault(split, []).append(name)
+    return splits or {"train": data}
+
+
+def _split_of(path: str) -> str | None:
+    """The split that a path names; the file's own name counts before its folders'."""
+    for part in reversed(path.lower().split("/")):
+        for split, words in _SPLIT_WORDS.items():
+            if re.search(rf"(?<![a-z])({words})(?![a-z])", part):
+                return split
+    return None

@@ -1,0 +1,55 @@
+"""Which rows and what learning rate each optimiser step has: functions of the step alone."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from kfp_finetune.training.trie import Indices
+
+WARMUP_SHARE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Steps count from 1. Each epoch has every row once, so its last step may have fewer."""
+
+    rows: int
+    batch_size: int
+    steps: int
+    eval_steps: int
+    peak_learning_rate: float
+    seed: int
+
+    def row_indices(self, step: int) -> list[int]:
+        """The rows of a step."""
+        epoch, batch = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))
+        order = _shuffled(self.rows, self.seed, epoch)
+        return list(map(int, order[batch * self.batch_size : (batch + 1) * self.batch_size]))
+
+    def epoch(self, step: int) -> float:
+        """Passes over the rows by the end of a step."""
+        return step / steps_per_epoch(self.rows, self.batch_size)
+
+    def learning_rate(self, step: int) -> float:
+        """A linear rise to the peak, then a cosine that would reach 0 one step after the last."""
+        warmup = math.ceil(self.steps * WARMUP_SHARE)
+        if step <= warmup:
+            return self.peak_learning_rate * step / warmup
+        progress = (step - warmup) / (self.steps - warmup + 1)
+        return self.peak_learning_rate * (1 + math.cos(math.pi * progress)) / 2
+
+    def evaluates_after(self, step: int) -> bool:
+        """Whether an evaluation follows a step. One always follows the last."""
+        return step % self.eval_steps == 0 or step == self.steps
+
+
+def steps_per_epoch(rows: int, batch_size: int) -> int:
+    """Optimiser steps in one pass over the rows."""
+    return math.ceil(rows / batch_size)
+
+
+@lru_cache(maxsize=1)
+def _shuffled(rows: int, seed: int, epoch: int) -> Indices:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
