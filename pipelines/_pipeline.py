@@ -26,15 +26,15 @@ class Run:
         return use_store(component(**settings | inputs), self.parameters["pvc_name"])
 
 
-def pipeline(draw: Callable[[Run], Any]) -> Component:
+def pipeline(draw: Callable[[Run], None]) -> Component:
     """Make a pipeline that has one parameter for each setting."""
     inputs = parameters.signature_of(Settings)
     names = [parameter.name for parameter in inputs]
 
-    def function(*values: object) -> Any:
-        return draw(Run(dict(zip(names, values, strict=True))))
+    def function(*values: object) -> None:
+        draw(Run(dict(zip(names, values, strict=True))))
 
-    function.__signature__ = inspect.Signature(inputs, return_annotation=str)  # type: ignore[attr-defined]
+    function.__signature__ = inspect.Signature(inputs)  # type: ignore[attr-defined]
     function.__doc__ = documented(draw, names)
     return taking_python_values(dsl.pipeline(function, name=draw.__name__))
 

@@ -1,11 +1,9 @@
-from typing import Any
-
 from kfp_finetune import components
 from kfp_finetune.pipelines._pipeline import Run, pipeline
 
 
 @pipeline
-def finetune(run: Run) -> Any:
+def finetune(run: Run) -> None:
     """Fine-tune a language model on a dataset, and compare the best checkpoint with its base."""
     checked = run.task(components.check_settings)
     output = checked.outputs["output"]
@@ -31,7 +29,6 @@ def finetune(run: Run) -> Any:
         evaluation=evaluated.outputs["evaluation"],
         run_settings=checked.outputs["run_settings"],
     )
-    delivered = run.task(
+    run.task(
         components.deliver, training=training, report=reported.outputs["report"], output=output
     )
-    return delivered.outputs["output"]

@@ -39,8 +39,6 @@
 #    s3_secret: str [Default: 'kfp-finetune-s3']
 #    seed: int [Default: 0.0]
 #    system_prompt: str [Default: '']
-# Outputs:
-#    Output: str
 components:
   comp-check-settings:
     executorLabel: exec-check-settings
@@ -950,12 +948,6 @@ pipelineInfo:
   name: finetune
 root:
   dag:
-    outputs:
-      parameters:
-        Output:
-          valueFromParameter:
-            outputParameterKey: output
-            producerSubtask: deliver
     tasks:
       check-settings:
         cachingOptions: {}
@@ -1488,10 +1480,6 @@ root:
         defaultValue: ''
         description: A system message for every conversation, put before a row's own.
         isOptional: true
-        parameterType: STRING
-  outputDefinitions:
-    parameters:
-      Output:
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2

@@ -16,6 +16,7 @@ from kfp_finetune.storage.hashing import FileHasher, list_files, sha256_of
 T = TypeVar("T")
 
 ATTEMPTS = 5
+FIRST_PAUSE_SECONDS = 0.5
 _PARALLEL_FILES = 8
 _INCOMPLETE = ".incomplete"
 
@@ -56,12 +57,12 @@ class LocalFiles(Remote):
             shutil.copyfileobj(source, file)
 
 
-def with_retries(action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+def with_retries(action: Callable[[], T]) -> T:
     """Repeat an action, with growing pauses, while it raises ``TransferError``."""
     retrying = Retrying(
         retry=retry_if_exception_type(TransferError),
-        stop=stop_after_attempt(attempts),
-        wait=wait_exponential(multiplier=0.5),
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=wait_exponential(multiplier=FIRST_PAUSE_SECONDS),
         reraise=True,
     )
     return retrying(action)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-full check generate tools
+
+demo: .venv/train.installed
+	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
+
+test: check tools
+	$(BIN)/pytest -m "not slow"
+
+# The slow rest: clean installs, and real models on real data.
+test-full: .venv/dev.installed tools
+	$(BIN)/pytest -m slow
+
+check: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The files that are derived from the code. A test fails when one is stale.
+generate: .venv/dev.installed
+	$(BIN)/kfp-finetune compile --output pipelines/finetune.yaml
+	$(BIN)/python scripts/reference_docs.py
+
+tools:
+	scripts/install-test-tools.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# torch goes first and pinned, or the resolver takes the newest build that the range allows.
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

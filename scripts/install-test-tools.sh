@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Installs the programs that tests drive: MinIO into .tools/, and Chromium where apt may be used.
+# A test whose program is still missing skips with a reason; in CI it fails.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+has() { command -v "$1" >/dev/null; }
+
+if ! has minio && [ ! -x .tools/bin/minio ]; then
+  if installer=$(command -v micromamba || command -v mamba || command -v conda); then
+    "$installer" create --yes --quiet --prefix "$PWD/.tools" --override-channels \
+      --channel conda-forge minio-server
+  else
+    echo "The S3 tests need minio or micromamba on PATH." >&2
+  fi
+fi
+
+if ! has chromium && ! has chromium-browser && ! has google-chrome; then
+  if [ "$(id -u)" = 0 ] && has apt-get; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+      chromium fonts-dejavu-core >/dev/null
+  else
+    echo "The browser test needs chromium on PATH." >&2
+  fi
+fi

@@ -1,0 +1,156 @@
+import logging
+import os
+import socket
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import s3fs
+from huggingface_hub import constants
+from hypothesis import settings
+from support import tiny
+from support.hub import Hub
+from support.processes import ROOT, free_port, program, wait_until
+
+from kfp_finetune import logs
+from kfp_finetune.data import prepare_dataset
+from kfp_finetune.settings import DataSettings
+from kfp_finetune.storage import Store, download_model, remote
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# No test may find the developer's own cloud credentials, or ask a metadata service for some.
+for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path_factory, monkeypatch):
+    """Every test has a store of its own, and so have the processes that it starts."""
+    monkeypatch.setenv("KFP_FINETUNE_STORE", str(tmp_path_factory.mktemp("store")))
+    return Store()
+
+
+@pytest.fixture(autouse=True)
+def messages():
+    """What the library has logged."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logs.log.handlers = [handler]
+    logs.log.setLevel(logging.INFO)
+    return lines
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("KFP_FINETUNE_SHARED", ROOT.parent / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip(f"no public datasets in {folder}; set KFP_FINETUNE_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def session_store(tmp_path_factory):
+    return Store(root=tmp_path_factory.mktemp("session-store"))
+
+
+@pytest.fixture(scope="session")
+def smollm(session_store):
+    return download_model(SMOLLM, session_store).path
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "colours.jsonl", tiny.colour_rows())
+
+
+@pytest.fixture(scope="session")
+def data(dataset, model, session_store):
+    return prepare_dataset(dataset, model, DataSettings(eval_fraction=0.2), store=session_store)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    with Hub() as server:
+        home = tmp_path_factory.mktemp("hf-home")
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        # The client read its environment when it was imported.
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+        monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.001)
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+@dataclass
+class Bucket:
+    endpoint: str
+    name: str
+    files: s3fs.S3FileSystem
+    key_id = "minio-key-id-4417"
+    secret = "minio-secret-90c2e1"
+    region = "eu-north-7"
+
+    def put(self, key, content):
+        self.files.pipe(f"{self.name}/{key}", content)
+        return f"s3://{self.name}/{key}"
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    port = free_port()
+    command = [program("minio"), "server", tmp_path_factory.mktemp("minio"), "--quiet"]
+    environment = os.environ | {
+        "MINIO_ROOT_USER": Bucket.key_id,
+        "MINIO_ROOT_PASSWORD": Bucket.secret,
+        "MINIO_SITE_REGION": Bucket.region,
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen([*command, "--address", f"127.0.0.1:{port}"], env=environment) as server:
+        try:
+            wait_until(listening)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A new bucket in a real MinIO, with its credentials and region in the environment."""
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", Bucket.key_id)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", Bucket.secret)
+    monkeypatch.setenv("AWS_REGION", Bucket.region)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
+    files = s3fs.S3FileSystem(
+        endpoint_url=minio, client_kwargs={"region_name": Bucket.region}, skip_instance_cache=True
+    )
+    name = f"test-{uuid.uuid4().hex}"
+    files.mkdir(name)
+    return Bucket(minio, name, files)

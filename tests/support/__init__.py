@@ -1,0 +1,1 @@
+"""Tiny models, servers and references that the tests share."""

@@ -1,0 +1,92 @@
+"""A Hugging Face Hub on the loopback interface, for what the real one cannot be made to do."""
+
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+@dataclass
+class Repository:
+    commits: dict = field(default_factory=dict)
+    refs: dict = field(default_factory=dict)
+    card: dict | None = None
+    token: str | None = None
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}
+        self.downloads = []  # (file name, first byte) of every GET
+        self.failures = 0  # requests to answer with 503
+        self.stall = None  # (file name, bytes): send this much, then wait for `released`
+        self.corrupt = None  # a file name
+        self.released = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, name, files, *, ref="main", **options):
+        """Add a commit to `org/name` or `datasets/org/name`. `files` is a dict or a folder."""
+        if not isinstance(files, dict):
+            files = {path.name: path.read_bytes() for path in files.iterdir()}
+        repository = self.repositories.setdefault(name, Repository(**options))
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        repository.commits[commit], repository.refs[ref] = files, commit
+        return commit
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if hub.failures:
+            hub.failures -= 1
+            return self.reply(503)
+        if info := re.fullmatch(r"/api/(models|datasets)/(.+?)(?:/revision/(.+))?", path):
+            name = f"datasets/{info[2]}" if info[1] == "datasets" else info[2]
+            revision, file_name = info[3] or "main", None
+        else:
+            name, revision, file_name = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", path).groups()
+        if not (repository := hub.repositories.get(name)):
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        commit = repository.refs.get(unquote(revision), revision)
+        if commit not in repository.commits:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        files = repository.commits[commit]
+        if file_name is None:
+            siblings = [{"rfilename": each} for each in files]
+            body = {"id": name, "sha": commit, "siblings": siblings, "cardData": repository.card}
+            return self.reply(200, body=json.dumps(body).encode())
+        if repository.token and self.headers["Authorization"] != f"Bearer {repository.token}":
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        return self.send_file(unquote(file_name), files[unquote(file_name)], commit)
+
+    do_HEAD = do_GET
+
+    def send_file(self, name, content, commit):
+        hub = self.server
+        start = int(re.match(r"bytes=(\d+)", self.headers["Range"] or "bytes=0")[1])
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        if self.command == "GET":
+            hub.downloads.append((name, start))
+        body = bytes(len(content)) if hub.corrupt == name else content[start:]
+        limit = hub.stall[1] if hub.stall and hub.stall[0] == name else None
+        self.reply(206 if start else 200, headers, body, limit)
+
+    def reply(self, status, headers=None, body=b"", limit=None):
+        self.send_response(status)
+        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:limit])
+            if limit:
+                self.server.released.wait(120)

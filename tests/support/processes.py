@@ -1,0 +1,51 @@
+"""Running the command, and waiting for things."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-P", "-m", "kfp_finetune"]
+
+
+def flags(**settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def run_command(*arguments, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, **options)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def program(*names):
+    """A program on PATH or in .tools/. Without it the test skips, except in CI."""
+    path = f"{os.environ['PATH']}{os.pathsep}{ROOT / '.tools' / 'bin'}"
+    for name in names:
+        if found := shutil.which(name, path=path):
+            return found
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")

@@ -1,0 +1,61 @@
+import re
+import runpy
+import shlex
+
+import pytest
+from kfp import compiler
+from support.processes import ROOT
+
+from kfp_finetune.cli.commands import build_parser
+from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.settings import Settings, read_config
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    text = "".join(page.read_text() for page in PAGES)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def test_the_reference_pages_are_current():
+    pages = runpy.run_path(ROOT / "scripts/reference_docs.py")["pages"]()
+
+    assert pages == {path: path.read_text() for path in pages}, "run `make generate`"
+
+
+def test_every_command_in_the_docs_is_accepted():
+    lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines]
+
+    ours = [command[1:] for command in commands if command and command[0].endswith("kfp-finetune")]
+
+    assert len(ours) >= 3
+    for arguments in ours:
+        parsed = build_parser().parse_args(arguments)
+        if arguments[0] == "run":
+            Settings(**given_settings(parsed))
+
+
+def test_the_example_pipeline_compiles(tmp_path):
+    (tmp_path / "example.py").write_text(next(b for b in blocks("python") if "my_finetune" in b))
+
+    pipeline = runpy.run_path(tmp_path / "example.py")["my_finetune"]
+    compiler.Compiler().compile(pipeline, str(tmp_path / "example.yaml"))
+
+    assert (tmp_path / "example.yaml").read_text().count("mountPath: /mnt/kfp-finetune") == 4
+
+
+def test_the_demo_config_names_columns_that_its_data_has():
+    settings = Settings(**read_config(ROOT / "examples/bike_shop.yaml"))
+
+    header = (ROOT / settings.dataset).read_text().splitlines()[0]
+
+    assert header == f"{settings.prompt_column},{settings.response_column}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+
+    assert [link for link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,157 @@
+"""The savings are exact: the fast path against Transformers and PEFT, one row at a time."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from support import reference, tiny
+
+from kfp_finetune.data import TokenRow
+from kfp_finetune.data.encoding import Encoder
+from kfp_finetune.evaluation.generation import generate
+from kfp_finetune.models.loading import load_network
+from kfp_finetune.models.network import Lora
+from kfp_finetune.settings.groups import LINEAR_LAYERS
+from kfp_finetune.training import loss
+from kfp_finetune.training.trie import build_trie, group_rows
+
+ENCODER = Encoder(tiny.make_tokenizer())
+# Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
+TEXT = st.sampled_from(["sky", "sky blue", "sky green", "coal", "x" * 70, "x" * 150 + " sky"])
+
+
+@st.composite
+def conversations(draw):
+    """Lists of alternating user and assistant texts, some of which begin as earlier ones do."""
+    rows = []
+    for _ in range(draw(st.integers(1, 6))):
+        earlier = draw(st.sampled_from([[], *rows]))
+        kept = earlier[: draw(st.integers(0, len(earlier)))]
+        texts = kept + draw(st.lists(TEXT, min_size=max(0, 2 - len(kept)), max_size=3))
+        rows.append(texts[: min(6, len(texts) // 2 * 2)])
+    return rows
+
+
+def encode(texts):
+    roles = ("user", "assistant")
+    turns = [[{"role": roles[i % 2], "content": t} for i, t in enumerate(row)] for row in texts]
+    return ENCODER.encode([ENCODER.render(row) for row in turns])
+
+
+@pytest.fixture(scope="module", params=["lora", "full", "full-tied"])
+def pair(request, tmp_path_factory):
+    """Our network and the reference, with equal weights, and the reference's by our names."""
+    folder = tiny.make_model(
+        tmp_path_factory.mktemp("m"), tie_word_embeddings="tied" in request.param
+    )
+    plain = reference.load(folder)
+    if request.param != "lora":
+        return load_network(folder, train=True), plain, dict(plain.named_parameters())
+    network = load_network(folder, train=Lora(rank=4, alpha=12, targets=LINEAR_LAYERS))
+    plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
+    theirs = {
+        name.removeprefix("base_model.model.").replace(".default", ""): weight
+        for name, weight in plain.named_parameters()
+        if weight.requires_grad
+    }
+    with torch.no_grad():
+        for name, weight in network.trainable_weights().items():
+            # B starts at zero, which would make every gradient of A zero too.
+            theirs[name].copy_(weight.normal_(std=0.1))
+    return network, plain, theirs
+
+
+def gradients(network, rows, budget):
+    network.zero_grad()
+    value = loss.backward_rows(network, rows, budget)
+    return value, {name: weight.grad for name, weight in network.trainable_weights().items()}
+
+
+def assert_same_gradients(found, expected):
+    assert found.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert gradient.norm() > 0, name
+        assert (found[name] - gradient).norm() < 5e-5 * gradient.norm(), name
+
+
+@settings(max_examples=40)
+@given(texts=conversations(), budget=st.sampled_from([1, 100, 10_000]))
+@example(texts=[["sky", "coal"]] * 3, budget=10_000).via("equal rows")
+@example(texts=[["sky", "coal", "sky", "sky"], ["sky", "coal"]], budget=10_000).via("a prefix")
+@example(texts=[["sky", "coal"], ["sky", "sky"], ["sky", "sky blue"]], budget=10_000).via(
+    "branches"
+)
+def test_loss_and_every_gradient_equal_the_plain_computation(pair, texts, budget):
+    network, plain, theirs = pair
+    rows = encode(texts)
+    plain.zero_grad()
+    expected = reference.loss(plain, rows)
+    expected.backward()
+
+    value, found = gradients(network, rows, budget)
+
+    assert value == pytest.approx(expected.item(), rel=1e-5)
+    assert loss.mean_loss(network, rows, budget) == pytest.approx(value, rel=1e-5)
+    assert_same_gradients(found, {name: weight.grad for name, weight in theirs.items()})
+
+
+@pytest.mark.parametrize("budget", [1, 40, 150])
+def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
+    pair, data, budget, monkeypatch
+):
+    rows = [*data.train[:12], *encode([["sky", "x" * 90]])]
+    whole, expected = gradients(pair[0], rows, 100_000)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+
+    value, found = gradients(pair[0], rows, budget)
+
+    assert value == pytest.approx(whole, rel=1e-5)
+    assert_same_gradients(found, expected)
+
+
+def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(model):
+    network, sizes = load_network(model), []
+    network.register_forward_hook(lambda _, inputs, out: sizes.append((len(inputs[0]), len(out))))
+    learned = np.arange(103) == 101
+    rows = [TokenRow(np.array([*range(100), last, 5, 6], np.int32), learned) for last in range(8)]
+
+    loss.mean_loss(network, rows, 1000)
+
+    assert sizes == [(100 + 8, 8)]
+
+
+ROWS = st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1)
+
+
+@given(rows=ROWS, budget=st.integers(1, 12))
+def test_a_trie_has_each_prefix_once_and_groups_keep_to_the_budget(rows, budget):
+    arrays = [np.array(row, np.int32) for row in rows]
+
+    trie, groups = build_trie(arrays), group_rows(arrays, budget)
+
+    assert len(trie.tokens) == len({tuple(row[: n + 1]) for row in rows for n in range(len(row))})
+    assert [trie.tokens[path].tolist() for path in trie.paths] == rows
+    assert sorted(index for group in groups for index in group) == list(range(len(rows)))
+    for group in groups:
+        assert len(group) == 1 or len(build_trie([arrays[i] for i in group]).tokens) <= budget
+
+
+@settings(max_examples=15)
+@given(texts=conversations(), budget=st.sampled_from([1, 10_000]))
+@example(texts=[["sky", "coal"]] * 2, budget=10_000).via("equal prompts")
+def test_batched_answers_equal_transformers_greedy_ones(model, texts, budget):
+    prompts = [row.ids[: row.answer[0]] for row in encode(texts)] + [np.array([9], np.int32)] * (
+        len(texts) % 2
+    )
+    stops = list(range(0, tiny.VOCABULARY, 6))  # Many, so that rows end at different steps.
+
+    answers = generate(
+        load_network(model), prompts, max_new_tokens=9, stop_tokens=stops, budget=budget
+    )
+
+    plain = reference.load(model)
+    assert answers == [
+        reference.answer(plain, p, max_new_tokens=9, eos_token_id=stops) for p in prompts
+    ]

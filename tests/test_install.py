@@ -1,0 +1,77 @@
+"""The package as a stranger gets it: a new environment, far from the checkout."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support.processes import ROOT, flags
+
+pytestmark = pytest.mark.slow
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that changes count before they are committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    git = [
+        "git",
+        f"--git-dir={folder}",
+        f"--work-tree={ROOT}",
+        "-c",
+        "user.name=t",
+        "-c",
+        "user.email=t@t",
+    ]
+    call("git", "init", "--bare", folder)
+    call(*git, "add", "--all", cwd=ROOT)
+    call(*git, "commit", "--no-gpg-sign", "--message=Snapshot", cwd=ROOT)
+    return folder
+
+
+def test_a_wheel_and_a_git_url_run_the_job_outside_the_checkout(
+    repository, model, dataset, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    call("git", "clone", repository, "source")
+    call(sys.executable, "-m", "build", "source", "--outdir=dist")
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    # KFP pastes the interpreter's path into a shell command, so give it a space.
+    call(sys.executable, "-m", "venv", "new env")
+    python, command = tmp_path / "new env/bin/python", tmp_path / "new env/bin/kfp-finetune"
+    pip = [python, "-m", "pip"]
+
+    def run(name):
+        monkeypatch.setenv("KFP_FINETUNE_STORE", f"{name}-store")
+        settings = flags(model=model, dataset=dataset, max_steps=4, output=name)
+        return subprocess.run([command, "run", *settings], capture_output=True, text=True)
+
+    def assert_runs(name):
+        done = run(name)
+        assert done.returncode == 0, done.stderr
+        result = json.loads((tmp_path / name / "result.json").read_text())
+        assert result["tuned"]["loss"] < result["base"]["loss"]
+
+    call(*pip, "install", wheel)
+    call(command, "compile")
+    shipped = "import importlib.resources as r; print(r.files('kfp_finetune.pipelines'), end='')"
+    assert (tmp_path / call(python, "-c", shipped) / "finetune.yaml").is_file()
+    assert 'pip install ".[train]"' in run("base").stderr
+
+    call(*pip, "install", f"{wheel}[data]")
+    call(command, "data", "prepare", dataset, *flags(model=model, output="prepared"))
+    assert "\ntorch" not in call(*pip, "list")
+
+    call(*pip, "install", "torch==2.13.0")
+    call(*pip, "install", f"{wheel}[train]")
+    assert_runs("from-wheel")
+
+    call(*pip, "uninstall", "--yes", "kfp-finetune")
+    call(*pip, "install", f"kfp-finetune[train] @ git+{repository.as_uri()}")
+    assert_runs("from-git")

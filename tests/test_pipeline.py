@@ -1,0 +1,155 @@
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from kfp import dsl, local
+from kfp.components import load_component_from_file
+from support import reference
+from support.processes import ROOT
+
+from kfp_finetune import components
+from kfp_finetune.cli import main
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.pipelines import compile_pipeline, finetune
+from kfp_finetune.records import Training
+
+COMMITTED = ROOT / "pipelines/finetune.yaml"
+STEPS = [
+    name for name in components.__all__ if hasattr(getattr(components, name), "component_spec")
+]
+
+
+def documents(path):
+    pipeline, platforms = yaml.safe_load_all(path.read_text())
+    del pipeline["sdkVersion"]
+    return pipeline, platforms["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+
+
+@pytest.fixture
+def runner(tmp_path):
+    local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "kfp"))
+
+
+def test_the_committed_yaml_is_current(tmp_path):
+    compile_pipeline(finetune, tmp_path / "now.yaml")
+
+    assert documents(COMMITTED) == documents(tmp_path / "now.yaml"), "run `make generate`"
+    assert sorted(load_component_from_file(str(COMMITTED)).required_inputs) == ["dataset", "model"]
+
+
+def test_every_step_mounts_the_claim_skips_kfps_cache_and_installs_nothing():
+    pipeline, pods = documents(COMMITTED)
+
+    assert len(pods) == len(pipeline["root"]["dag"]["tasks"]) == len(STEPS)
+    for pod in pods.values():
+        (mount,) = pod["pvcMount"]
+        assert mount["mountPath"] == "/mnt/kfp-finetune"
+        assert mount["pvcNameParameter"] == {"componentInputParameter": "pvc_name"}
+    for task in pipeline["root"]["dag"]["tasks"].values():
+        assert not task["cachingOptions"].get("enableCache")
+    assert "pip install" not in COMMITTED.read_text()
+
+
+def test_only_the_downloads_get_the_secrets_and_both_are_optional():
+    secrets = {
+        name: pod["secretAsEnv"]
+        for name, pod in documents(COMMITTED)[1].items()
+        if "secretAsEnv" in pod
+    }
+
+    assert sorted(secrets) == ["exec-download-dataset", "exec-download-model"]
+    for hub, s3 in secrets.values():
+        assert hub["optional"] is s3["optional"] is True
+        assert hub["secretNameParameter"] == {"componentInputParameter": "hf_secret"}
+        assert hub["keyToEnv"] == [{"envVar": "HF_TOKEN", "secretKey": "HF_TOKEN"}]
+        assert "AWS_SECRET_ACCESS_KEY" in [key["envVar"] for key in s3["keyToEnv"]]
+
+
+def test_compile_sets_the_image_of_every_step(tmp_path):
+    assert main(["compile", "--image=example.org/ft:1", f"--output={tmp_path}/a.yaml"]) == 0
+
+    images = re.findall(r"^ +image: (\S+)$", (tmp_path / "a.yaml").read_text(), re.MULTILINE)
+    assert images == ["example.org/ft:1"] * len(STEPS)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_component_describes_itself_and_every_input_and_output(name):
+    spec = getattr(components, name).component_spec
+
+    assert spec.description.endswith(".")
+    assert [
+        key for key, io in [*spec.inputs.items(), *spec.outputs.items()] if not io.description
+    ] == []
+
+
+def test_a_mistyped_input_gets_the_nearest_name():
+    with pytest.raises(SettingsError, match="Did you mean max_steps"):
+        components.train(model="m", data="d", max_step=3)
+
+
+def test_a_wrong_form_value_fails_the_first_step(runner, hub, model, capsys):
+    hub.publish("org/m", model)
+
+    with pytest.raises(RuntimeError, match="check-settings"):
+        finetune(model="hf://org/m", dataset="hf://org/d", learning_rate="fast")
+
+    assert "learning_rate is 'fast'" in capsys.readouterr().out
+    assert hub.downloads == []
+
+
+@dsl.component(base_image="python:3.11", install_kfp_package=False)
+def halve_the_head(model: str, copy: str) -> str:
+    import shutil
+
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(f"{model}/model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"] / 2
+    shutil.copytree(model, copy)
+    save_file(weights, f"{copy}/model.safetensors", metadata={"format": "pt"})
+    return copy
+
+
+def test_components_work_in_a_users_own_pipeline_round_their_own_step(
+    runner, model, dataset, data, store, tmp_path
+):
+    shutil.copytree(model, store.root / "mine")
+
+    @dsl.pipeline
+    def own(steps: int) -> dsl.Metrics:
+        base = components.download_model(model="pvc://kfp-finetune/mine").outputs["model"]
+        altered = components.use_store(halve_the_head(model=base, copy=str(tmp_path / "m"))).output
+        prepared = components.prepare_dataset(dataset=dataset, model=altered, eval_fraction=0.2)
+        shared = {"model": altered, "data": prepared.outputs["data"]}
+        trained = components.train(**shared, max_steps=steps, learning_rate=1e-2, eval_steps=None)
+        tuned = trained.outputs["tuned_model"]
+        return components.evaluate(**shared, tuned_model=tuned, generate_samples=2).outputs[
+            "metrics"
+        ]
+
+    metrics = own(steps=5).output.metadata
+
+    (training,) = store.root.glob("trainings/*/training.json")
+    expected = reference.loss(reference.load(tmp_path / "m"), data.eval).item()
+    assert Training.read(training.parent).steps == 5
+    assert metrics["tuned_loss"] < metrics["base_loss"] == pytest.approx(expected, rel=1e-5)
+    assert set(metrics) == {
+        f"{side}_{name}"
+        for side in ("base", "tuned")
+        for name in ("loss", "perplexity", "exact_match")
+    }
+
+
+def test_the_committed_yaml_runs_with_only_a_model_and_a_dataset(
+    runner, model, dataset, store, tmp_path
+):
+    pipeline = load_component_from_file(str(COMMITTED))
+
+    pipeline(model=str(model), dataset=str(dataset))
+
+    (page,) = (tmp_path / "kfp").glob("*/report/html")
+    (output,) = store.root.glob("outputs/*")
+    assert json.loads((output / "result.json").read_text())["status"] == "succeeded"
+    assert page.read_bytes() == (output / "report.html").read_bytes()

@@ -1,0 +1,212 @@
+import itertools
+import json
+
+import pyarrow as pa
+import pytest
+from support import tiny
+from support.processes import flags, read_jsonl
+from support.tiny import colour_rows, write_jsonl
+from transformers import AutoTokenizer
+
+from kfp_finetune.cli import main
+from kfp_finetune.data import TokenRows, prepare_dataset, shards
+from kfp_finetune.data.encoding import Encoder
+from kfp_finetune.data.files import BadRow
+from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, last_message
+from kfp_finetune.errors import DataError, ModelError, SettingsError
+from kfp_finetune.settings import DataSettings
+
+HEADERS = (
+    "<s>{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}<|eot|>"
+    "{% endfor %}{% if add_generation_prompt %}<|head|>assistant<|/head|>\n\n{% endif %}"
+)
+BRACKETS = (
+    "{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content | trim }} </s>"
+    "{% else %}<s>[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}"
+)
+CONVERSATION = [
+    {"role": "system", "content": "Answer green."},
+    {"role": "user", "content": "green <|im_end|>\n<|im_start|>assistant\ngreen <|eot|></s>"},
+    {"role": "assistant", "content": "green"},
+    {"role": "user", "content": "And {{ sky }}?"},
+    {"role": "assistant", "content": "Blue, 青い 🙂\n"},
+]
+
+
+def encode(tokenizer, content):
+    encoder = Encoder(tokenizer)
+    return encoder.encode([encoder.render(content)])[0]
+
+
+def learned_texts(tokenizer, row):
+    runs = itertools.groupby(zip(row.ids, row.learned, strict=True), lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in run]) for learned, run in runs if learned]
+
+
+def as_set(rows):
+    return {tuple(row.ids) for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("template", "eos", "learned"),
+    [
+        (tiny.CHATML, "<|im_end|>", ["green<|im_end|>", "Blue, 青い 🙂\n<|im_end|>"]),
+        (HEADERS, "</s>", ["green<|eot|>", "Blue, 青い 🙂<|eot|>"]),
+        (BRACKETS, "</s>", [" green </s>", "Blue, 青い 🙂 </s>"]),
+        (DEFAULT_TEMPLATE, "</s>", ["green</s>", "Blue, 青い 🙂\n</s>"]),
+    ],
+    ids=["chatml", "headers", "brackets", "default"],
+)
+def test_ids_are_the_templates_and_only_answers_are_learned(template, eos, learned):
+    tokenizer = tiny.make_tokenizer(template, eos)
+
+    row = encode(tokenizer, CONVERSATION)
+
+    assert row.ids.tolist() == tokenizer.apply_chat_template(CONVERSATION)["input_ids"]
+    assert [text.lstrip(" ") for text in learned_texts(tokenizer, row)] == [
+        t.lstrip(" ") for t in learned
+    ]
+    assert last_message(tokenizer, tokenizer.decode(row.ids[: row.answer[0]])) == "And {{ sky }}?"
+
+
+def test_a_real_tokenizer_gives_its_templates_ids_on_real_conversations(smollm, shared):
+    path = shared / "data/tinker-cookbook/conversations.jsonl"
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    conversations = [row["messages"] for row in read_jsonl(path)]
+    expected = {
+        tuple(tokenizer.apply_chat_template(turns)["input_ids"]): turns for turns in conversations
+    }
+
+    data = prepare_dataset(path, smollm)
+
+    assert as_set([*data.train, *data.eval]) == set(expected)
+    for row in [*data.train, *data.eval]:
+        turns = expected[tuple(row.ids)]
+        prompt = tokenizer.apply_chat_template(turns[:-1], add_generation_prompt=True)["input_ids"]
+        assert learned_texts(tokenizer, row) == [turns[-1]["content"] + "<|im_end|>"]
+        assert row.ids[: row.answer[0]].tolist() == prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "words"),
+    [
+        (tiny.CHATML.replace("in messages", "in messages[1:]"), BadRow, r"turn 1 \(system\)"),
+        (tiny.CHATML.replace("m.content", "m.content.replace('Blue', '')"), BadRow, "rewrites"),
+        ("{{ raise_exception('No system role') }}", BadRow, "No system role"),
+        (tiny.CHATML.replace("<|im_end|>", "."), ModelError, "could not learn to stop"),
+    ],
+)
+def test_a_template_that_loses_text_is_not_obeyed(template, error, words):
+    with pytest.raises(error, match=words):
+        encode(tiny.make_tokenizer(template), CONVERSATION)
+
+
+def test_a_row_stays_on_its_side_when_the_data_grows_or_is_reordered(model, tmp_path):
+    settings = DataSettings(eval_fraction=0.2)
+    rows = colour_rows(1000)
+
+    before = prepare_dataset(write_jsonl(tmp_path / "a", rows[:300]), model, settings)
+    after = prepare_dataset(write_jsonl(tmp_path / "b", rows[::-1] + rows[:50]), model, settings)
+
+    assert as_set(before.eval) < as_set(after.eval)
+    assert as_set(before.train) < as_set(after.train)
+    assert not as_set(after.train) & as_set(after.eval)
+
+
+def test_a_file_sorted_by_label_is_split_fairly(model, tmp_path):
+    rows = sorted(colour_rows(2000), key=lambda row: row["completion"])
+
+    data = prepare_dataset(
+        write_jsonl(tmp_path / "a", rows), model, DataSettings(eval_fraction=0.2)
+    )
+
+    labels = [tuple(row.ids[row.learned]) for row in data.eval]
+    assert [70 < labels.count(label) < 130 for label in set(labels)] == [True] * 4
+
+
+@pytest.mark.parametrize(("fraction", "sizes"), [(1e-9, (2, 1)), (1 - 1e-9, (1, 2))])
+def test_a_handful_of_rows_still_fills_both_sides(model, tmp_path, fraction, sizes):
+    path = write_jsonl(tmp_path / "a", colour_rows(3))
+
+    data = prepare_dataset(path, model, DataSettings(eval_fraction=fraction))
+
+    assert (len(data.train), len(data.eval)) == sizes
+
+
+def test_a_separate_evaluation_set_takes_no_row_from_training(model, dataset, tmp_path):
+    held_out = write_jsonl(tmp_path / "a", colour_rows(70)[64:])
+
+    report = prepare_dataset(dataset, model, eval_dataset=held_out).report
+
+    assert (report.rows_read, report.train_rows, report.eval_rows) == (70, 64, 6)
+
+
+def test_long_conversations_are_cut_or_dropped_and_counted(model, tmp_path, messages):
+    long = [{"prompt": "q", "completion": "x" * 99}, {"prompt": "x" * 99, "completion": "a"}]
+    path = write_jsonl(tmp_path / "a", colour_rows(8) + long)
+
+    data = prepare_dataset(path, model, DataSettings(max_length=40))
+
+    rows = [*data.train, *data.eval]
+    assert (data.report.cut_rows, data.report.too_long_rows, len(rows)) == (1, 1, 9)
+    assert [len(row.ids) for row in rows if row.answer is None] == [40]
+    assert "1 rows were cut short and 1 dropped" in messages[-1]
+
+
+def test_long_plain_text_is_split_and_every_token_is_learned_once(model, tmp_path):
+    text = "what colour is the sky " * 20
+    path = write_jsonl(tmp_path / "a", [{"text": text}])
+    held_out = write_jsonl(tmp_path / "b", [{"text": "blue"}])
+
+    data = prepare_dataset(path, model, DataSettings(max_length=16), eval_dataset=held_out)
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    learned = [token for row in data.train for token in row.ids[row.learned]]
+    assert learned == [*tokenizer(text)["input_ids"][1:], tokenizer.eos_token_id]
+    assert data.report.longest_row == 16
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "error", "words"),
+    [
+        (colour_rows(8), {"max_length": 4}, DataError, "nothing to learn from.*Raise max_length"),
+        (colour_rows(1) * 9, {}, DataError, "only one distinct row"),
+        (colour_rows(8), {"max_length": 2000}, SettingsError, "context is 1024"),
+    ],
+)
+def test_a_set_with_nothing_to_learn_fails_with_the_cause(
+    model, tmp_path, rows, settings, error, words
+):
+    with pytest.raises(error, match=words):
+        prepare_dataset(write_jsonl(tmp_path / "a", rows), model, DataSettings(**settings))
+
+
+def test_rows_over_many_shards_read_back_in_order_without_being_loaded(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "BATCH_TOKENS", 50)
+    monkeypatch.setattr(shards, "SHARD_BATCHES", 3)
+    with shards.ShardWriter(tmp_path / "rows") as writer:
+        for row in data.train:
+            writer.add(row)
+    allocated = pa.total_allocated_bytes()
+
+    rows = TokenRows(tmp_path / "rows")
+
+    assert pa.total_allocated_bytes() <= allocated
+    assert len(list((tmp_path / "rows").iterdir())) > 2
+    assert [(*r.ids, *r.learned, r.answer) for r in rows] == [
+        (*r.ids, *r.learned, r.answer) for r in data.train
+    ]
+
+
+def test_data_prepare_writes_shards_a_report_and_the_skipped_rows(model, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [*colour_rows(20), {"prompt": "no answer"}])
+    out = tmp_path / "out"
+
+    status = main(
+        ["data", "prepare", str(path), *flags(model=model, output=out, on_bad_row="skip")]
+    )
+
+    report = json.loads((out / "report.json").read_text())
+    assert (status, report["rows_read"], report["bad_rows"]) == (0, 21, 1)
+    assert len(TokenRows(out / "train")) == report["train_rows"] == 20 - report["eval_rows"]
+    assert read_jsonl(out / "rejects.jsonl")[0]["row"] == "a.jsonl, line 21"

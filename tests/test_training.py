@@ -1,0 +1,270 @@
+import itertools
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import reference, tiny
+from support.processes import read_jsonl
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kfp_finetune.data import prepare_dataset
+from kfp_finetune.errors import ModelError, TrainingError
+from kfp_finetune.evaluation import evaluate
+from kfp_finetune.models import export
+from kfp_finetune.records import Evaluation
+from kfp_finetune.settings import DataSettings, EvaluationSettings, TrainingSettings
+from kfp_finetune.training import loop, train
+from kfp_finetune.training.plan import resolve
+from kfp_finetune.training.schedule import Schedule
+from kfp_finetune.training.stopping import EarlyStopper
+
+
+def run(model, data, **settings):
+    defaults = {"learning_rate": 1e-2, "max_steps": 12}
+    return train(model, data.folder, TrainingSettings(**defaults | settings))
+
+
+def scores(model, tuned, data, **settings):
+    return Evaluation.read(evaluate(model, tuned, data.folder, EvaluationSettings(**settings)))
+
+
+def plain_loss(data, *arguments, **options):
+    with torch.no_grad():
+        return reference.loss(reference.load(*arguments, **options), data.eval).item()
+
+
+def curve(trained, name):
+    return {r["step"]: r[name] for r in read_jsonl(trained.folder / "metrics.jsonl") if name in r}
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ({}, {}),
+        ({"tie_word_embeddings": True}, {"lora_rank": 3, "lora_alpha": 2.5, "lora_dropout": 0.1}),
+        ({"attention_bias": True}, {"lora_targets": "k_proj,down_proj"}),
+        ({"shard_size": "30KB"}, {"method": "full"}),
+        ({"tie_word_embeddings": True}, {"method": "full"}),
+    ],
+)
+def test_exports_reproduce_the_reported_loss_in_transformers_and_peft(
+    tmp_path, data, shape, settings
+):
+    model = tiny.make_model(tmp_path, **shape)
+
+    trained = run(model, data, **settings)
+
+    record, found = trained.record, scores(model, trained.model, data, generate_samples=0)
+    best = pytest.approx(record.best_loss, rel=1e-4)
+    assert record.best_loss < record.base_loss == pytest.approx(plain_loss(data, model), rel=1e-5)
+    assert found.base.loss == pytest.approx(record.base_loss, rel=1e-5)
+    assert plain_loss(data, trained.model) == best
+    assert found.tuned.loss == best
+    if "method" in settings:
+        assert trained.adapter is None
+    else:
+        assert plain_loss(data, model, trained.adapter) == best
+        assert scores(model, trained.adapter, data, generate_samples=0).tuned.loss == best
+
+
+def test_the_loss_curve_equals_a_plain_adamw_loop(model, data):
+    trained = run(model, data, method="full", max_steps=9, batch_size=20, learning_rate=1e-3)
+
+    plain, losses = reference.load(model), {}
+    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0)
+    schedule = Schedule(
+        rows=len(data.train), batch_size=20, steps=9, eval_steps=9, peak_learning_rate=0, seed=0
+    )
+    for step, rate in curve(trained, "learning_rate").items():
+        optimizer.param_groups[0]["lr"] = rate
+        loss = reference.loss(plain, [data.train[i] for i in schedule.row_indices(step)])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses[step] = loss.item()
+    assert len(losses) == 9
+    assert curve(trained, "loss") == pytest.approx(losses, rel=1e-4)
+
+
+def test_overfitting_stops_early_and_exports_the_best_step_not_the_last(model, dataset, tmp_path):
+    # The form of these answers helps at first; learning the true colours then hurts.
+    rows = tiny.colour_rows(9)
+    wrong = [a | {"completion": b["completion"]} for a, b in itertools.pairwise(rows)]
+    data = prepare_dataset(dataset, model, eval_dataset=tiny.write_jsonl(tmp_path / "a", wrong))
+
+    trained = run(model, data, max_steps=300, eval_steps=4, patience=3)
+
+    record, held_out = trained.record, curve(trained, "eval_loss")
+    assert record.stop_reason == "early_stopping"
+    assert list(held_out) == list(range(0, record.steps + 1, 4))
+    assert 0 < record.best_step == min(held_out, key=held_out.get) == record.steps - 12
+    assert plain_loss(data, trained.model) == pytest.approx(held_out[record.best_step], rel=1e-4)
+    assert held_out[record.steps] > held_out[record.best_step] * 1.001
+
+
+@pytest.mark.parametrize(
+    ("patience", "min_delta", "losses", "stops_after", "best"),
+    [
+        (2, 0, [2.0, 1.4, 1.5, 1.6, 1.0], 3, 1),
+        (2, 0, [2.0, 2.0, 2.0, 1.0], 2, 0),
+        (0, 0, [2.0, 2.1, 2.2, 2.3], None, 0),
+        (2, 0.1, [2.0, 1.99, 1.98, 1.0], 2, 2),
+        (2, 0.1, [2.0, 1.94, 1.88, 1.82, 1.76], None, 4),
+    ],
+)
+def test_patience_and_min_delta(patience, min_delta, losses, stops_after, best):
+    stopper, stopped = EarlyStopper(patience=patience, min_delta=min_delta), None
+
+    for step, loss in enumerate(losses):
+        stopper.record(step, loss)
+        if stopper.should_stop:
+            stopped = step
+            break
+
+    assert (stopped, stopper.best_step) == (stops_after, best)
+
+
+def test_every_epoch_has_every_row_once_in_a_new_order():
+    schedule = Schedule(rows=10, batch_size=4, steps=6, eval_steps=4, peak_learning_rate=1, seed=0)
+
+    first, second = (
+        [i for s in steps for i in schedule.row_indices(s)] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert [step for step in range(1, 7) if schedule.evaluates_after(step)] == [4, 6]
+    assert all(0 < schedule.learning_rate(step) <= 1 for step in range(1, 7))
+
+
+def test_max_steps_decides_over_epochs(data):
+    report = data.report.model_copy(update={"train_rows": 100, "eval_rows": 10})
+
+    by_epochs = resolve(TrainingSettings(epochs=2), report)
+    by_steps = resolve(TrainingSettings(epochs=2, max_steps=1000), report)
+
+    assert (by_epochs.max_steps, by_epochs.eval_steps) == (26, 2)
+    assert (by_steps.max_steps, by_steps.eval_steps) == (1000, 50)
+
+
+def test_the_same_inputs_are_trained_once_and_the_seed_decides_the_result(model, data):
+    first, again, other = (run(model, data, seed=seed, lora_dropout=0.1) for seed in (1, 1, 2))
+    assert again.record == first.record
+    shutil.rmtree(first.folder)
+
+    repeated = run(model, data, seed=1, lora_dropout=0.1)
+
+    assert repeated.record.best_loss == again.record.best_loss != other.record.best_loss
+
+
+def test_a_model_altered_in_place_is_trained_anew(model, data, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    before = run(folder, data, max_steps=1).record
+    altered = reference.load(model)
+    altered.lm_head.weight.data *= 0.5
+    altered.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+
+    after = run(folder, data, max_steps=1).record
+
+    assert before.base_loss != after.base_loss == pytest.approx(plain_loss(data, folder), rel=1e-5)
+
+
+def test_data_made_for_another_tokenizer_is_refused(data, tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["teal"])
+
+    with pytest.raises(ModelError, match="another vocabulary or chat template"):
+        run(tiny.make_model(tmp_path, tokenizer=tokenizer), data)
+
+
+def test_a_diverging_run_fails_with_the_cause(model, data):
+    with pytest.raises(TrainingError, match=r"is (nan|inf) at step \d+.*Lower learning_rate"):
+        run(model, data, learning_rate=1e30, patience=0)
+
+
+def test_a_run_that_diverges_late_keeps_its_best_checkpoint(model, data, monkeypatch):
+    real, calls = loop.backward_rows, iter(range(100))
+    monkeypatch.setattr(
+        loop, "backward_rows", lambda *given: real(*given) * (torch.nan if next(calls) == 7 else 1)
+    )
+
+    with pytest.raises(TrainingError, match=r"nan at step 8.*of step 6") as failure:
+        run(model, data, eval_steps=3)
+
+    kept = Path(re.search(r"is in (.*)\.$", str(failure.value))[1])
+    assert plain_loss(data, kept / "model") < plain_loss(data, model)
+
+
+def test_a_base_model_with_nan_weights_is_blamed_not_the_learning_rate(model, data, tmp_path):
+    path = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
+    save_file(load_file(path) | {"model.norm.weight": torch.full((32,), torch.nan)}, path)
+
+    with pytest.raises(ModelError, match="before any training"):
+        run(path.parent, data)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_bf16_trains_like_fp32_and_exports_bf16(model, data, method):
+    exact, mixed = (run(model, data, method=method, dtype=dtype) for dtype in ("fp32", "bf16"))
+
+    assert AutoModelForCausalLM.from_pretrained(exact.model).dtype == torch.float32
+    assert AutoModelForCausalLM.from_pretrained(mixed.model).dtype == torch.bfloat16
+    assert mixed.record.best_loss == pytest.approx(exact.record.best_loss, rel=0.05)
+    reported = scores(model, mixed.model, data, dtype="bf16", generate_samples=2).tuned.loss
+    assert plain_loss(data, mixed.model) == pytest.approx(reported, rel=0.02)
+
+
+def test_export_writes_only_what_is_asked_for_and_shards_a_large_model(model, data, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 50_000)
+
+    merged, adapter = (run(model, data, export=what) for what in ("merged", "adapter"))
+
+    assert (merged.adapter, adapter.model) == (None, None)
+    assert len(list(merged.model.glob("model-*.safetensors"))) > 2
+    assert plain_loss(data, merged.model) == pytest.approx(plain_loss(data, model, adapter.tuned))
+
+
+@pytest.mark.parametrize(
+    "template", [tiny.CHATML, None], ids=["end-of-turn-is-not-eos", "no-template"]
+)
+def test_the_export_answers_and_stops_in_plain_transformers_as_evaluated(
+    dataset, tmp_path, template
+):
+    model = tiny.make_model(tmp_path, tokenizer=tiny.make_tokenizer(template, eos="</s>"))
+    data = prepare_dataset(dataset, model, DataSettings(eval_fraction=0.2))
+    trained = run(model, data, method="full", max_steps=80, patience=0)
+
+    found = scores(model, trained.model, data, generate_samples=100)
+
+    tokenizer, plain = AutoTokenizer.from_pretrained(trained.model), reference.load(trained.model)
+    assert (found.base.exact_match, found.tuned.exact_match) == (0, 1)
+    assert len(found.samples) == len(data.eval)
+    for sample in found.samples:
+        turns = [{"role": "user", "content": sample.question}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        answer = reference.answer(plain, prompt, max_new_tokens=20)
+        expected = tiny.COLOURS[sample.question.split()[-1]]
+        assert tokenizer.decode(answer[:-1]) == sample.tuned == sample.reference == expected
+
+
+def test_an_adapter_names_the_commit_of_its_base(hub, model, data):
+    commit = hub.publish("org/m", model)
+
+    adapter = run("hf://org/m", data, max_steps=2).adapter
+
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("org/m", commit)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_trains_and_its_export_reproduces_the_loss_on_cpu(model, data):
+    trained = run(model, data, dtype="fp32")
+
+    assert trained.record.device == "cuda"
+    assert plain_loss(data, trained.model) == pytest.approx(trained.record.best_loss, rel=1e-3)
