@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full check generate tools
+.PHONY: demo test test-full test-cluster check generate tools
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
 
 test: check tools
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not cluster"
 
-# The slow rest: clean installs, and real models on real data.
+# The slow rest: clean installs, and every launcher.
 test-full: .venv/dev.installed tools
 	$(BIN)/pytest -m slow
+
+# On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
+test-cluster: .venv/dev.installed
+	$(BIN)/pytest -m cluster --verbose
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .

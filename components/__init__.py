@@ -3,20 +3,24 @@
 from kfp_finetune.components._cluster import use_secrets, use_store
 from kfp_finetune.components._step import run_step
 from kfp_finetune.components.check_settings import check_settings
+from kfp_finetune.components.clean_up import clean_up
 from kfp_finetune.components.deliver import deliver
 from kfp_finetune.components.download_dataset import download_dataset
 from kfp_finetune.components.download_model import download_model
 from kfp_finetune.components.evaluate import evaluate
+from kfp_finetune.components.launch_job import launch_job
 from kfp_finetune.components.prepare_dataset import prepare_dataset
 from kfp_finetune.components.report import report
 from kfp_finetune.components.train import train
 
 __all__ = [
     "check_settings",
+    "clean_up",
     "deliver",
     "download_dataset",
     "download_model",
     "evaluate",
+    "launch_job",
     "prepare_dataset",
     "report",
     "run_step",

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kfp_finetune.locations import STORE_MOUNT
-from kfp_finetune.logs import HF_SECRETS, S3_SECRETS
+from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import Settings
 
 Task = Any
@@ -32,7 +32,6 @@ def use_secrets(
     """Put the Hub token and the S3 credentials into a task's environment, where they exist."""
     from kfp import kubernetes
 
-    s3_keys = (*S3_SECRETS, "AWS_ENDPOINT_URL", "AWS_REGION")
-    for secret, keys in ((hf_secret, HF_SECRETS), (s3_secret, s3_keys)):
+    for secret, keys in ((hf_secret, HF_SECRETS), (s3_secret, S3_KEYS)):
         kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=True)
     return task

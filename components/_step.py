@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from kfp import dsl
 
@@ -67,6 +67,8 @@ def documented(function: Callable[..., object], names: list[str]) -> str:
     for name in names:
         if name in Settings.model_fields and f"\n    {name}:" not in text:
             text += f"\n    {name}: {parameters.parameter_help(name)}"
+    if "run_id" in names:
+        text += "\n    run_id: What labels this run's jobs. A call from Python fills it in."
     return f"{text}\n\nReturns:{returns}" if returns else text
 
 
@@ -79,6 +81,8 @@ def taking_python_values(component: Component) -> Component:
             for name in arguments.keys() - known.keys():
                 raise SettingsError(f"{self.name} has no input {name}.{suggestion(name, known)}")
             encoded = {name: _argument(name, value) for name, value in arguments.items()}
+            if "run_id" in known:
+                encoded.setdefault("run_id", dsl.PIPELINE_JOB_ID_PLACEHOLDER)
             return super().__call__(*positional, **encoded)
 
     component.__class__ = TakingPythonValues
@@ -121,13 +125,15 @@ def _inputs(signature: inspect.Signature) -> Iterator[inspect.Parameter]:
 
 
 def _declaration(parameter: inspect.Parameter) -> str:
-    artifact = get_args(parameter.annotation)
+    artifact = get_origin(parameter.annotation) is Annotated and get_args(parameter.annotation)
     kind = f"dsl.Output[dsl.{artifact[0].__name__}]" if artifact else parameter.annotation.__name__
     default = "" if parameter.default is inspect.Parameter.empty else f" = {parameter.default!r}"
     return f"{parameter.name}: {kind}{default}"
 
 
 def _argument(name: str, value: object) -> object:
+    if isinstance(value, list) and name not in Settings.model_fields:
+        return [_argument(name, item) for item in value]
     text = str(value)
     if "{{channel:" in text or "{{$." in text:  # Another task's output, or a KFP placeholder.
         is_text_setting = name in Settings.model_fields and parameters.parameter_type(name) is str

@@ -4,7 +4,7 @@ from typing import NamedTuple
 from kfp import dsl
 
 from kfp_finetune.components._step import step
-from kfp_finetune.settings import EvaluationSettings, StorageSettings
+from kfp_finetune.settings import EvaluationSettings, LaunchSettings, StorageSettings
 
 
 class Outputs(NamedTuple):
@@ -17,8 +17,10 @@ def evaluate(
     tuned_model: str,
     data: str,
     settings: EvaluationSettings,
+    launch: LaunchSettings,
     storage: StorageSettings,
     metrics: dsl.Output[dsl.Metrics],
+    run_id: str = "",
 ) -> Outputs:
     """Compare a tuned model with its base on the held-out rows.
 
@@ -35,7 +37,9 @@ def evaluate(
     from kfp_finetune.records import Evaluation
     from kfp_finetune.storage import Store
 
-    folder = evaluate(model, tuned_model, data, settings, store=Store(storage))
+    folder = evaluate(
+        model, tuned_model, data, settings, launch=launch, run_id=run_id, store=Store(storage)
+    )
     evaluation = Evaluation.read(folder)
     for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):
         for name, value in scores.model_dump(exclude_none=True).items():

@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kfp_finetune.components._step import step
-from kfp_finetune.settings import StorageSettings, TrainingSettings
+from kfp_finetune.settings import LaunchSettings, StorageSettings, TrainingSettings
 
 
 class Outputs(NamedTuple):
@@ -12,7 +12,13 @@ class Outputs(NamedTuple):
 
 @step
 def train(
-    model: str, data: str, settings: TrainingSettings, storage: StorageSettings, output: str = ""
+    model: str,
+    data: str,
+    settings: TrainingSettings,
+    launch: LaunchSettings,
+    storage: StorageSettings,
+    output: str = "",
+    run_id: str = "",
 ) -> Outputs:
     """Fine-tune a model, stop when the held-out loss stops falling, and export the best step.
 
@@ -29,5 +35,7 @@ def train(
     from kfp_finetune.storage import Store
     from kfp_finetune.training import train
 
-    trained = train(model, data, settings, output=output, store=Store(storage))
+    trained = train(
+        model, data, settings, output=output, launch=launch, run_id=run_id, store=Store(storage)
+    )
     return Outputs(trained.folder, trained.tuned)

@@ -1,10 +1,10 @@
+from kfp import dsl
+
 from kfp_finetune import components
 from kfp_finetune.pipelines._pipeline import Run, pipeline
 
 
-@pipeline
-def finetune(run: Run) -> None:
-    """Fine-tune a language model on a dataset, and compare the best checkpoint with its base."""
+def _steps(run: Run) -> None:
     checked = run.task(components.check_settings)
     output = checked.outputs["output"]
 
@@ -32,3 +32,11 @@ def finetune(run: Run) -> None:
     run.task(
         components.deliver, training=training, report=reported.outputs["report"], output=output
     )
+
+
+@pipeline
+def finetune(run: Run) -> None:
+    """Fine-tune a language model on a dataset, and compare the best checkpoint with its base."""
+    # Terminating a run may kill a step before it can delete its job; an exit handler still runs.
+    with dsl.ExitHandler(components.clean_up().set_caching_options(False), name="finetune"):
+        _steps(run)

@@ -2,19 +2,35 @@
 # Name: finetune
 # Description: Fine-tune a language model on a dataset, and compare the best checkpoint with its base.
 # Inputs:
+#    activation_checkpointing: str [Default: 'auto']
+#    annotations: str [Default: '']
 #    batch_size: int [Default: 8.0]
+#    checkpoint_steps: str [Default: 'auto']
+#    cpu: str [Default: '']
+#    cpu_offload: str [Default: 'auto']
 #    dataset: str
 #    dataset_split: str [Default: 'train']
 #    dataset_subset: str [Default: '']
+#    deadline_hours: float [Default: 72.0]
 #    dtype: str [Default: 'auto']
+#    env: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    eval_dataset: str [Default: '']
 #    eval_fraction: float [Default: 0.05]
 #    eval_split: str [Default: '']
 #    eval_steps: str [Default: 'auto']
 #    export: str [Default: 'both']
+#    extra_resources: str [Default: '']
+#    fs_group: str [Default: 'auto']
 #    generate_samples: int [Default: 32.0]
+#    gpu_resource: str [Default: 'nvidia.com/gpu']
+#    gpus_per_node: str [Default: 'auto']
 #    hf_secret: str [Default: 'kfp-finetune-hf']
+#    image: str [Default: '']
+#    image_pull_secrets: str [Default: '']
+#    job_kind: str [Default: 'auto']
+#    labels: str [Default: '']
+#    launcher: str [Default: 'torchrun']
 #    learning_rate: str [Default: 'auto']
 #    lora_alpha: str [Default: 'auto']
 #    lora_dropout: float [Default: 0.0]
@@ -22,33 +38,79 @@
 #    lora_targets: str [Default: 'all']
 #    max_length: str [Default: 'auto']
 #    max_new_tokens: str [Default: 'auto']
+#    max_restarts: int [Default: 3.0]
 #    max_steps: str [Default: 'auto']
+#    memory: str [Default: '']
 #    method: str [Default: 'lora']
 #    micro_batch_tokens: str [Default: 'auto']
 #    min_delta: float [Default: 0.0]
 #    min_improvement: float [Default: 0.0]
 #    model: str
+#    node_selector: str [Default: '']
+#    num_nodes: int [Default: 1.0]
 #    on_bad_row: str [Default: 'fail']
+#    orphan_minutes: float [Default: 10.0]
 #    output: str [Default: '']
+#    parallelism: str [Default: 'auto']
 #    patience: int [Default: 3.0]
+#    pod_patch: str [Default: '']
+#    priority_class: str [Default: '']
+#    procs_per_node: str [Default: 'auto']
 #    prompt_column: str [Default: '']
 #    pvc_name: str [Default: 'kfp-finetune']
+#    queue: str [Default: '']
 #    response_column: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    s3_secret: str [Default: 'kfp-finetune-s3']
 #    seed: int [Default: 0.0]
+#    service_account: str [Default: '']
+#    shm_size: str [Default: '8Gi']
+#    stall_minutes: float [Default: 30.0]
+#    start_minutes: float [Default: 60.0]
+#    stop_seconds: int [Default: 120.0]
 #    system_prompt: str [Default: '']
+#    tolerations: str [Default: '']
+#    training_runtime: str [Default: 'kfp-finetune']
 components:
   comp-check-settings:
     executorLabel: exec-check-settings
     inputDefinitions:
       parameters:
+        activation_checkpointing:
+          defaultValue: auto
+          description: 'Run each layer twice in place of keeping its activations:
+            true or false. auto: if they would not fit.'
+          isOptional: true
+          parameterType: STRING
+        annotations:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
         batch_size:
           defaultValue: 8.0
-          description: Rows per optimiser step.
+          description: Rows per optimiser step, over all processes.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        checkpoint_steps:
+          defaultValue: auto
+          description: 'Optimiser steps between checkpoints; one also follows every
+            evaluation. auto: every 10 minutes.'
+          isOptional: true
+          parameterType: STRING
+        cpu:
+          defaultValue: ''
+          description: CPUs that each pod requests, such as 8 or 500m.
+          isOptional: true
+          parameterType: STRING
+        cpu_offload:
+          defaultValue: auto
+          description: 'Keep the weights and the optimiser in main memory, under fsdp:
+            true or false. auto: if their shards would not fit the GPUs.'
+          isOptional: true
+          parameterType: STRING
         dataset:
           description: 'The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key,
             hf://org/name[@revision], pvc://claim/path, a file or a folder.'
@@ -63,10 +125,21 @@ components:
           description: The subset (configuration) of an hf:// dataset that has several.
           isOptional: true
           parameterType: STRING
+        deadline_hours:
+          defaultValue: 72.0
+          description: End the job after this long. The next run resumes it.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
             a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          isOptional: true
+          parameterType: STRING
+        env:
+          defaultValue: ''
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         epochs:
@@ -104,14 +177,66 @@ components:
             One of: both, merged, adapter.'
           isOptional: true
           parameterType: STRING
+        extra_resources:
+          defaultValue: ''
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        fs_group:
+          defaultValue: auto
+          description: 'The group that owns the volume. auto: as in the step.'
+          isOptional: true
+          parameterType: STRING
         generate_samples:
           defaultValue: 32.0
           description: 'Held-out rows that both models answer. 0: none.'
           isOptional: true
           parameterType: NUMBER_INTEGER
+        gpu_resource:
+          defaultValue: nvidia.com/gpu
+          description: The resource name of a GPU.
+          isOptional: true
+          parameterType: STRING
+        gpus_per_node:
+          defaultValue: auto
+          description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+            that are found.'
+          isOptional: true
+          parameterType: STRING
         hf_secret:
           defaultValue: kfp-finetune-hf
           description: Name of the Secret with the key HF_TOKEN. It need not exist.
+          isOptional: true
+          parameterType: STRING
+        image:
+          defaultValue: ''
+          description: 'The job''s image. Empty: that of the step itself.'
+          isOptional: true
+          parameterType: STRING
+        image_pull_secrets:
+          defaultValue: ''
+          description: 'Secrets to pull the image with. Empty: those of the step.'
+          isOptional: true
+          parameterType: STRING
+        job_kind:
+          defaultValue: auto
+          description: 'What runs the processes. job is an Indexed Job, which needs
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
+          isOptional: true
+          parameterType: STRING
+        labels:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        launcher:
+          defaultValue: torchrun
+          description: 'What starts the processes. The training is the same. One of:
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -153,10 +278,20 @@ components:
             the longest reference, and at least 32.'
           isOptional: true
           parameterType: STRING
+        max_restarts:
+          defaultValue: 3.0
+          description: Restarts after a lost pod or a stall. Never after bad input.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         max_steps:
           defaultValue: auto
           description: 'Optimiser steps, over as many epochs as they take. auto: epochs
             decides.'
+          isOptional: true
+          parameterType: STRING
+        memory:
+          defaultValue: ''
+          description: Memory of each pod, such as 64Gi.
           isOptional: true
           parameterType: STRING
         method:
@@ -186,17 +321,40 @@ components:
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
             pvc://claim/path or a folder.'
           parameterType: STRING
+        node_selector:
+          defaultValue: ''
+          description: Labels that a node must have. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          defaultValue: 1.0
+          description: Pods that train together.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         on_bad_row:
           defaultValue: fail
           description: 'Stop at an unusable row, or drop and count it. One of: fail,
             skip.'
           isOptional: true
           parameterType: STRING
+        orphan_minutes:
+          defaultValue: 10.0
+          description: A job that no step has followed for so long saves and stops
+            by itself.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         output:
           defaultValue: ''
           description: 'The folder or pvc://claim/path that receives the model and
             the report. Empty: a folder in the store, named after the model and the
             dataset.'
+          isOptional: true
+          parameterType: STRING
+        parallelism:
+          defaultValue: auto
+          description: 'ddp gives every process the whole model, fsdp a shard. auto:
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -205,6 +363,22 @@ components:
             stop early.'
           isOptional: true
           parameterType: NUMBER_INTEGER
+        pod_patch:
+          defaultValue: ''
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
+          isOptional: true
+          parameterType: STRING
+        priority_class:
+          defaultValue: ''
+          description: The pods' PriorityClass.
+          isOptional: true
+          parameterType: STRING
+        procs_per_node:
+          defaultValue: auto
+          description: 'Processes in each pod. auto: one a GPU, or one.'
+          isOptional: true
+          parameterType: STRING
         prompt_column:
           defaultValue: ''
           description: 'The column with the user''s message. Empty: recognise the
@@ -214,6 +388,11 @@ components:
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        queue:
+          defaultValue: ''
+          description: A Kueue LocalQueue, which admits all the pods together.
           isOptional: true
           parameterType: STRING
         response_column:
@@ -243,10 +422,46 @@ components:
           description: Seed of the row order and the adapter's start.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        service_account:
+          defaultValue: ''
+          description: The pods' ServiceAccount. They need no rights.
+          isOptional: true
+          parameterType: STRING
+        shm_size:
+          defaultValue: 8Gi
+          description: Size of /dev/shm, through which a node's GPUs talk.
+          isOptional: true
+          parameterType: STRING
+        stall_minutes:
+          defaultValue: 30.0
+          description: Restart a running job that makes no progress for so long.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        start_minutes:
+          defaultValue: 60.0
+          description: Give up on pods that have not started by then. Time in a queue
+            is not counted.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        stop_seconds:
+          defaultValue: 120.0
+          description: Time that a job gets to save before it is killed.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         system_prompt:
           defaultValue: ''
           description: A system message for every conversation, put before a row's
             own.
+          isOptional: true
+          parameterType: STRING
+        tolerations:
+          defaultValue: ''
+          description: Kubernetes tolerations, as a JSON or YAML list.
+          isOptional: true
+          parameterType: STRING
+        training_runtime:
+          defaultValue: kfp-finetune
+          description: The TrainingRuntime of a TrainJob.
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -256,6 +471,20 @@ components:
           parameterType: STRING
         run_settings:
           description: All the settings as JSON, for the report.
+          parameterType: STRING
+  comp-clean-up:
+    executorLabel: exec-clean-up
+    inputDefinitions:
+      parameters:
+        run_id:
+          defaultValue: ''
+          description: What labels this run's jobs. A call from Python fills it in.
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        deleted:
+          description: The names of the jobs, with spaces between.
           parameterType: STRING
   comp-deliver:
     executorLabel: exec-deliver
@@ -381,13 +610,58 @@ components:
     executorLabel: exec-evaluate
     inputDefinitions:
       parameters:
+        activation_checkpointing:
+          defaultValue: auto
+          description: 'Run each layer twice in place of keeping its activations:
+            true or false. auto: if they would not fit.'
+          isOptional: true
+          parameterType: STRING
+        annotations:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        cpu:
+          defaultValue: ''
+          description: CPUs that each pod requests, such as 8 or 500m.
+          isOptional: true
+          parameterType: STRING
+        cpu_offload:
+          defaultValue: auto
+          description: 'Keep the weights and the optimiser in main memory, under fsdp:
+            true or false. auto: if their shards would not fit the GPUs.'
+          isOptional: true
+          parameterType: STRING
         data:
           description: The output of prepare_dataset.
           parameterType: STRING
+        deadline_hours:
+          defaultValue: 72.0
+          description: End the job after this long. The next run resumes it.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
             a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          isOptional: true
+          parameterType: STRING
+        env:
+          defaultValue: ''
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        extra_resources:
+          defaultValue: ''
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        fs_group:
+          defaultValue: auto
+          description: 'The group that owns the volume. auto: as in the step.'
           isOptional: true
           parameterType: STRING
         generate_samples:
@@ -395,10 +669,61 @@ components:
           description: 'Held-out rows that both models answer. 0: none.'
           isOptional: true
           parameterType: NUMBER_INTEGER
+        gpu_resource:
+          defaultValue: nvidia.com/gpu
+          description: The resource name of a GPU.
+          isOptional: true
+          parameterType: STRING
+        gpus_per_node:
+          defaultValue: auto
+          description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+            that are found.'
+          isOptional: true
+          parameterType: STRING
+        image:
+          defaultValue: ''
+          description: 'The job''s image. Empty: that of the step itself.'
+          isOptional: true
+          parameterType: STRING
+        image_pull_secrets:
+          defaultValue: ''
+          description: 'Secrets to pull the image with. Empty: those of the step.'
+          isOptional: true
+          parameterType: STRING
+        job_kind:
+          defaultValue: auto
+          description: 'What runs the processes. job is an Indexed Job, which needs
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
+          isOptional: true
+          parameterType: STRING
+        labels:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        launcher:
+          defaultValue: torchrun
+          description: 'What starts the processes. The training is the same. One of:
+            torchrun, accelerate, mpirun, deepspeed.'
+          isOptional: true
+          parameterType: STRING
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
             the longest reference, and at least 32.'
+          isOptional: true
+          parameterType: STRING
+        max_restarts:
+          defaultValue: 3.0
+          description: Restarts after a lost pod or a stall. Never after bad input.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        memory:
+          defaultValue: ''
+          description: Memory of each pod, such as 64Gi.
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
@@ -411,9 +736,58 @@ components:
           description: 'The base model: the output of download_model, or any model
             location.'
           parameterType: STRING
+        node_selector:
+          defaultValue: ''
+          description: Labels that a node must have. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          defaultValue: 1.0
+          description: Pods that train together.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        orphan_minutes:
+          defaultValue: 10.0
+          description: A job that no step has followed for so long saves and stops
+            by itself.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        parallelism:
+          defaultValue: auto
+          description: 'ddp gives every process the whole model, fsdp a shard. auto:
+            ddp if it fits. One of: auto, ddp, fsdp.'
+          isOptional: true
+          parameterType: STRING
+        pod_patch:
+          defaultValue: ''
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
+          isOptional: true
+          parameterType: STRING
+        priority_class:
+          defaultValue: ''
+          description: The pods' PriorityClass.
+          isOptional: true
+          parameterType: STRING
+        procs_per_node:
+          defaultValue: auto
+          description: 'Processes in each pod. auto: one a GPU, or one.'
+          isOptional: true
+          parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        queue:
+          defaultValue: ''
+          description: A Kueue LocalQueue, which admits all the pods together.
+          isOptional: true
+          parameterType: STRING
+        run_id:
+          defaultValue: ''
+          description: What labels this run's jobs. A call from Python fills it in.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
@@ -425,6 +799,42 @@ components:
         s3_region:
           defaultValue: ''
           description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        service_account:
+          defaultValue: ''
+          description: The pods' ServiceAccount. They need no rights.
+          isOptional: true
+          parameterType: STRING
+        shm_size:
+          defaultValue: 8Gi
+          description: Size of /dev/shm, through which a node's GPUs talk.
+          isOptional: true
+          parameterType: STRING
+        stall_minutes:
+          defaultValue: 30.0
+          description: Restart a running job that makes no progress for so long.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        start_minutes:
+          defaultValue: 60.0
+          description: Give up on pods that have not started by then. Time in a queue
+            is not counted.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        stop_seconds:
+          defaultValue: 120.0
+          description: Time that a job gets to save before it is killed.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        tolerations:
+          defaultValue: ''
+          description: Kubernetes tolerations, as a JSON or YAML list.
+          isOptional: true
+          parameterType: STRING
+        training_runtime:
+          defaultValue: kfp-finetune
+          description: The TrainingRuntime of a TrainJob.
           isOptional: true
           parameterType: STRING
         tuned_model:
@@ -442,6 +852,682 @@ components:
         evaluation:
           description: 'The folder with evaluation.json: the scores, and both models''
             answers.'
+          parameterType: STRING
+  comp-exit-handler-1:
+    dag:
+      tasks:
+        check-settings:
+          cachingOptions: {}
+          componentRef:
+            name: comp-check-settings
+          inputs:
+            parameters:
+              activation_checkpointing:
+                componentInputParameter: pipelinechannel--activation_checkpointing
+              annotations:
+                componentInputParameter: pipelinechannel--annotations
+              batch_size:
+                componentInputParameter: pipelinechannel--batch_size
+              checkpoint_steps:
+                componentInputParameter: pipelinechannel--checkpoint_steps
+              cpu:
+                componentInputParameter: pipelinechannel--cpu
+              cpu_offload:
+                componentInputParameter: pipelinechannel--cpu_offload
+              dataset:
+                componentInputParameter: pipelinechannel--dataset
+              dataset_split:
+                componentInputParameter: pipelinechannel--dataset_split
+              dataset_subset:
+                componentInputParameter: pipelinechannel--dataset_subset
+              deadline_hours:
+                componentInputParameter: pipelinechannel--deadline_hours
+              dtype:
+                componentInputParameter: pipelinechannel--dtype
+              env:
+                componentInputParameter: pipelinechannel--env
+              epochs:
+                componentInputParameter: pipelinechannel--epochs
+              eval_dataset:
+                componentInputParameter: pipelinechannel--eval_dataset
+              eval_fraction:
+                componentInputParameter: pipelinechannel--eval_fraction
+              eval_split:
+                componentInputParameter: pipelinechannel--eval_split
+              eval_steps:
+                componentInputParameter: pipelinechannel--eval_steps
+              export:
+                componentInputParameter: pipelinechannel--export
+              extra_resources:
+                componentInputParameter: pipelinechannel--extra_resources
+              fs_group:
+                componentInputParameter: pipelinechannel--fs_group
+              generate_samples:
+                componentInputParameter: pipelinechannel--generate_samples
+              gpu_resource:
+                componentInputParameter: pipelinechannel--gpu_resource
+              gpus_per_node:
+                componentInputParameter: pipelinechannel--gpus_per_node
+              hf_secret:
+                componentInputParameter: pipelinechannel--hf_secret
+              image:
+                componentInputParameter: pipelinechannel--image
+              image_pull_secrets:
+                componentInputParameter: pipelinechannel--image_pull_secrets
+              job_kind:
+                componentInputParameter: pipelinechannel--job_kind
+              labels:
+                componentInputParameter: pipelinechannel--labels
+              launcher:
+                componentInputParameter: pipelinechannel--launcher
+              learning_rate:
+                componentInputParameter: pipelinechannel--learning_rate
+              lora_alpha:
+                componentInputParameter: pipelinechannel--lora_alpha
+              lora_dropout:
+                componentInputParameter: pipelinechannel--lora_dropout
+              lora_rank:
+                componentInputParameter: pipelinechannel--lora_rank
+              lora_targets:
+                componentInputParameter: pipelinechannel--lora_targets
+              max_length:
+                componentInputParameter: pipelinechannel--max_length
+              max_new_tokens:
+                componentInputParameter: pipelinechannel--max_new_tokens
+              max_restarts:
+                componentInputParameter: pipelinechannel--max_restarts
+              max_steps:
+                componentInputParameter: pipelinechannel--max_steps
+              memory:
+                componentInputParameter: pipelinechannel--memory
+              method:
+                componentInputParameter: pipelinechannel--method
+              micro_batch_tokens:
+                componentInputParameter: pipelinechannel--micro_batch_tokens
+              min_delta:
+                componentInputParameter: pipelinechannel--min_delta
+              min_improvement:
+                componentInputParameter: pipelinechannel--min_improvement
+              model:
+                componentInputParameter: pipelinechannel--model
+              node_selector:
+                componentInputParameter: pipelinechannel--node_selector
+              num_nodes:
+                componentInputParameter: pipelinechannel--num_nodes
+              on_bad_row:
+                componentInputParameter: pipelinechannel--on_bad_row
+              orphan_minutes:
+                componentInputParameter: pipelinechannel--orphan_minutes
+              output:
+                componentInputParameter: pipelinechannel--output
+              parallelism:
+                componentInputParameter: pipelinechannel--parallelism
+              patience:
+                componentInputParameter: pipelinechannel--patience
+              pod_patch:
+                componentInputParameter: pipelinechannel--pod_patch
+              priority_class:
+                componentInputParameter: pipelinechannel--priority_class
+              procs_per_node:
+                componentInputParameter: pipelinechannel--procs_per_node
+              prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              queue:
+                componentInputParameter: pipelinechannel--queue
+              response_column:
+                componentInputParameter: pipelinechannel--response_column
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              s3_secret:
+                componentInputParameter: pipelinechannel--s3_secret
+              seed:
+                componentInputParameter: pipelinechannel--seed
+              service_account:
+                componentInputParameter: pipelinechannel--service_account
+              shm_size:
+                componentInputParameter: pipelinechannel--shm_size
+              stall_minutes:
+                componentInputParameter: pipelinechannel--stall_minutes
+              start_minutes:
+                componentInputParameter: pipelinechannel--start_minutes
+              stop_seconds:
+                componentInputParameter: pipelinechannel--stop_seconds
+              system_prompt:
+                componentInputParameter: pipelinechannel--system_prompt
+              tolerations:
+                componentInputParameter: pipelinechannel--tolerations
+              training_runtime:
+                componentInputParameter: pipelinechannel--training_runtime
+          taskInfo:
+            name: check-settings
+        deliver:
+          cachingOptions: {}
+          componentRef:
+            name: comp-deliver
+          dependentTasks:
+          - check-settings
+          - report
+          - train
+          inputs:
+            parameters:
+              output:
+                taskOutputParameter:
+                  outputParameterKey: output
+                  producerTask: check-settings
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              report:
+                taskOutputParameter:
+                  outputParameterKey: report
+                  producerTask: report
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              training:
+                taskOutputParameter:
+                  outputParameterKey: training
+                  producerTask: train
+          taskInfo:
+            name: deliver
+        download-dataset:
+          cachingOptions: {}
+          componentRef:
+            name: comp-download-dataset
+          dependentTasks:
+          - check-settings
+          inputs:
+            parameters:
+              dataset:
+                componentInputParameter: pipelinechannel--dataset
+              dataset_split:
+                componentInputParameter: pipelinechannel--dataset_split
+              dataset_subset:
+                componentInputParameter: pipelinechannel--dataset_subset
+              eval_dataset:
+                componentInputParameter: pipelinechannel--eval_dataset
+              eval_split:
+                componentInputParameter: pipelinechannel--eval_split
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+          taskInfo:
+            name: download-dataset
+        download-model:
+          cachingOptions: {}
+          componentRef:
+            name: comp-download-model
+          dependentTasks:
+          - download-dataset
+          inputs:
+            parameters:
+              model:
+                componentInputParameter: pipelinechannel--model
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+          taskInfo:
+            name: download-model
+        evaluate:
+          cachingOptions: {}
+          componentRef:
+            name: comp-evaluate
+          dependentTasks:
+          - download-model
+          - prepare-dataset
+          - train
+          inputs:
+            parameters:
+              activation_checkpointing:
+                componentInputParameter: pipelinechannel--activation_checkpointing
+              annotations:
+                componentInputParameter: pipelinechannel--annotations
+              cpu:
+                componentInputParameter: pipelinechannel--cpu
+              cpu_offload:
+                componentInputParameter: pipelinechannel--cpu_offload
+              data:
+                taskOutputParameter:
+                  outputParameterKey: data
+                  producerTask: prepare-dataset
+              deadline_hours:
+                componentInputParameter: pipelinechannel--deadline_hours
+              dtype:
+                componentInputParameter: pipelinechannel--dtype
+              env:
+                componentInputParameter: pipelinechannel--env
+              extra_resources:
+                componentInputParameter: pipelinechannel--extra_resources
+              fs_group:
+                componentInputParameter: pipelinechannel--fs_group
+              generate_samples:
+                componentInputParameter: pipelinechannel--generate_samples
+              gpu_resource:
+                componentInputParameter: pipelinechannel--gpu_resource
+              gpus_per_node:
+                componentInputParameter: pipelinechannel--gpus_per_node
+              image:
+                componentInputParameter: pipelinechannel--image
+              image_pull_secrets:
+                componentInputParameter: pipelinechannel--image_pull_secrets
+              job_kind:
+                componentInputParameter: pipelinechannel--job_kind
+              labels:
+                componentInputParameter: pipelinechannel--labels
+              launcher:
+                componentInputParameter: pipelinechannel--launcher
+              max_new_tokens:
+                componentInputParameter: pipelinechannel--max_new_tokens
+              max_restarts:
+                componentInputParameter: pipelinechannel--max_restarts
+              memory:
+                componentInputParameter: pipelinechannel--memory
+              micro_batch_tokens:
+                componentInputParameter: pipelinechannel--micro_batch_tokens
+              model:
+                taskOutputParameter:
+                  outputParameterKey: model
+                  producerTask: download-model
+              node_selector:
+                componentInputParameter: pipelinechannel--node_selector
+              num_nodes:
+                componentInputParameter: pipelinechannel--num_nodes
+              orphan_minutes:
+                componentInputParameter: pipelinechannel--orphan_minutes
+              parallelism:
+                componentInputParameter: pipelinechannel--parallelism
+              pod_patch:
+                componentInputParameter: pipelinechannel--pod_patch
+              priority_class:
+                componentInputParameter: pipelinechannel--priority_class
+              procs_per_node:
+                componentInputParameter: pipelinechannel--procs_per_node
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              queue:
+                componentInputParameter: pipelinechannel--queue
+              run_id:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              service_account:
+                componentInputParameter: pipelinechannel--service_account
+              shm_size:
+                componentInputParameter: pipelinechannel--shm_size
+              stall_minutes:
+                componentInputParameter: pipelinechannel--stall_minutes
+              start_minutes:
+                componentInputParameter: pipelinechannel--start_minutes
+              stop_seconds:
+                componentInputParameter: pipelinechannel--stop_seconds
+              tolerations:
+                componentInputParameter: pipelinechannel--tolerations
+              training_runtime:
+                componentInputParameter: pipelinechannel--training_runtime
+              tuned_model:
+                taskOutputParameter:
+                  outputParameterKey: tuned_model
+                  producerTask: train
+          taskInfo:
+            name: evaluate
+        prepare-dataset:
+          cachingOptions: {}
+          componentRef:
+            name: comp-prepare-dataset
+          dependentTasks:
+          - download-dataset
+          - download-model
+          inputs:
+            parameters:
+              dataset:
+                taskOutputParameter:
+                  outputParameterKey: dataset
+                  producerTask: download-dataset
+              eval_dataset:
+                taskOutputParameter:
+                  outputParameterKey: eval_dataset
+                  producerTask: download-dataset
+              eval_fraction:
+                componentInputParameter: pipelinechannel--eval_fraction
+              max_length:
+                componentInputParameter: pipelinechannel--max_length
+              model:
+                taskOutputParameter:
+                  outputParameterKey: model
+                  producerTask: download-model
+              on_bad_row:
+                componentInputParameter: pipelinechannel--on_bad_row
+              prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              response_column:
+                componentInputParameter: pipelinechannel--response_column
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              system_prompt:
+                componentInputParameter: pipelinechannel--system_prompt
+          taskInfo:
+            name: prepare-dataset
+        report:
+          cachingOptions: {}
+          componentRef:
+            name: comp-report
+          dependentTasks:
+          - check-settings
+          - evaluate
+          - train
+          inputs:
+            parameters:
+              evaluation:
+                taskOutputParameter:
+                  outputParameterKey: evaluation
+                  producerTask: evaluate
+              min_improvement:
+                componentInputParameter: pipelinechannel--min_improvement
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              run_settings:
+                taskOutputParameter:
+                  outputParameterKey: run_settings
+                  producerTask: check-settings
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              training:
+                taskOutputParameter:
+                  outputParameterKey: training
+                  producerTask: train
+          taskInfo:
+            name: report
+        train:
+          cachingOptions: {}
+          componentRef:
+            name: comp-train
+          dependentTasks:
+          - check-settings
+          - download-model
+          - prepare-dataset
+          inputs:
+            parameters:
+              activation_checkpointing:
+                componentInputParameter: pipelinechannel--activation_checkpointing
+              annotations:
+                componentInputParameter: pipelinechannel--annotations
+              batch_size:
+                componentInputParameter: pipelinechannel--batch_size
+              checkpoint_steps:
+                componentInputParameter: pipelinechannel--checkpoint_steps
+              cpu:
+                componentInputParameter: pipelinechannel--cpu
+              cpu_offload:
+                componentInputParameter: pipelinechannel--cpu_offload
+              data:
+                taskOutputParameter:
+                  outputParameterKey: data
+                  producerTask: prepare-dataset
+              deadline_hours:
+                componentInputParameter: pipelinechannel--deadline_hours
+              dtype:
+                componentInputParameter: pipelinechannel--dtype
+              env:
+                componentInputParameter: pipelinechannel--env
+              epochs:
+                componentInputParameter: pipelinechannel--epochs
+              eval_steps:
+                componentInputParameter: pipelinechannel--eval_steps
+              export:
+                componentInputParameter: pipelinechannel--export
+              extra_resources:
+                componentInputParameter: pipelinechannel--extra_resources
+              fs_group:
+                componentInputParameter: pipelinechannel--fs_group
+              gpu_resource:
+                componentInputParameter: pipelinechannel--gpu_resource
+              gpus_per_node:
+                componentInputParameter: pipelinechannel--gpus_per_node
+              image:
+                componentInputParameter: pipelinechannel--image
+              image_pull_secrets:
+                componentInputParameter: pipelinechannel--image_pull_secrets
+              job_kind:
+                componentInputParameter: pipelinechannel--job_kind
+              labels:
+                componentInputParameter: pipelinechannel--labels
+              launcher:
+                componentInputParameter: pipelinechannel--launcher
+              learning_rate:
+                componentInputParameter: pipelinechannel--learning_rate
+              lora_alpha:
+                componentInputParameter: pipelinechannel--lora_alpha
+              lora_dropout:
+                componentInputParameter: pipelinechannel--lora_dropout
+              lora_rank:
+                componentInputParameter: pipelinechannel--lora_rank
+              lora_targets:
+                componentInputParameter: pipelinechannel--lora_targets
+              max_restarts:
+                componentInputParameter: pipelinechannel--max_restarts
+              max_steps:
+                componentInputParameter: pipelinechannel--max_steps
+              memory:
+                componentInputParameter: pipelinechannel--memory
+              method:
+                componentInputParameter: pipelinechannel--method
+              micro_batch_tokens:
+                componentInputParameter: pipelinechannel--micro_batch_tokens
+              min_delta:
+                componentInputParameter: pipelinechannel--min_delta
+              model:
+                taskOutputParameter:
+                  outputParameterKey: model
+                  producerTask: download-model
+              node_selector:
+                componentInputParameter: pipelinechannel--node_selector
+              num_nodes:
+                componentInputParameter: pipelinechannel--num_nodes
+              orphan_minutes:
+                componentInputParameter: pipelinechannel--orphan_minutes
+              output:
+                taskOutputParameter:
+                  outputParameterKey: output
+                  producerTask: check-settings
+              parallelism:
+                componentInputParameter: pipelinechannel--parallelism
+              patience:
+                componentInputParameter: pipelinechannel--patience
+              pod_patch:
+                componentInputParameter: pipelinechannel--pod_patch
+              priority_class:
+                componentInputParameter: pipelinechannel--priority_class
+              procs_per_node:
+                componentInputParameter: pipelinechannel--procs_per_node
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              queue:
+                componentInputParameter: pipelinechannel--queue
+              run_id:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              seed:
+                componentInputParameter: pipelinechannel--seed
+              service_account:
+                componentInputParameter: pipelinechannel--service_account
+              shm_size:
+                componentInputParameter: pipelinechannel--shm_size
+              stall_minutes:
+                componentInputParameter: pipelinechannel--stall_minutes
+              start_minutes:
+                componentInputParameter: pipelinechannel--start_minutes
+              stop_seconds:
+                componentInputParameter: pipelinechannel--stop_seconds
+              tolerations:
+                componentInputParameter: pipelinechannel--tolerations
+              training_runtime:
+                componentInputParameter: pipelinechannel--training_runtime
+          taskInfo:
+            name: train
+    inputDefinitions:
+      parameters:
+        pipelinechannel--activation_checkpointing:
+          parameterType: STRING
+        pipelinechannel--annotations:
+          parameterType: STRING
+        pipelinechannel--batch_size:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--checkpoint_steps:
+          parameterType: STRING
+        pipelinechannel--cpu:
+          parameterType: STRING
+        pipelinechannel--cpu_offload:
+          parameterType: STRING
+        pipelinechannel--dataset:
+          parameterType: STRING
+        pipelinechannel--dataset_split:
+          parameterType: STRING
+        pipelinechannel--dataset_subset:
+          parameterType: STRING
+        pipelinechannel--deadline_hours:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--dtype:
+          parameterType: STRING
+        pipelinechannel--env:
+          parameterType: STRING
+        pipelinechannel--epochs:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--eval_dataset:
+          parameterType: STRING
+        pipelinechannel--eval_fraction:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--eval_split:
+          parameterType: STRING
+        pipelinechannel--eval_steps:
+          parameterType: STRING
+        pipelinechannel--export:
+          parameterType: STRING
+        pipelinechannel--extra_resources:
+          parameterType: STRING
+        pipelinechannel--fs_group:
+          parameterType: STRING
+        pipelinechannel--generate_samples:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--gpu_resource:
+          parameterType: STRING
+        pipelinechannel--gpus_per_node:
+          parameterType: STRING
+        pipelinechannel--hf_secret:
+          parameterType: STRING
+        pipelinechannel--image:
+          parameterType: STRING
+        pipelinechannel--image_pull_secrets:
+          parameterType: STRING
+        pipelinechannel--job_kind:
+          parameterType: STRING
+        pipelinechannel--labels:
+          parameterType: STRING
+        pipelinechannel--launcher:
+          parameterType: STRING
+        pipelinechannel--learning_rate:
+          parameterType: STRING
+        pipelinechannel--lora_alpha:
+          parameterType: STRING
+        pipelinechannel--lora_dropout:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--lora_rank:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--lora_targets:
+          parameterType: STRING
+        pipelinechannel--max_length:
+          parameterType: STRING
+        pipelinechannel--max_new_tokens:
+          parameterType: STRING
+        pipelinechannel--max_restarts:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--max_steps:
+          parameterType: STRING
+        pipelinechannel--memory:
+          parameterType: STRING
+        pipelinechannel--method:
+          parameterType: STRING
+        pipelinechannel--micro_batch_tokens:
+          parameterType: STRING
+        pipelinechannel--min_delta:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--min_improvement:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--node_selector:
+          parameterType: STRING
+        pipelinechannel--num_nodes:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--on_bad_row:
+          parameterType: STRING
+        pipelinechannel--orphan_minutes:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--output:
+          parameterType: STRING
+        pipelinechannel--parallelism:
+          parameterType: STRING
+        pipelinechannel--patience:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--pod_patch:
+          parameterType: STRING
+        pipelinechannel--priority_class:
+          parameterType: STRING
+        pipelinechannel--procs_per_node:
+          parameterType: STRING
+        pipelinechannel--prompt_column:
+          parameterType: STRING
+        pipelinechannel--pvc_name:
+          parameterType: STRING
+        pipelinechannel--queue:
+          parameterType: STRING
+        pipelinechannel--response_column:
+          parameterType: STRING
+        pipelinechannel--s3_endpoint:
+          parameterType: STRING
+        pipelinechannel--s3_region:
+          parameterType: STRING
+        pipelinechannel--s3_secret:
+          parameterType: STRING
+        pipelinechannel--seed:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--service_account:
+          parameterType: STRING
+        pipelinechannel--shm_size:
+          parameterType: STRING
+        pipelinechannel--stall_minutes:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--start_minutes:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--stop_seconds:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--system_prompt:
+          parameterType: STRING
+        pipelinechannel--tolerations:
+          parameterType: STRING
+        pipelinechannel--training_runtime:
           parameterType: STRING
   comp-prepare-dataset:
     executorLabel: exec-prepare-dataset
@@ -574,18 +1660,58 @@ components:
     executorLabel: exec-train
     inputDefinitions:
       parameters:
+        activation_checkpointing:
+          defaultValue: auto
+          description: 'Run each layer twice in place of keeping its activations:
+            true or false. auto: if they would not fit.'
+          isOptional: true
+          parameterType: STRING
+        annotations:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
         batch_size:
           defaultValue: 8.0
-          description: Rows per optimiser step.
+          description: Rows per optimiser step, over all processes.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        checkpoint_steps:
+          defaultValue: auto
+          description: 'Optimiser steps between checkpoints; one also follows every
+            evaluation. auto: every 10 minutes.'
+          isOptional: true
+          parameterType: STRING
+        cpu:
+          defaultValue: ''
+          description: CPUs that each pod requests, such as 8 or 500m.
+          isOptional: true
+          parameterType: STRING
+        cpu_offload:
+          defaultValue: auto
+          description: 'Keep the weights and the optimiser in main memory, under fsdp:
+            true or false. auto: if their shards would not fit the GPUs.'
+          isOptional: true
+          parameterType: STRING
         data:
           description: The output of prepare_dataset.
           parameterType: STRING
+        deadline_hours:
+          defaultValue: 72.0
+          description: End the job after this long. The next run resumes it.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
             a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          isOptional: true
+          parameterType: STRING
+        env:
+          defaultValue: ''
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         epochs:
@@ -603,6 +1729,58 @@ components:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
             One of: both, merged, adapter.'
+          isOptional: true
+          parameterType: STRING
+        extra_resources:
+          defaultValue: ''
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        fs_group:
+          defaultValue: auto
+          description: 'The group that owns the volume. auto: as in the step.'
+          isOptional: true
+          parameterType: STRING
+        gpu_resource:
+          defaultValue: nvidia.com/gpu
+          description: The resource name of a GPU.
+          isOptional: true
+          parameterType: STRING
+        gpus_per_node:
+          defaultValue: auto
+          description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+            that are found.'
+          isOptional: true
+          parameterType: STRING
+        image:
+          defaultValue: ''
+          description: 'The job''s image. Empty: that of the step itself.'
+          isOptional: true
+          parameterType: STRING
+        image_pull_secrets:
+          defaultValue: ''
+          description: 'Secrets to pull the image with. Empty: those of the step.'
+          isOptional: true
+          parameterType: STRING
+        job_kind:
+          defaultValue: auto
+          description: 'What runs the processes. job is an Indexed Job, which needs
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
+          isOptional: true
+          parameterType: STRING
+        labels:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        launcher:
+          defaultValue: torchrun
+          description: 'What starts the processes. The training is the same. One of:
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -632,10 +1810,20 @@ components:
             gate_proj, up_proj, down_proj, with commas.'
           isOptional: true
           parameterType: STRING
+        max_restarts:
+          defaultValue: 3.0
+          description: Restarts after a lost pod or a stall. Never after bad input.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         max_steps:
           defaultValue: auto
           description: 'Optimiser steps, over as many epochs as they take. auto: epochs
             decides.'
+          isOptional: true
+          parameterType: STRING
+        memory:
+          defaultValue: ''
+          description: Memory of each pod, such as 64Gi.
           isOptional: true
           parameterType: STRING
         method:
@@ -658,10 +1846,33 @@ components:
         model:
           description: The output of download_model, or any model location.
           parameterType: STRING
+        node_selector:
+          defaultValue: ''
+          description: Labels that a node must have. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          defaultValue: 1.0
+          description: Pods that train together.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        orphan_minutes:
+          defaultValue: 10.0
+          description: A job that no step has followed for so long saves and stops
+            by itself.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         output:
           defaultValue: ''
           description: 'A folder to append metrics.jsonl to while training. Empty:
             none.'
+          isOptional: true
+          parameterType: STRING
+        parallelism:
+          defaultValue: auto
+          description: 'ddp gives every process the whole model, fsdp a shard. auto:
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -670,9 +1881,35 @@ components:
             stop early.'
           isOptional: true
           parameterType: NUMBER_INTEGER
+        pod_patch:
+          defaultValue: ''
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
+          isOptional: true
+          parameterType: STRING
+        priority_class:
+          defaultValue: ''
+          description: The pods' PriorityClass.
+          isOptional: true
+          parameterType: STRING
+        procs_per_node:
+          defaultValue: auto
+          description: 'Processes in each pod. auto: one a GPU, or one.'
+          isOptional: true
+          parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        queue:
+          defaultValue: ''
+          description: A Kueue LocalQueue, which admits all the pods together.
+          isOptional: true
+          parameterType: STRING
+        run_id:
+          defaultValue: ''
+          description: What labels this run's jobs. A call from Python fills it in.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
@@ -691,6 +1928,42 @@ components:
           description: Seed of the row order and the adapter's start.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        service_account:
+          defaultValue: ''
+          description: The pods' ServiceAccount. They need no rights.
+          isOptional: true
+          parameterType: STRING
+        shm_size:
+          defaultValue: 8Gi
+          description: Size of /dev/shm, through which a node's GPUs talk.
+          isOptional: true
+          parameterType: STRING
+        stall_minutes:
+          defaultValue: 30.0
+          description: Restart a running job that makes no progress for so long.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        start_minutes:
+          defaultValue: 60.0
+          description: Give up on pods that have not started by then. Time in a queue
+            is not counted.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        stop_seconds:
+          defaultValue: 120.0
+          description: Time that a job gets to save before it is killed.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        tolerations:
+          defaultValue: ''
+          description: Kubernetes tolerations, as a JSON or YAML list.
+          isOptional: true
+          parameterType: STRING
+        training_runtime:
+          defaultValue: kfp-finetune
+          description: The TrainingRuntime of a TrainJob.
+          isOptional: true
+          parameterType: STRING
     outputDefinitions:
       parameters:
         training:
@@ -735,13 +2008,51 @@ deploymentSpec:
           \    learning_rate: str = 'auto',\n    epochs: int = 3,\n    max_steps:\
           \ str = 'auto',\n    batch_size: int = 8,\n    seed: int = 0,\n    eval_steps:\
           \ str = 'auto',\n    patience: int = 3,\n    min_delta: float = 0.0,\n \
-          \   dtype: str = 'auto',\n    micro_batch_tokens: str = 'auto',\n    min_improvement:\
-          \ float = 0.0,\n    output: str = '',\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
-          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n) -> NamedTuple(\"\
-          Outputs\", [('output', str), ('run_settings', str)]):\n    arguments = dict(locals())\n\
-          \    from kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
+          \   checkpoint_steps: str = 'auto',\n    dtype: str = 'auto',\n    micro_batch_tokens:\
+          \ str = 'auto',\n    parallelism: str = 'auto',\n    activation_checkpointing:\
+          \ str = 'auto',\n    cpu_offload: str = 'auto',\n    min_improvement: float\
+          \ = 0.0,\n    output: str = '',\n    pvc_name: str = 'kfp-finetune',\n \
+          \   s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
+          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n    launcher:\
+          \ str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n\
+          \    procs_per_node: str = 'auto',\n    job_kind: str = 'auto',\n    image:\
+          \ str = '',\n    cpu: str = '',\n    memory: str = '',\n    shm_size: str\
+          \ = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources:\
+          \ str = '',\n    image_pull_secrets: str = '',\n    node_selector: str =\
+          \ '',\n    tolerations: str = '',\n    service_account: str = '',\n    labels:\
+          \ str = '',\n    annotations: str = '',\n    env: str = '',\n    priority_class:\
+          \ str = '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
+          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
+          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
+          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
+          \    stop_seconds: int = 120,\n) -> NamedTuple(\"Outputs\", [('output',\
+          \ str), ('run_settings', str)]):\n    arguments = dict(locals())\n    from\
+          \ kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
           \ arguments)\n\n"
+        image: kfp-finetune:0.1.0
+    exec-clean-up:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - clean_up
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef clean_up(\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\"\
+          , [('deleted', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
+          \ import run_step\n\n    return run_step('clean_up', arguments)\n\n"
         image: kfp-finetune:0.1.0
     exec-deliver:
       container:
@@ -846,11 +2157,24 @@ deploymentSpec:
           \ *\n\ndef evaluate(\n    model: str,\n    tuned_model: str,\n    data:\
           \ str,\n    metrics: dsl.Output[dsl.Metrics],\n    generate_samples: int\
           \ = 32,\n    max_new_tokens: str = 'auto',\n    dtype: str = 'auto',\n \
-          \   micro_batch_tokens: str = 'auto',\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"\
-          Outputs\", [('evaluation', str)]):\n    arguments = dict(locals())\n   \
-          \ from kfp_finetune.components import run_step\n\n    return run_step('evaluate',\
-          \ arguments)\n\n"
+          \   micro_batch_tokens: str = 'auto',\n    parallelism: str = 'auto',\n\
+          \    activation_checkpointing: str = 'auto',\n    cpu_offload: str = 'auto',\n\
+          \    launcher: str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node:\
+          \ str = 'auto',\n    procs_per_node: str = 'auto',\n    job_kind: str =\
+          \ 'auto',\n    image: str = '',\n    cpu: str = '',\n    memory: str = '',\n\
+          \    shm_size: str = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n\
+          \    extra_resources: str = '',\n    image_pull_secrets: str = '',\n   \
+          \ node_selector: str = '',\n    tolerations: str = '',\n    service_account:\
+          \ str = '',\n    labels: str = '',\n    annotations: str = '',\n    env:\
+          \ str = '',\n    priority_class: str = '',\n    fs_group: str = 'auto',\n\
+          \    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n   \
+          \ pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes: float\
+          \ = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float =\
+          \ 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
+          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
+          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('evaluation',\
+          \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
+          \ import run_step\n\n    return run_step('evaluate', arguments)\n\n"
         image: kfp-finetune:0.1.0
     exec-prepare-dataset:
       container:
@@ -935,12 +2259,25 @@ deploymentSpec:
           \    learning_rate: str = 'auto',\n    epochs: int = 3,\n    max_steps:\
           \ str = 'auto',\n    batch_size: int = 8,\n    seed: int = 0,\n    eval_steps:\
           \ str = 'auto',\n    patience: int = 3,\n    min_delta: float = 0.0,\n \
-          \   dtype: str = 'auto',\n    micro_batch_tokens: str = 'auto',\n    pvc_name:\
-          \ str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str\
-          \ = '',\n    output: str = '',\n) -> NamedTuple(\"Outputs\", [('training',\
-          \ str), ('tuned_model', str)]):\n    arguments = dict(locals())\n    from\
-          \ kfp_finetune.components import run_step\n\n    return run_step('train',\
-          \ arguments)\n\n"
+          \   checkpoint_steps: str = 'auto',\n    dtype: str = 'auto',\n    micro_batch_tokens:\
+          \ str = 'auto',\n    parallelism: str = 'auto',\n    activation_checkpointing:\
+          \ str = 'auto',\n    cpu_offload: str = 'auto',\n    launcher: str = 'torchrun',\n\
+          \    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node:\
+          \ str = 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n   \
+          \ cpu: str = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n  \
+          \  gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n\
+          \    image_pull_secrets: str = '',\n    node_selector: str = '',\n    tolerations:\
+          \ str = '',\n    service_account: str = '',\n    labels: str = '',\n   \
+          \ annotations: str = '',\n    env: str = '',\n    priority_class: str =\
+          \ '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
+          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
+          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
+          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
+          \    stop_seconds: int = 120,\n    pvc_name: str = 'kfp-finetune',\n   \
+          \ s3_endpoint: str = '',\n    s3_region: str = '',\n    output: str = '',\n\
+          \    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('training', str),\
+          \ ('tuned_model', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
+          \ import run_step\n\n    return run_step('train', arguments)\n\n"
         image: kfp-finetune:0.1.0
 pipelineInfo:
   description: Fine-tune a language model on a dataset, and compare the best checkpoint
@@ -949,342 +2286,204 @@ pipelineInfo:
 root:
   dag:
     tasks:
-      check-settings:
+      clean-up:
         cachingOptions: {}
         componentRef:
-          name: comp-check-settings
+          name: comp-clean-up
+        dependentTasks:
+        - exit-handler-1
         inputs:
           parameters:
-            batch_size:
+            run_id:
+              runtimeValue:
+                constant: '{{$.pipeline_job_uuid}}'
+        taskInfo:
+          name: clean-up
+        triggerPolicy:
+          strategy: ALL_UPSTREAM_TASKS_COMPLETED
+      exit-handler-1:
+        componentRef:
+          name: comp-exit-handler-1
+        inputs:
+          parameters:
+            pipelinechannel--activation_checkpointing:
+              componentInputParameter: activation_checkpointing
+            pipelinechannel--annotations:
+              componentInputParameter: annotations
+            pipelinechannel--batch_size:
               componentInputParameter: batch_size
-            dataset:
+            pipelinechannel--checkpoint_steps:
+              componentInputParameter: checkpoint_steps
+            pipelinechannel--cpu:
+              componentInputParameter: cpu
+            pipelinechannel--cpu_offload:
+              componentInputParameter: cpu_offload
+            pipelinechannel--dataset:
               componentInputParameter: dataset
-            dataset_split:
+            pipelinechannel--dataset_split:
               componentInputParameter: dataset_split
-            dataset_subset:
+            pipelinechannel--dataset_subset:
               componentInputParameter: dataset_subset
-            dtype:
+            pipelinechannel--deadline_hours:
+              componentInputParameter: deadline_hours
+            pipelinechannel--dtype:
               componentInputParameter: dtype
-            epochs:
+            pipelinechannel--env:
+              componentInputParameter: env
+            pipelinechannel--epochs:
               componentInputParameter: epochs
-            eval_dataset:
+            pipelinechannel--eval_dataset:
               componentInputParameter: eval_dataset
-            eval_fraction:
+            pipelinechannel--eval_fraction:
               componentInputParameter: eval_fraction
-            eval_split:
+            pipelinechannel--eval_split:
               componentInputParameter: eval_split
-            eval_steps:
+            pipelinechannel--eval_steps:
               componentInputParameter: eval_steps
-            export:
+            pipelinechannel--export:
               componentInputParameter: export
-            generate_samples:
+            pipelinechannel--extra_resources:
+              componentInputParameter: extra_resources
+            pipelinechannel--fs_group:
+              componentInputParameter: fs_group
+            pipelinechannel--generate_samples:
               componentInputParameter: generate_samples
-            hf_secret:
+            pipelinechannel--gpu_resource:
+              componentInputParameter: gpu_resource
+            pipelinechannel--gpus_per_node:
+              componentInputParameter: gpus_per_node
+            pipelinechannel--hf_secret:
               componentInputParameter: hf_secret
-            learning_rate:
+            pipelinechannel--image:
+              componentInputParameter: image
+            pipelinechannel--image_pull_secrets:
+              componentInputParameter: image_pull_secrets
+            pipelinechannel--job_kind:
+              componentInputParameter: job_kind
+            pipelinechannel--labels:
+              componentInputParameter: labels
+            pipelinechannel--launcher:
+              componentInputParameter: launcher
+            pipelinechannel--learning_rate:
               componentInputParameter: learning_rate
-            lora_alpha:
+            pipelinechannel--lora_alpha:
               componentInputParameter: lora_alpha
-            lora_dropout:
+            pipelinechannel--lora_dropout:
               componentInputParameter: lora_dropout
-            lora_rank:
+            pipelinechannel--lora_rank:
               componentInputParameter: lora_rank
-            lora_targets:
+            pipelinechannel--lora_targets:
               componentInputParameter: lora_targets
-            max_length:
+            pipelinechannel--max_length:
               componentInputParameter: max_length
-            max_new_tokens:
+            pipelinechannel--max_new_tokens:
               componentInputParameter: max_new_tokens
-            max_steps:
+            pipelinechannel--max_restarts:
+              componentInputParameter: max_restarts
+            pipelinechannel--max_steps:
               componentInputParameter: max_steps
-            method:
+            pipelinechannel--memory:
+              componentInputParameter: memory
+            pipelinechannel--method:
               componentInputParameter: method
-            micro_batch_tokens:
+            pipelinechannel--micro_batch_tokens:
               componentInputParameter: micro_batch_tokens
-            min_delta:
+            pipelinechannel--min_delta:
               componentInputParameter: min_delta
-            min_improvement:
+            pipelinechannel--min_improvement:
               componentInputParameter: min_improvement
-            model:
+            pipelinechannel--model:
               componentInputParameter: model
-            on_bad_row:
+            pipelinechannel--node_selector:
+              componentInputParameter: node_selector
+            pipelinechannel--num_nodes:
+              componentInputParameter: num_nodes
+            pipelinechannel--on_bad_row:
               componentInputParameter: on_bad_row
-            output:
+            pipelinechannel--orphan_minutes:
+              componentInputParameter: orphan_minutes
+            pipelinechannel--output:
               componentInputParameter: output
-            patience:
+            pipelinechannel--parallelism:
+              componentInputParameter: parallelism
+            pipelinechannel--patience:
               componentInputParameter: patience
-            prompt_column:
+            pipelinechannel--pod_patch:
+              componentInputParameter: pod_patch
+            pipelinechannel--priority_class:
+              componentInputParameter: priority_class
+            pipelinechannel--procs_per_node:
+              componentInputParameter: procs_per_node
+            pipelinechannel--prompt_column:
               componentInputParameter: prompt_column
-            pvc_name:
+            pipelinechannel--pvc_name:
               componentInputParameter: pvc_name
-            response_column:
+            pipelinechannel--queue:
+              componentInputParameter: queue
+            pipelinechannel--response_column:
               componentInputParameter: response_column
-            s3_endpoint:
+            pipelinechannel--s3_endpoint:
               componentInputParameter: s3_endpoint
-            s3_region:
+            pipelinechannel--s3_region:
               componentInputParameter: s3_region
-            s3_secret:
+            pipelinechannel--s3_secret:
               componentInputParameter: s3_secret
-            seed:
+            pipelinechannel--seed:
               componentInputParameter: seed
-            system_prompt:
+            pipelinechannel--service_account:
+              componentInputParameter: service_account
+            pipelinechannel--shm_size:
+              componentInputParameter: shm_size
+            pipelinechannel--stall_minutes:
+              componentInputParameter: stall_minutes
+            pipelinechannel--start_minutes:
+              componentInputParameter: start_minutes
+            pipelinechannel--stop_seconds:
+              componentInputParameter: stop_seconds
+            pipelinechannel--system_prompt:
               componentInputParameter: system_prompt
+            pipelinechannel--tolerations:
+              componentInputParameter: tolerations
+            pipelinechannel--training_runtime:
+              componentInputParameter: training_runtime
         taskInfo:
-          name: check-settings
-      deliver:
-        cachingOptions: {}
-        componentRef:
-          name: comp-deliver
-        dependentTasks:
-        - check-settings
-        - report
-        - train
-        inputs:
-          parameters:
-            output:
-              taskOutputParameter:
-                outputParameterKey: output
-                producerTask: check-settings
-            pvc_name:
-              componentInputParameter: pvc_name
-            report:
-              taskOutputParameter:
-                outputParameterKey: report
-                producerTask: report
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-            training:
-              taskOutputParameter:
-                outputParameterKey: training
-                producerTask: train
-        taskInfo:
-          name: deliver
-      download-dataset:
-        cachingOptions: {}
-        componentRef:
-          name: comp-download-dataset
-        dependentTasks:
-        - check-settings
-        inputs:
-          parameters:
-            dataset:
-              componentInputParameter: dataset
-            dataset_split:
-              componentInputParameter: dataset_split
-            dataset_subset:
-              componentInputParameter: dataset_subset
-            eval_dataset:
-              componentInputParameter: eval_dataset
-            eval_split:
-              componentInputParameter: eval_split
-            pvc_name:
-              componentInputParameter: pvc_name
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-        taskInfo:
-          name: download-dataset
-      download-model:
-        cachingOptions: {}
-        componentRef:
-          name: comp-download-model
-        dependentTasks:
-        - download-dataset
-        inputs:
-          parameters:
-            model:
-              componentInputParameter: model
-            pvc_name:
-              componentInputParameter: pvc_name
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-        taskInfo:
-          name: download-model
-      evaluate:
-        cachingOptions: {}
-        componentRef:
-          name: comp-evaluate
-        dependentTasks:
-        - download-model
-        - prepare-dataset
-        - train
-        inputs:
-          parameters:
-            data:
-              taskOutputParameter:
-                outputParameterKey: data
-                producerTask: prepare-dataset
-            dtype:
-              componentInputParameter: dtype
-            generate_samples:
-              componentInputParameter: generate_samples
-            max_new_tokens:
-              componentInputParameter: max_new_tokens
-            micro_batch_tokens:
-              componentInputParameter: micro_batch_tokens
-            model:
-              taskOutputParameter:
-                outputParameterKey: model
-                producerTask: download-model
-            pvc_name:
-              componentInputParameter: pvc_name
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-            tuned_model:
-              taskOutputParameter:
-                outputParameterKey: tuned_model
-                producerTask: train
-        taskInfo:
-          name: evaluate
-      prepare-dataset:
-        cachingOptions: {}
-        componentRef:
-          name: comp-prepare-dataset
-        dependentTasks:
-        - download-dataset
-        - download-model
-        inputs:
-          parameters:
-            dataset:
-              taskOutputParameter:
-                outputParameterKey: dataset
-                producerTask: download-dataset
-            eval_dataset:
-              taskOutputParameter:
-                outputParameterKey: eval_dataset
-                producerTask: download-dataset
-            eval_fraction:
-              componentInputParameter: eval_fraction
-            max_length:
-              componentInputParameter: max_length
-            model:
-              taskOutputParameter:
-                outputParameterKey: model
-                producerTask: download-model
-            on_bad_row:
-              componentInputParameter: on_bad_row
-            prompt_column:
-              componentInputParameter: prompt_column
-            pvc_name:
-              componentInputParameter: pvc_name
-            response_column:
-              componentInputParameter: response_column
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-            system_prompt:
-              componentInputParameter: system_prompt
-        taskInfo:
-          name: prepare-dataset
-      report:
-        cachingOptions: {}
-        componentRef:
-          name: comp-report
-        dependentTasks:
-        - check-settings
-        - evaluate
-        - train
-        inputs:
-          parameters:
-            evaluation:
-              taskOutputParameter:
-                outputParameterKey: evaluation
-                producerTask: evaluate
-            min_improvement:
-              componentInputParameter: min_improvement
-            pvc_name:
-              componentInputParameter: pvc_name
-            run_settings:
-              taskOutputParameter:
-                outputParameterKey: run_settings
-                producerTask: check-settings
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-            training:
-              taskOutputParameter:
-                outputParameterKey: training
-                producerTask: train
-        taskInfo:
-          name: report
-      train:
-        cachingOptions: {}
-        componentRef:
-          name: comp-train
-        dependentTasks:
-        - check-settings
-        - download-model
-        - prepare-dataset
-        inputs:
-          parameters:
-            batch_size:
-              componentInputParameter: batch_size
-            data:
-              taskOutputParameter:
-                outputParameterKey: data
-                producerTask: prepare-dataset
-            dtype:
-              componentInputParameter: dtype
-            epochs:
-              componentInputParameter: epochs
-            eval_steps:
-              componentInputParameter: eval_steps
-            export:
-              componentInputParameter: export
-            learning_rate:
-              componentInputParameter: learning_rate
-            lora_alpha:
-              componentInputParameter: lora_alpha
-            lora_dropout:
-              componentInputParameter: lora_dropout
-            lora_rank:
-              componentInputParameter: lora_rank
-            lora_targets:
-              componentInputParameter: lora_targets
-            max_steps:
-              componentInputParameter: max_steps
-            method:
-              componentInputParameter: method
-            micro_batch_tokens:
-              componentInputParameter: micro_batch_tokens
-            min_delta:
-              componentInputParameter: min_delta
-            model:
-              taskOutputParameter:
-                outputParameterKey: model
-                producerTask: download-model
-            output:
-              taskOutputParameter:
-                outputParameterKey: output
-                producerTask: check-settings
-            patience:
-              componentInputParameter: patience
-            pvc_name:
-              componentInputParameter: pvc_name
-            s3_endpoint:
-              componentInputParameter: s3_endpoint
-            s3_region:
-              componentInputParameter: s3_region
-            seed:
-              componentInputParameter: seed
-        taskInfo:
-          name: train
+          name: finetune
   inputDefinitions:
     parameters:
+      activation_checkpointing:
+        defaultValue: auto
+        description: 'Run each layer twice in place of keeping its activations: true
+          or false. auto: if they would not fit.'
+        isOptional: true
+        parameterType: STRING
+      annotations:
+        defaultValue: ''
+        description: For the job and its pods. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
       batch_size:
         defaultValue: 8.0
-        description: Rows per optimiser step.
+        description: Rows per optimiser step, over all processes.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      checkpoint_steps:
+        defaultValue: auto
+        description: 'Optimiser steps between checkpoints; one also follows every
+          evaluation. auto: every 10 minutes.'
+        isOptional: true
+        parameterType: STRING
+      cpu:
+        defaultValue: ''
+        description: CPUs that each pod requests, such as 8 or 500m.
+        isOptional: true
+        parameterType: STRING
+      cpu_offload:
+        defaultValue: auto
+        description: 'Keep the weights and the optimiser in main memory, under fsdp:
+          true or false. auto: if their shards would not fit the GPUs.'
+        isOptional: true
+        parameterType: STRING
       dataset:
         description: 'The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key,
           hf://org/name[@revision], pvc://claim/path, a file or a folder.'
@@ -1299,10 +2498,21 @@ root:
         description: The subset (configuration) of an hf:// dataset that has several.
         isOptional: true
         parameterType: STRING
+      deadline_hours:
+        defaultValue: 72.0
+        description: End the job after this long. The next run resumes it.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
           GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+        isOptional: true
+        parameterType: STRING
+      env:
+        defaultValue: ''
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       epochs:
@@ -1339,14 +2549,65 @@ root:
           One of: both, merged, adapter.'
         isOptional: true
         parameterType: STRING
+      extra_resources:
+        defaultValue: ''
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
+        isOptional: true
+        parameterType: STRING
+      fs_group:
+        defaultValue: auto
+        description: 'The group that owns the volume. auto: as in the step.'
+        isOptional: true
+        parameterType: STRING
       generate_samples:
         defaultValue: 32.0
         description: 'Held-out rows that both models answer. 0: none.'
         isOptional: true
         parameterType: NUMBER_INTEGER
+      gpu_resource:
+        defaultValue: nvidia.com/gpu
+        description: The resource name of a GPU.
+        isOptional: true
+        parameterType: STRING
+      gpus_per_node:
+        defaultValue: auto
+        description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+          that are found.'
+        isOptional: true
+        parameterType: STRING
       hf_secret:
         defaultValue: kfp-finetune-hf
         description: Name of the Secret with the key HF_TOKEN. It need not exist.
+        isOptional: true
+        parameterType: STRING
+      image:
+        defaultValue: ''
+        description: 'The job''s image. Empty: that of the step itself.'
+        isOptional: true
+        parameterType: STRING
+      image_pull_secrets:
+        defaultValue: ''
+        description: 'Secrets to pull the image with. Empty: those of the step.'
+        isOptional: true
+        parameterType: STRING
+      job_kind:
+        defaultValue: auto
+        description: 'What runs the processes. job is an Indexed Job, which needs
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+        isOptional: true
+        parameterType: STRING
+      labels:
+        defaultValue: ''
+        description: For the job and its pods. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
+      launcher:
+        defaultValue: torchrun
+        description: 'What starts the processes. The training is the same. One of:
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -1388,10 +2649,20 @@ root:
           the longest reference, and at least 32.'
         isOptional: true
         parameterType: STRING
+      max_restarts:
+        defaultValue: 3.0
+        description: Restarts after a lost pod or a stall. Never after bad input.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       max_steps:
         defaultValue: auto
         description: 'Optimiser steps, over as many epochs as they take. auto: epochs
           decides.'
+        isOptional: true
+        parameterType: STRING
+      memory:
+        defaultValue: ''
+        description: Memory of each pod, such as 64Gi.
         isOptional: true
         parameterType: STRING
       method:
@@ -1420,16 +2691,39 @@ root:
         description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
           pvc://claim/path or a folder.'
         parameterType: STRING
+      node_selector:
+        defaultValue: ''
+        description: Labels that a node must have. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
+      num_nodes:
+        defaultValue: 1.0
+        description: Pods that train together.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       on_bad_row:
         defaultValue: fail
         description: 'Stop at an unusable row, or drop and count it. One of: fail,
           skip.'
         isOptional: true
         parameterType: STRING
+      orphan_minutes:
+        defaultValue: 10.0
+        description: A job that no step has followed for so long saves and stops by
+          itself.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       output:
         defaultValue: ''
         description: 'The folder or pvc://claim/path that receives the model and the
           report. Empty: a folder in the store, named after the model and the dataset.'
+        isOptional: true
+        parameterType: STRING
+      parallelism:
+        defaultValue: auto
+        description: 'ddp gives every process the whole model, fsdp a shard. auto:
+          ddp if it fits. One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1438,6 +2732,22 @@ root:
           stop early.'
         isOptional: true
         parameterType: NUMBER_INTEGER
+      pod_patch:
+        defaultValue: ''
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
+        isOptional: true
+        parameterType: STRING
+      priority_class:
+        defaultValue: ''
+        description: The pods' PriorityClass.
+        isOptional: true
+        parameterType: STRING
+      procs_per_node:
+        defaultValue: auto
+        description: 'Processes in each pod. auto: one a GPU, or one.'
+        isOptional: true
+        parameterType: STRING
       prompt_column:
         defaultValue: ''
         description: 'The column with the user''s message. Empty: recognise the usual
@@ -1447,6 +2757,11 @@ root:
       pvc_name:
         defaultValue: kfp-finetune
         description: The PersistentVolumeClaim that holds the store.
+        isOptional: true
+        parameterType: STRING
+      queue:
+        defaultValue: ''
+        description: A Kueue LocalQueue, which admits all the pods together.
         isOptional: true
         parameterType: STRING
       response_column:
@@ -1476,9 +2791,45 @@ root:
         description: Seed of the row order and the adapter's start.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      service_account:
+        defaultValue: ''
+        description: The pods' ServiceAccount. They need no rights.
+        isOptional: true
+        parameterType: STRING
+      shm_size:
+        defaultValue: 8Gi
+        description: Size of /dev/shm, through which a node's GPUs talk.
+        isOptional: true
+        parameterType: STRING
+      stall_minutes:
+        defaultValue: 30.0
+        description: Restart a running job that makes no progress for so long.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      start_minutes:
+        defaultValue: 60.0
+        description: Give up on pods that have not started by then. Time in a queue
+          is not counted.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      stop_seconds:
+        defaultValue: 120.0
+        description: Time that a job gets to save before it is killed.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       system_prompt:
         defaultValue: ''
         description: A system message for every conversation, put before a row's own.
+        isOptional: true
+        parameterType: STRING
+      tolerations:
+        defaultValue: ''
+        description: Kubernetes tolerations, as a JSON or YAML list.
+        isOptional: true
+        parameterType: STRING
+      training_runtime:
+        defaultValue: kfp-finetune
+        description: The TrainingRuntime of a TrainJob.
         isOptional: true
         parameterType: STRING
 schemaVersion: 2.1.0
@@ -1490,29 +2841,29 @@ platforms:
       executors:
         exec-check-settings:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
         exec-deliver:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
         exec-download-dataset:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
           secretAsEnv:
           - keyToEnv:
             - envVar: HF_TOKEN
               secretKey: HF_TOKEN
             optional: true
             secretNameParameter:
-              componentInputParameter: hf_secret
+              componentInputParameter: pipelinechannel--hf_secret
           - keyToEnv:
             - envVar: AWS_ACCESS_KEY_ID
               secretKey: AWS_ACCESS_KEY_ID
@@ -1526,20 +2877,20 @@ platforms:
               secretKey: AWS_REGION
             optional: true
             secretNameParameter:
-              componentInputParameter: s3_secret
+              componentInputParameter: pipelinechannel--s3_secret
         exec-download-model:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
           secretAsEnv:
           - keyToEnv:
             - envVar: HF_TOKEN
               secretKey: HF_TOKEN
             optional: true
             secretNameParameter:
-              componentInputParameter: hf_secret
+              componentInputParameter: pipelinechannel--hf_secret
           - keyToEnv:
             - envVar: AWS_ACCESS_KEY_ID
               secretKey: AWS_ACCESS_KEY_ID
@@ -1553,28 +2904,28 @@ platforms:
               secretKey: AWS_REGION
             optional: true
             secretNameParameter:
-              componentInputParameter: s3_secret
+              componentInputParameter: pipelinechannel--s3_secret
         exec-evaluate:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
         exec-prepare-dataset:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
         exec-report:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name
         exec-train:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              componentInputParameter: pipelinechannel--pvc_name

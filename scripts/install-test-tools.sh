@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the programs that tests drive: MinIO into .tools/, and Chromium where apt may be used.
+# Installs the programs that tests drive: MinIO into .tools/, and Chromium and OpenMPI where apt may be used.
 # A test whose program is still missing skips with a reason; in CI it fails.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,12 +15,14 @@ if ! has minio && [ ! -x .tools/bin/minio ]; then
   fi
 fi
 
-if ! has chromium && ! has chromium-browser && ! has google-chrome; then
+packages=()
+has chromium || has chromium-browser || has google-chrome || packages+=(chromium fonts-dejavu-core)
+has mpirun || packages+=(openmpi-bin)
+if [ ${#packages[@]} -gt 0 ]; then
   if [ "$(id -u)" = 0 ] && has apt-get; then
     apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-      chromium fonts-dejavu-core >/dev/null
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
   else
-    echo "The browser test needs chromium on PATH." >&2
+    echo "Some tests need these packages: ${packages[*]}" >&2
   fi
 fi

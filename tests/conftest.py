@@ -1,5 +1,7 @@
+import itertools
 import logging
 import os
+import signal
 import socket
 import subprocess
 import uuid
@@ -18,6 +20,7 @@ from kfp_finetune import logs
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Store, download_model, remote
+from kfp_finetune.training.progress import Progress
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -83,6 +86,16 @@ def dataset(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(dataset, model, session_store):
     return prepare_dataset(dataset, model, DataSettings(eval_fraction=0.2), store=session_store)
+
+
+@pytest.fixture(scope="session")
+def overfitting(dataset, model, session_store, tmp_path_factory):
+    """Held-out answers whose form helps at first, and whose colours are then learned wrongly."""
+    wrong = [
+        a | {"completion": b["completion"]} for a, b in itertools.pairwise(tiny.colour_rows(9))
+    ]
+    path = tiny.write_jsonl(tmp_path_factory.mktemp("data") / "wrong.jsonl", wrong)
+    return prepare_dataset(dataset, model, eval_dataset=path, store=session_store)
 
 
 @pytest.fixture
@@ -154,3 +167,29 @@ def bucket(minio, monkeypatch):
     name = f"test-{uuid.uuid4().hex}"
     files.mkdir(name)
     return Bucket(minio, name, files)
+
+
+@pytest.fixture
+def other_store(tmp_path_factory):
+    """For the undisturbed or single-process run that a test compares with."""
+    return Store(root=tmp_path_factory.mktemp("other-store"))
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Have the next in-process training get SIGTERM, or die, just after a step."""
+
+    def arrange(at_step, how="SIGTERM"):
+        real = Progress.step
+
+        def step(self, number, **measured):
+            real(self, number, **measured)
+            if number == at_step:
+                monkeypatch.setattr(Progress, "step", real)
+                if how != "SIGTERM":
+                    raise how
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        monkeypatch.setattr(Progress, "step", step)
+
+    return arrange

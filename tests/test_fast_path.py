@@ -7,15 +7,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from support import reference, tiny
+from support.networks import load_replica
 
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.encoding import Encoder
 from kfp_finetune.evaluation.generation import generate
-from kfp_finetune.models.loading import load_network
 from kfp_finetune.models.network import Lora
 from kfp_finetune.settings.groups import LINEAR_LAYERS
 from kfp_finetune.training import loss
-from kfp_finetune.training.trie import build_trie, group_rows
+from kfp_finetune.training.trie import build_trie, group_rows, share_rows
 
 ENCODER = Encoder(tiny.make_tokenizer())
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
@@ -48,8 +48,8 @@ def pair(request, tmp_path_factory):
     )
     plain = reference.load(folder)
     if request.param != "lora":
-        return load_network(folder, train=True), plain, dict(plain.named_parameters())
-    network = load_network(folder, train=Lora(rank=4, alpha=12, targets=LINEAR_LAYERS))
+        return load_replica(folder, train=True), plain, dict(plain.named_parameters())
+    replica = load_replica(folder, train=Lora(rank=4, alpha=12, targets=LINEAR_LAYERS))
     plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
     theirs = {
         name.removeprefix("base_model.model.").replace(".default", ""): weight
@@ -57,16 +57,17 @@ def pair(request, tmp_path_factory):
         if weight.requires_grad
     }
     with torch.no_grad():
-        for name, weight in network.trainable_weights().items():
+        for name, weight in replica.weights.items():
             # B starts at zero, which would make every gradient of A zero too.
             theirs[name].copy_(weight.normal_(std=0.1))
-    return network, plain, theirs
+    return replica, plain, theirs
 
 
-def gradients(network, rows, budget):
-    network.zero_grad()
-    value = loss.backward_rows(network, rows, budget)
-    return value, {name: weight.grad for name, weight in network.trainable_weights().items()}
+def gradients(replica, rows, budget):
+    replica.network.zero_grad()
+    replica.budget = budget
+    value = replica.backward(rows)
+    return value, {name: weight.grad for name, weight in replica.weights.items()}
 
 
 def assert_same_gradients(found, expected):
@@ -84,16 +85,16 @@ def assert_same_gradients(found, expected):
     "branches"
 )
 def test_loss_and_every_gradient_equal_the_plain_computation(pair, texts, budget):
-    network, plain, theirs = pair
+    replica, plain, theirs = pair
     rows = encode(texts)
     plain.zero_grad()
     expected = reference.loss(plain, rows)
     expected.backward()
 
-    value, found = gradients(network, rows, budget)
+    value, found = gradients(replica, rows, budget)
 
     assert value == pytest.approx(expected.item(), rel=1e-5)
-    assert loss.mean_loss(network, rows, budget) == pytest.approx(value, rel=1e-5)
+    assert replica.mean_loss(rows) == pytest.approx(value, rel=1e-5)
     assert_same_gradients(found, {name: weight.grad for name, weight in theirs.items()})
 
 
@@ -112,14 +113,15 @@ def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
 
 
 def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(model):
-    network, sizes = load_network(model), []
-    network.register_forward_hook(lambda _, inputs, out: sizes.append((len(inputs[0]), len(out))))
+    replica, sizes = load_replica(model), []
+    for module in (replica.network.tok_embeddings, replica.network.norm):
+        module.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     learned = np.arange(103) == 101
     rows = [TokenRow(np.array([*range(100), last, 5, 6], np.int32), learned) for last in range(8)]
 
-    loss.mean_loss(network, rows, 1000)
+    replica.mean_loss(rows)
 
-    assert sizes == [(100 + 8, 8)]
+    assert sizes == [100 + 8, 8]
 
 
 ROWS = st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1)
@@ -138,6 +140,14 @@ def test_a_trie_has_each_prefix_once_and_groups_keep_to_the_budget(rows, budget)
         assert len(group) == 1 or len(build_trie([arrays[i] for i in group]).tokens) <= budget
 
 
+def test_rows_are_shared_among_ranks_by_cost_with_common_prefixes_together():
+    long = [np.array([1] * 100 + [last], np.int32) for last in range(6)]
+    short = [np.full(35, token, np.int32) for token in (2, 3, 4)]
+
+    assert share_rows([*short, *long], 2) == [[3, 4, 5, 6, 7, 8], [0, 1, 2]]
+    assert share_rows(short[:1], 3) == [[0], [], []]
+
+
 @settings(max_examples=15)
 @given(texts=conversations(), budget=st.sampled_from([1, 10_000]))
 @example(texts=[["sky", "coal"]] * 2, budget=10_000).via("equal prompts")
@@ -147,9 +157,10 @@ def test_batched_answers_equal_transformers_greedy_ones(model, texts, budget):
     )
     stops = list(range(0, tiny.VOCABULARY, 6))  # Many, so that rows end at different steps.
 
-    answers = generate(
-        load_network(model), prompts, max_new_tokens=9, stop_tokens=stops, budget=budget
-    )
+    replica = load_replica(model)
+    replica.budget = budget
+
+    answers = generate(replica, prompts, max_new_tokens=9, stop_tokens=stops)
 
     plain = reference.load(model)
     assert answers == [

@@ -4,11 +4,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
+from support.networks import load_replica
 
 from kfp_finetune.errors import ModelError
-from kfp_finetune.models.loading import load_network
 from kfp_finetune.training.attention import TrieAttention
 from kfp_finetune.training.trie import build_trie
 
@@ -24,13 +25,13 @@ LLAMA3_ROPE = {
 @torch.no_grad()
 def assert_logits_equal_transformers(folder, tolerance):
     ids = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 200, dtype=np.int32)
-    network, trie = load_network(folder), build_trie([ids])
+    network, trie = load_replica(folder).network, build_trie([ids])
     tokens, positions = torch.tensor(trie.tokens), torch.tensor(trie.positions)
 
-    hidden = network(tokens, positions, TrieAttention(trie, network.device), positions)
+    logits = network(tokens, positions, TrieAttention(trie, network.device), positions, F.linear)
 
     expected = reference.load(folder)(tokens[None]).logits[0]
-    torch.testing.assert_close(hidden @ network.head.T, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_logits_equal_transformers_on_real_weights(smollm):
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "has the weight model.layers.1"),
-        ({"vocab_size": 400}, r"calls for floats \[400, 32\]"),
+        ({"vocab_size": 400}, r"calls for \[400, 32\]"),
         ({"tie_word_embeddings": True}, "differs from its embeddings"),
     ],
 )
@@ -84,7 +85,7 @@ def test_a_model_that_would_be_built_wrongly_is_refused(model, tmp_path, change,
     tiny.edit_json(folder / "config.json", **change)
 
     with pytest.raises(ModelError, match=words):
-        load_network(folder)
+        load_replica(folder)
 
 
 def test_a_tied_head_that_is_stored_twice_is_accepted(tmp_path):
@@ -100,4 +101,4 @@ def test_cut_off_weights_are_refused(model, tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
 
     with pytest.raises(ModelError, match="cut off"):
-        load_network(path.parent)
+        load_replica(path.parent)

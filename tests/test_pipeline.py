@@ -42,14 +42,26 @@ def test_the_committed_yaml_is_current(tmp_path):
 def test_every_step_mounts_the_claim_skips_kfps_cache_and_installs_nothing():
     pipeline, pods = documents(COMMITTED)
 
-    assert len(pods) == len(pipeline["root"]["dag"]["tasks"]) == len(STEPS)
+    steps = pipeline["components"]["comp-exit-handler-1"]["dag"]["tasks"]
+    assert len(pods) == len(steps) == 8
     for pod in pods.values():
         (mount,) = pod["pvcMount"]
         assert mount["mountPath"] == "/mnt/kfp-finetune"
         assert mount["pvcNameParameter"] == {"componentInputParameter": "pvc_name"}
-    for task in pipeline["root"]["dag"]["tasks"].values():
+    for task in [*steps.values(), pipeline["root"]["dag"]["tasks"]["clean-up"]]:
         assert not task["cachingOptions"].get("enableCache")
     assert "pip install" not in COMMITTED.read_text()
+
+
+def test_an_exit_handler_cleans_up_under_the_id_that_labels_the_jobs():
+    pipeline, _ = documents(COMMITTED)
+    steps = pipeline["components"]["comp-exit-handler-1"]["dag"]["tasks"]
+    clean_up = pipeline["root"]["dag"]["tasks"]["clean-up"]
+
+    assert clean_up["triggerPolicy"] == {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
+    for task in (clean_up, steps["train"], steps["evaluate"]):
+        run_id = task["inputs"]["parameters"]["run_id"]
+        assert run_id == {"runtimeValue": {"constant": dsl.PIPELINE_JOB_ID_PLACEHOLDER}}
 
 
 def test_only_the_downloads_get_the_secrets_and_both_are_optional():
@@ -71,7 +83,7 @@ def test_compile_sets_the_image_of_every_step(tmp_path):
     assert main(["compile", "--image=example.org/ft:1", f"--output={tmp_path}/a.yaml"]) == 0
 
     images = re.findall(r"^ +image: (\S+)$", (tmp_path / "a.yaml").read_text(), re.MULTILINE)
-    assert images == ["example.org/ft:1"] * len(STEPS)
+    assert images == ["example.org/ft:1"] * 9
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -92,7 +104,7 @@ def test_a_mistyped_input_gets_the_nearest_name():
 def test_a_wrong_form_value_fails_the_first_step(runner, hub, model, capsys):
     hub.publish("org/m", model)
 
-    with pytest.raises(RuntimeError, match="check-settings"):
+    with pytest.raises(RuntimeError, match="FAILURE"):
         finetune(model="hf://org/m", dataset="hf://org/d", learning_rate="fast")
 
     assert "learning_rate is 'fast'" in capsys.readouterr().out

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 from support import reference
-from support.processes import COMMAND, flags, read_jsonl, run_command, wait_until
+from support.processes import COMMAND, alive, flags, read_jsonl, run_command, wait_until
 
 from kfp_finetune import logs
 from kfp_finetune.data import PreparedData
@@ -88,16 +88,21 @@ def test_bad_input_exits_2_with_one_message_before_any_download(hub, model, data
 
 
 @pytest.mark.parametrize(
-    ("victim", "number", "status"),
+    ("victim", "number", "processes", "status"),
     [
-        ("command", signal.SIGINT, 130),
-        ("command", signal.SIGKILL, -signal.SIGKILL),
-        ("step", signal.SIGKILL, 1),
+        ("command", signal.SIGINT, 1, 130),
+        ("command", signal.SIGTERM, 2, 143),
+        ("command", signal.SIGKILL, 2, -signal.SIGKILL),
+        ("step", signal.SIGKILL, 1, 1),
     ],
-    ids=["ctrl-c", "command-killed", "step-killed"],
+    ids=["ctrl-c", "terminated", "command-killed", "step-killed"],
 )
-def test_no_process_outlives_an_ended_run(model, dataset, tmp_path, victim, number, status):
-    settings = flags(model=model, dataset=dataset, output=tmp_path, max_steps=10**6, patience=0)
+def test_no_process_outlives_an_ended_run_and_a_gentle_end_saves_first(
+    model, dataset, store, tmp_path, victim, number, processes, status
+):
+    settings = flags(
+        model=model, dataset=dataset, output=tmp_path, max_steps=10**6, procs_per_node=processes
+    )
     metrics = tmp_path / "metrics.jsonl"
     with subprocess.Popen(
         [*COMMAND, "run", *settings], stderr=subprocess.PIPE, text=True
@@ -110,17 +115,14 @@ def test_no_process_outlives_an_ended_run(model, dataset, tmp_path, victim, numb
         finally:
             command.kill()
 
-    def alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     assert len(family) >= 2
     wait_until(lambda: not any(map(alive, family)), 30)
     assert command.returncode == status
     assert "Traceback" not in errors
     assert ("want of memory" in errors) == (victim == "step")
+    if number != signal.SIGKILL:
+        (saved,) = store.root.glob("trainings/*/checkpoints/step-*")
+        assert saved.name == f"step-{read_jsonl(metrics)[-1]['step']}"
 
 
 def test_secrets_are_hidden_in_anything_that_is_logged(monkeypatch):

@@ -69,6 +69,28 @@ def test_yaml_values_stay_as_typed(tmp_path):
     assert settings.target_layers == ("q_proj", "v_proj")
 
 
+def test_lists_mappings_and_switches_read_alike_from_flags_yaml_and_the_form(tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text(
+        "env:\n  NCCL_IB_HCA: mlx5_0,mlx5_1\n  MODE: 010\nimage_pull_secrets: [a, b]\n"
+        "pod_patch:\n  spec: {hostIPC: true}\nactivation_checkpointing: true\ncpu_offload: false\n"
+    )
+
+    from_flags = parse(
+        "--env=NCCL_IB_HCA=mlx5_0,mlx5_1,MODE=010",
+        "--image-pull-secrets=a,b",
+        '--pod-patch={"spec": {"hostIPC": true}}',
+        "--activation-checkpointing",
+        "--cpu-offload=false",
+    )
+
+    assert from_flags.env == {"NCCL_IB_HCA": "mlx5_0,mlx5_1", "MODE": "010"}
+    assert from_flags.pod_patch == {"spec": {"hostIPC": True}}
+    assert (from_flags.activation_checkpointing, from_flags.cpu_offload) == (True, False)
+    assert parse("--config", config) == from_flags
+    assert parameters.from_parameters(Settings, parameters.to_parameters(from_flags)) == from_flags
+
+
 @given(st.lists(st.sampled_from(["python3", "{", "{{$}}", "%41", "%", "/kfp-workspace", "é", " "])))
 def test_text_travels_without_anything_that_kfp_would_replace(parts):
     text = "".join(parts)
@@ -106,6 +128,16 @@ def test_text_travels_without_anything_that_kfp_would_replace(parts):
         ({"model": "hf://org/name/sub"}, "whole repository"),
         ({"dataset": "gs://bucket/rows"}, "gs://, which is not supported"),
         ({"dataset": "pvc://claim/../etc"}, "without '..'"),
+        ({"procs_per_node": 3, "gpus_per_node": 2}, "exactly one GPU"),
+        ({"num_nodes": 2, "job_kind": "local"}, "has only one"),
+        ({"num_nodes": 0}, "num_nodes is 0"),
+        ({"job_kind": "mpijob"}, "cannot start torchrun"),
+        ({"launcher": "mpirun", "num_nodes": 2, "job_kind": "job"}, "through an MPIJob"),
+        ({"cpu_offload": True, "parallelism": "ddp"}, "only under fsdp"),
+        ({"env": "PET_NNODES=3"}, "launcher sets itself"),
+        ({"memory": "64"}, "like 64Gi"),
+        ({"node_selector": "gpu"}, "node_selector cannot be read"),
+        ({"pod_patch": {"hostNetwork": True}}, "under metadata or spec"),
         ({"output": "s3://bucket/out"}, "a folder or pvc://"),
     ],
 )
@@ -122,6 +154,8 @@ def test_a_wrong_value_or_a_contradiction_is_refused(values, words):
         {"hf_secret": "hf_AbHunter2"},
         {"dataset": "s3://key:Hunter2@bucket/rows.csv"},
         {"dataset": "https://host/rows.csv?signature=Hunter2"},
+        {"env": "WANDB_API_KEY=Hunter2"},
+        {"env": "{A: [Hunter2"},
         {"s3_endpoint": "https://key:Hunter2@host"},
     ],
 )

@@ -1,4 +1,3 @@
-import itertools
 import json
 import re
 import shutil
@@ -8,37 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
-from support.processes import read_jsonl
+from support.training import curve, plain_loss, run, scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.errors import ModelError, TrainingError
-from kfp_finetune.evaluation import evaluate
 from kfp_finetune.models import export
-from kfp_finetune.records import Evaluation
-from kfp_finetune.settings import DataSettings, EvaluationSettings, TrainingSettings
-from kfp_finetune.training import loop, train
+from kfp_finetune.settings import DataSettings, TrainingSettings
 from kfp_finetune.training.plan import resolve
+from kfp_finetune.training.replica import Replica
 from kfp_finetune.training.schedule import Schedule
 from kfp_finetune.training.stopping import EarlyStopper
-
-
-def run(model, data, **settings):
-    defaults = {"learning_rate": 1e-2, "max_steps": 12}
-    return train(model, data.folder, TrainingSettings(**defaults | settings))
-
-
-def scores(model, tuned, data, **settings):
-    return Evaluation.read(evaluate(model, tuned, data.folder, EvaluationSettings(**settings)))
-
-
-def plain_loss(data, *arguments, **options):
-    with torch.no_grad():
-        return reference.loss(reference.load(*arguments, **options), data.eval).item()
-
-
-def curve(trained, name):
-    return {r["step"]: r[name] for r in read_jsonl(trained.folder / "metrics.jsonl") if name in r}
 
 
 @pytest.mark.parametrize(
@@ -91,11 +70,8 @@ def test_the_loss_curve_equals_a_plain_adamw_loop(model, data):
     assert curve(trained, "loss") == pytest.approx(losses, rel=1e-4)
 
 
-def test_overfitting_stops_early_and_exports_the_best_step_not_the_last(model, dataset, tmp_path):
-    # The form of these answers helps at first; learning the true colours then hurts.
-    rows = tiny.colour_rows(9)
-    wrong = [a | {"completion": b["completion"]} for a, b in itertools.pairwise(rows)]
-    data = prepare_dataset(dataset, model, eval_dataset=tiny.write_jsonl(tmp_path / "a", wrong))
+def test_overfitting_stops_early_and_exports_the_best_step_not_the_last(model, overfitting):
+    data = overfitting
 
     trained = run(model, data, max_steps=300, eval_steps=4, patience=3)
 
@@ -189,9 +165,9 @@ def test_a_diverging_run_fails_with_the_cause(model, data):
 
 
 def test_a_run_that_diverges_late_keeps_its_best_checkpoint(model, data, monkeypatch):
-    real, calls = loop.backward_rows, iter(range(100))
+    real, calls = Replica.backward, iter(range(100))
     monkeypatch.setattr(
-        loop, "backward_rows", lambda *given: real(*given) * (torch.nan if next(calls) == 7 else 1)
+        Replica, "backward", lambda *given: real(*given) * (torch.nan if next(calls) == 7 else 1)
     )
 
     with pytest.raises(TrainingError, match=r"nan at step 8.*of step 6") as failure:

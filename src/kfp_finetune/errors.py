@@ -52,6 +52,24 @@ class TrainingError(FinetuneError):
     """Training or evaluation went wrong."""
 
 
+class ClusterError(FinetuneError):
+    """The Kubernetes API cannot be used."""
+
+
+class JobError(FinetuneError):
+    """A job failed. Its exit status is that of the error inside it."""
+
+    def __init__(self, message: str, exit_status: int = 1) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status
+
+
+class StoppedError(FinetuneError):
+    """The work was asked to stop, and has saved what it could."""
+
+    exit_status = 143
+
+
 class RejectedError(FinetuneError):
     """The run finished, and its model is not good enough."""
 

@@ -60,6 +60,11 @@ class VolumeLocation:
 Location = HubLocation | S3Location | VolumeLocation | Path
 
 
+def in_step_pod() -> bool:
+    """Whether this is a KFP step on a cluster, whose own disk no other step can see."""
+    return "KFP_POD_NAME" in os.environ
+
+
 def parse_location(text: str, setting: str) -> Location:
     """Read a location without touching it. ``setting`` names it in a refusal."""
     if not text.strip():

@@ -12,6 +12,8 @@ from kfp_finetune.errors import FinetuneError
 
 HF_SECRETS = ("HF_TOKEN",)
 S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+S3_KEYS = (*S3_SECRETS, "AWS_ENDPOINT_URL", "AWS_REGION")
+"""What is taken from the Secret that ``s3_secret`` names."""
 
 TAGGED_LINE = re.compile(r" *\[kfp-finetune (?P<level>\w+)\] (?P<text>.*)")
 """A step's own line among KFP's. ``kfp-finetune run`` shows these and logs the rest."""
@@ -60,28 +62,32 @@ def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter(decorate))
     log.handlers = [handler]
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG if decorate is tag else logging.INFO)
     log.propagate = False
 
 
-def report_failure(error: Exception) -> int:
-    """Log a failure as one explanation where its cause is known, and give the exit status."""
+def explain(error: Exception) -> tuple[str, int] | None:
+    """The message and exit status for a failure whose cause is known."""
     if isinstance(error, FinetuneError):
-        log.error("%s", error)
-        return error.exit_status
+        return str(error), error.exit_status
     if isinstance(error, ModuleNotFoundError):
-        log.error(
-            "The package %s is not installed for %s. In a clone of kfp-finetune, run "
-            'pip install ".[train]", or ".[data]" if you only download and prepare data.',
-            error.name,
-            sys.executable,
-        )
-    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        log.error("The disk is full (%s). Free some space or enlarge the volume.", error)
-    elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-        log.error("%s. Give this user access to it, or choose another place.", error)
-    else:
-        log.error("Unexpected failure", exc_info=error)
+        return (
+            f"The package {error.name} is not installed for {sys.executable}. In a clone of "
+            'kfp-finetune, run pip install ".[train]", or ".[data]" if you only prepare data.'
+        ), 1
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"The disk is full ({error}). Free some space or enlarge the volume.", 1
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return f"{error}. Give this user access to it, or choose another place.", 1
+    return None
+
+
+def report_failure(error: Exception) -> int:
+    """Log a failure, as one explanation if there is one, and give the exit status."""
+    if known := explain(error):
+        log.error("%s", known[0])
+        return known[1]
+    log.error("Unexpected failure", exc_info=error)
     return 1
 
 

@@ -100,6 +100,7 @@ class Training(Record):
     best_loss: float
     seconds: float
     device: str
+    ranks: int = 1
     model: Origin
     data: DataReport
     settings: dict[str, Any]

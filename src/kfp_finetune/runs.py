@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from kfp_finetune.data.rows import RowReader
-from kfp_finetune.errors import RejectedError
+from kfp_finetune.errors import RejectedError, SettingsError
+from kfp_finetune.launch import runs_locally
+from kfp_finetune.launch.launchers import missing_launcher, worker_job
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings
@@ -23,6 +25,8 @@ from kfp_finetune.training import TrainedModel
 def start_run(settings: Settings, store: Store | None = None) -> Path:
     """Check all that can be checked without a download, and claim the output folder."""
     store = store or Store(settings)
+    store.require_writable()
+    _check_launch(settings, store)
     for name in ("model", "dataset", "eval_dataset"):
         text = getattr(settings, name)
         if text and not isinstance(
@@ -34,6 +38,17 @@ def start_run(settings: Settings, store: Store | None = None) -> Path:
     folder = output_folder(settings, store)
     claim(folder)
     return folder
+
+
+def _check_launch(settings: Settings, store: Store) -> None:
+    locally = runs_locally(settings)
+    if (locally or not settings.image) and (advice := missing_launcher(settings.launcher)):
+        raise SettingsError(advice)
+    if not locally:
+        from kfp_finetune.launch.api import Api  # Slow to import.
+        from kfp_finetune.launch.checks import plan_job
+
+        plan_job(worker_job("ft-check", settings, store.root, settings.pvc_name), Api())
 
 
 def deliver(

@@ -12,7 +12,13 @@ from pathlib import Path
 from kfp_finetune import __version__, logs
 from kfp_finetune.cli.flags import Parser, add_settings, given_settings
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.settings import DatasetSettings, DataSettings, Settings, StorageSettings
+from kfp_finetune.settings import (
+    DatasetSettings,
+    DataSettings,
+    LaunchSettings,
+    Settings,
+    StorageSettings,
+)
 
 _READING = {
     *DatasetSettings.model_fields,
@@ -66,6 +72,16 @@ def build_parser() -> Parser:
     prepare.add_argument("--output", type=Path, required=True, metavar="DIR")
     add_settings(prepare, _READING | {"model"}, "dataset")
 
+    doctor = add(commands, "doctor", _doctor)
+    doctor.add_argument("--namespace", default="", help="Where runs go. Default: kubectl's.")
+    doctor.add_argument(
+        "--account",
+        default="pipeline-runner",
+        help="The ServiceAccount of KFP's steps: pipeline-runner, or default-editor on the full "
+        "Kubeflow platform. Empty: yourself.",
+    )
+    add_settings(doctor, {*LaunchSettings.model_fields, "pvc_name"})
+
     compile_ = add(commands, "compile", _compile)
     compile_.add_argument("--image", help="The image that the steps run in.")
     compile_.add_argument("--output", type=Path, default=Path("finetune.yaml"), metavar="FILE")
@@ -118,6 +134,15 @@ def _prepare(arguments: argparse.Namespace) -> None:
         store=store,
     )
     replace_contents(arguments.output, {path.name: path for path in data.folder.glob("[!.]*")})
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    """Check that a cluster can run a job with these settings."""
+    given = given_settings(arguments)
+    settings, storage = LaunchSettings.picked_from(given), StorageSettings.picked_from(given)
+    from kfp_finetune.cli.doctor import examine
+
+    print(examine(settings, storage, arguments.namespace, arguments.account))
 
 
 def _compile(arguments: argparse.Namespace) -> None:

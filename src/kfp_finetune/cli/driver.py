@@ -15,6 +15,8 @@ import threading
 
 def main() -> int:
     """Run the pipeline; 0 if it succeeded."""
+    # SIGTERM is for the steps; this process stays to pass on their last words.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     parameters = json.loads(sys.stdin.readline())
 
     def end_with_the_command() -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings import GROUPS, read_config
-from kfp_finetune.settings.base import AUTO, choices
+from kfp_finetune.settings.base import AUTO, choices, is_switch
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,10 +45,12 @@ def add_settings(
             if name not in names or name == positional:
                 continue
             default = AUTO if field.default is None else field.default
-            note = "" if field.is_required() or default == "" else f" Default: {default}."
+            note = "" if field.is_required() or default in ("", [], {}) else f" Default: {default}."
             section.add_argument(
                 f"--{name.replace('_', '-')}",
                 default=argparse.SUPPRESS,
+                nargs="?" if is_switch(field) else None,
+                const=True if is_switch(field) else None,
                 metavar="|".join(choices(field)) or name.rpartition("_")[2].upper(),
                 help=f"{field.description}{note}".replace("%", "%%"),
             )

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import TextIO
 
 from kfp_finetune import logs
+from kfp_finetune.control import on_termination
 from kfp_finetune.errors import FinetuneError, RejectedError
 from kfp_finetune.locations import STORE_VARIABLE
 from kfp_finetune.records import Result
@@ -67,10 +70,8 @@ def summary(result: Result, folder: Path) -> str:
 
 def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> int:
     """Run the driver in a process group of its own, which never outlives this call."""
-    previous = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
+    python = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with (
         tempfile.TemporaryDirectory(prefix="kfp-finetune-") as scratch,
         subprocess.Popen(
@@ -81,22 +82,20 @@ def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> 
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
-            env=os.environ
-            # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
-            | {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
-            | {STORE_VARIABLE: str(store), "TMPDIR": scratch},
+            env=os.environ | python | {STORE_VARIABLE: str(store), "TMPDIR": scratch},
         ) as driver,
     ):
         assert driver.stdin and driver.stdout  # noqa: PT018
+        stopper = _Stopper(driver, settings.stop_seconds)
         try:
-            print(json.dumps(to_parameters(settings)), file=driver.stdin, flush=True)
-            status, last_lines = _follow(driver.stdout, log_file, verbose)
-            driver.wait()
+            with on_termination(stopper.stop):
+                print(json.dumps(to_parameters(settings)), file=driver.stdin, flush=True)
+                status, last_lines = _follow(driver.stdout, log_file, verbose)
+                driver.wait()
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(driver.pid, signal.SIGKILL)
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+            stopper.send(signal.SIGKILL)
+    if stopper.signal_number and driver.returncode:
+        return 128 + stopper.signal_number
     if driver.returncode and not status:
         raise FinetuneError(
             "A step ended without giving a reason. Most often the system killed it for want of "
@@ -104,6 +103,33 @@ def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> 
             f"\n{last_lines}"
         )
     return status
+
+
+class _Stopper:
+    """Ends the steps gently at the first signal, so that training saves; at the next, at once."""
+
+    def __init__(self, driver: "subprocess.Popen[str]", seconds: float) -> None:
+        self.signal_number = 0
+        self._driver, self._seconds = driver, seconds
+
+    def stop(self, number: int) -> None:
+        if self.signal_number:
+            self.send(signal.SIGKILL)
+        else:
+            self.signal_number = number
+            threading.Thread(target=self._insist, daemon=True).start()
+
+    def send(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._driver.pid, number)
+
+    def _insist(self) -> None:
+        logs.log.info("Stopping. Training saves first; press Ctrl-C again to end at once.")
+        patience = time.monotonic() + self._seconds
+        # Again and again, because a step may start just after a signal.
+        while self._driver.returncode is None:
+            self.send(signal.SIGTERM if time.monotonic() < patience else signal.SIGKILL)
+            time.sleep(0.2)
 
 
 def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int, str]:
@@ -118,6 +144,6 @@ def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int,
             status = int(own["text"])
         if verbose:
             print(line, end="", file=sys.stderr)
-        elif own and own["level"] != "exit":
+        elif own and own["level"] not in ("exit", "debug"):
             print(logs.label(own["level"], own["text"]), file=sys.stderr)
     return status, "".join(last_lines).rstrip()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_finetune.errors import ModelError
-from kfp_finetune.records import DataReport
+from kfp_finetune.records import DataReport, Value
 from kfp_finetune.storage.hashing import digest
 
 Tokenizer = Any
@@ -52,14 +52,31 @@ def read_model_config(folder: Path) -> dict[str, Any]:
         raise ModelError(f"{folder / 'config.json'} is damaged; save the model again.") from None
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """A model's ``generation_config.json``, or the token ids that stand in for it."""
+    path = folder / "generation_config.json"
+    if path.is_file():
+        return dict(json.loads(path.read_bytes()))
+    config = read_model_config(folder)
+    return {name: value for name, value in config.items() if name.endswith("_token_id")}
+
+
 def context_length(config: dict[str, Any]) -> int | None:
     """The most tokens that a model can attend to, if its config says."""
     length = config.get("max_position_embeddings") or config.get("n_positions")
     return int(length) if length else None
 
 
-def matching_tokenizer(model: Path, report: DataReport) -> Tokenizer:
-    """A model's tokenizer, provided that the prepared data means to it what it should."""
+class TokenFacts(Value):
+    """What a rank needs to know of a tokenizer, so that it need not load one."""
+
+    stops: list[int]
+    """The tokens that end an answer: the model's own, and those that it is taught."""
+    has_default_template: bool
+
+
+def check_tokenizer(model: Path, report: DataReport) -> TokenFacts:
+    """Make sure that prepared data means to a model what it should."""
     tokenizer = load_tokenizer(model)
     config = read_model_config(model)
     fix = "Give prepare_dataset this same model."
@@ -74,7 +91,16 @@ def matching_tokenizer(model: Path, report: DataReport) -> Tokenizer:
             f"The data has the token id {report.highest_token_id}, and {model} has no embedding "
             "for it. After adding tokens, call resize_token_embeddings and save the model again."
         )
-    return tokenizer
+    own = read_generation_config(model).get("eos_token_id")
+    stops = [
+        *(own if isinstance(own, list) else [own]),
+        tokenizer.eos_token_id,
+        *report.end_of_turn_ids,
+    ]
+    return TokenFacts(
+        stops=[token for token in dict.fromkeys(stops) if token is not None],
+        has_default_template=tokenizer.chat_template == DEFAULT_TEMPLATE,
+    )
 
 
 def last_message(tokenizer: Tokenizer, prompt: str) -> str:

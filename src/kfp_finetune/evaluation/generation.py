@@ -10,56 +10,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kfp_finetune.models.network import Network
 from kfp_finetune.training.attention import TrieAttention
-from kfp_finetune.training.trie import Ids, Trie, build_trie, group_rows
+from kfp_finetune.training.replica import Replica
+from kfp_finetune.training.trie import Ids, Trie, build_trie, group_rows, share_rows
 
 BATCH_ROWS = 64
 CACHE_BUDGETS = 8
 """Cached tokens, in micro-batch budgets: a token's keys take far less room than its activations."""
 
 
-@torch.no_grad()
 def generate(
-    network: Network,
-    prompts: Sequence[Ids],
-    *,
-    max_new_tokens: int,
-    stop_tokens: Collection[int],
-    budget: int,
+    replica: Replica, prompts: Sequence[Ids], *, max_new_tokens: int, stop_tokens: Collection[int]
 ) -> list[list[int]]:
     """Each prompt's answer, ending in a stop token unless the limit or the context came first."""
     answers: dict[int, list[int]] = {}
-    size = max(1, min(BATCH_ROWS, CACHE_BUDGETS * budget // max_new_tokens))
-    for group in group_rows(prompts, budget):
-        for start in range(0, len(group), size):
-            chosen = group[start : start + size]
-            batch = _generate(network, [prompts[i] for i in chosen], max_new_tokens, stop_tokens)
-            answers.update(zip(chosen, batch, strict=True))
+    size = max(1, min(BATCH_ROWS, CACHE_BUDGETS * replica.budget // max_new_tokens))
+    mine = share_rows(prompts, replica.ranks.size)[replica.ranks.rank]
+    with replica.inference():
+        for group in group_rows([prompts[i] for i in mine], replica.budget):
+            for start in range(0, len(group), size):
+                chosen = [mine[i] for i in group[start : start + size]]
+                batch = _generate(
+                    replica, [prompts[i] for i in chosen], max_new_tokens, stop_tokens
+                )
+                answers.update(zip(chosen, batch, strict=True))
+    for part in replica.ranks.gather(answers):
+        answers |= part
     return [answers[index] for index in range(len(prompts))]
 
 
+def _most_likely(hidden: Tensor, head: Tensor) -> Tensor:
+    return (hidden @ head.to(hidden.dtype).T).argmax(-1)
+
+
 def _generate(
-    network: Network, prompts: list[Ids], max_new_tokens: int, stop_tokens: Collection[int]
+    replica: Replica, prompts: list[Ids], max_new_tokens: int, stop_tokens: Collection[int]
 ) -> list[list[int]]:
+    device, context = replica.network.device, replica.network.shape.context
+
     def tensor(values: object) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=network.device)
+        return torch.as_tensor(values, dtype=torch.int64, device=device)
 
     trie = build_trie(prompts)
-    cache = _Cache(trie, max_new_tokens, network.device)
+    cache = _Cache(trie, max_new_tokens, device)
     last = tensor([path[-1] for path in trie.paths])
-    hidden = network(tensor(trie.tokens), tensor(trie.positions), cache.fill, last)
-    head = network.head.to(hidden.dtype)
+    tokens = replica(tensor(trie.tokens), tensor(trie.positions), cache.fill, last, _most_likely)
     answers: list[list[int]] = [[] for _ in prompts]
     active = list(range(len(prompts)))
     while True:
-        for row, token in zip(active, (hidden @ head.T).argmax(-1).tolist(), strict=True):
+        for row, token in zip(active, tokens.tolist(), strict=True):
             answers[row].append(token)
         going_on = [
             place
             for place, row in enumerate(active)
             if answers[row][-1] not in stop_tokens
-            and len(answers[row]) < min(max_new_tokens, network.context - len(prompts[row]))
+            and len(answers[row]) < min(max_new_tokens, context - len(prompts[row]))
         ]
         if not going_on:
             return answers
@@ -67,11 +72,12 @@ def _generate(
             cache.keep_rows(tensor(going_on))
             active = [active[place] for place in going_on]
         cache.advance()
-        hidden = network(
+        tokens = replica(
             tensor([answers[row][-1] for row in active]),
             tensor([len(prompts[row]) + len(answers[row]) - 1 for row in active]),
             cache.extend,
             tensor(range(len(active))),
+            _most_likely,
         )
 
 

@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from kfp_finetune.data import PreparedData
-from kfp_finetune.data.tokenizer import matching_tokenizer
+from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation
-from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.settings import EvaluationSettings, LaunchSettings
+from kfp_finetune.settings.groups import SAME_RESULT
 from kfp_finetune.storage import Source, Store, download_model
 from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.models import ADAPTER_FILES
 from kfp_finetune.storage.sources import describe
+from kfp_finetune.tasks import EvaluateTask, run_task
 
 RECIPE = 1
 """Part of the store key: raise it when the same inputs would give other figures."""
@@ -23,6 +25,8 @@ def evaluate(
     data: str | Path,
     settings: EvaluationSettings | None = None,
     *,
+    launch: LaunchSettings | None = None,
+    run_id: str = "",
     store: Store | None = None,
 ) -> Path:
     """Score two models, as loaded from disk, on the same held-out rows.
@@ -33,6 +37,8 @@ def evaluate(
             one, the base model is the best there is, and stands on both sides.
         data: The folder that ``prepare_dataset`` wrote.
         settings: How to evaluate.
+        launch: Where to run the models, and on how many processes.
+        run_id: The label by which ``clean_up`` finds the job.
         store: The store; by default that of this machine or pod.
 
     Returns:
@@ -46,21 +52,25 @@ def evaluate(
     tuned = download_model(tuned_model, store) if tuned_model and not adapter else None
 
     def build(folder: Path) -> None:
-        tokenizer = matching_tokenizer(base.path, prepared.report)
         if tuned:
-            matching_tokenizer(tuned.path, prepared.report)
-        from kfp_finetune.evaluation.scoring import compare  # Takes seconds to import.
-
-        tuned_path, adapter_path = (source.path if source else None for source in (tuned, adapter))
-        compare(base.path, tuned_path, adapter_path, tokenizer, prepared, chosen).write(folder)
+            check_tokenizer(tuned.path, prepared.report)
+        task = EvaluateTask(
+            base=base.path,
+            tuned=tuned.path if tuned else None,
+            adapter=adapter.path if adapter else None,
+            tokens=check_tokenizer(base.path, prepared.report),
+            data=prepared.folder,
+            settings=chosen,
+        )
+        run_task(task, folder, LaunchSettings.taken_from(launch or LaunchSettings()), store, run_id)
 
     key = {
         "recipe": RECIPE,
         "models": [source and source.origin.fingerprint for source in (base, tuned, adapter)],
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
-        "settings": chosen.model_dump(exclude={"micro_batch_tokens"}),
+        "settings": chosen.model_dump(exclude=SAME_RESULT),
     }
-    folder = store.entry("evaluations", key, build)
+    folder = store.entry("evaluations", key, build, resume=True)
     found = Evaluation.read(folder)
     log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
     return folder

@@ -1,5 +1,6 @@
 """Loss, perplexity and exact match of two models, one in memory at a time."""
 
+import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from kfp_finetune.data import PreparedData, TokenRows
-from kfp_finetune.data.tokenizer import Tokenizer, last_message
+from kfp_finetune.data.tokenizer import last_message, load_tokenizer
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
-from kfp_finetune.models.export import stop_tokens
-from kfp_finetune.models.loading import load_network
 from kfp_finetune.records import Evaluation, Sample, Scores
-from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.tasks import EvaluateTask
 from kfp_finetune.training.compute import Compute
-from kfp_finetune.training.loss import mean_loss
+from kfp_finetune.training.ranks import Ranks
 from kfp_finetune.training.trie import Ids
 
 
@@ -27,42 +26,32 @@ class _Outcome:
     matches: list[bool]
 
 
-def compare(
-    base: Path,
-    tuned: Path | None,
-    adapter: Path | None,
-    tokenizer: Tokenizer,
-    data: PreparedData,
-    settings: EvaluationSettings,
-) -> Evaluation:
-    """Score the base model, and the tuned model or the base with its adapter."""
-    compute = Compute.choose(settings, data.report.longest_row)
+def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
+    """Score the base model, and the tuned model or the base with its adapter, into a folder."""
+    settings, data, tokenizer = task.settings, PreparedData(task.data), load_tokenizer(task.base)
+    compute = Compute(settings, ranks, data.report.longest_row)
     questions = _questions(data.eval, settings.generate_samples)
     prompts = [prompt for prompt, _ in questions]
     longest = max((len(reference) for _, reference in questions), default=0)
     limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
-    stops = stop_tokens(base, tokenizer, data.report.end_of_turn_ids)
+    stops = task.tokens.stops
 
     def text(ids: Ids | list[int]) -> str:
         return str(tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
 
     references = [text(reference[:-1]).strip() for _, reference in questions]
 
-    def score(name: str, folder: Path, adapter: Path | None = None) -> _Outcome:
+    def score(name: str, model: Path, adapter: Path | None = None) -> _Outcome:
         log.info("Scoring the %s model: %d rows, %d answers.", name, len(data.eval), len(prompts))
         with compute.explaining_memory():
-            network = load_network(
-                folder, adapter=adapter, dtype=compute.dtype, device=compute.device
-            )
-            loss = mean_loss(network, data.eval, compute.budget)
+            replica = compute.load(model, adapter=adapter)
+            loss = replica.mean_loss(data.eval)
             if not math.isfinite(loss):
                 raise TrainingError(
-                    f"The held-out loss of {adapter or folder} is {loss}: its weights hold NaN "
+                    f"The held-out loss of {adapter or model} is {loss}: its weights hold NaN "
                     "or overflow. Check the checkpoint, and any step that altered it."
                 )
-            generated = generate(
-                network, prompts, max_new_tokens=limit, stop_tokens=stops, budget=compute.budget
-            )
+            generated = generate(replica, prompts, max_new_tokens=limit, stop_tokens=stops)
         ended = [ids[-1] in stops for ids in generated]
         answers = [
             text(ids[:-1]).strip() if done else f"{text(ids).strip()} [...]"
@@ -76,9 +65,11 @@ def compare(
         )
         return _Outcome(scores, answers, matches)
 
-    before = score("base", base)
-    after = score("tuned", tuned or base, adapter) if tuned or adapter else before
-    return Evaluation(
+    before = after = score("base", task.base)
+    if task.tuned or task.adapter:
+        gc.collect()  # FSDP's hooks hold the first model in a cycle.
+        after = score("tuned", task.tuned or task.base, task.adapter)
+    evaluation = Evaluation(
         rows=len(data.eval),
         base=before.scores,
         tuned=after.scores,
@@ -96,6 +87,8 @@ def compare(
         ],
         settings=settings.model_dump() | compute.as_settings() | {"max_new_tokens": limit},
     )
+    if ranks.leads:
+        evaluation.write(folder)
 
 
 def _questions(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:

@@ -5,11 +5,12 @@ torchtune does. Weights and adapters then differ from the checkpoint's in name o
 and merge one tensor at a time with nothing to permute.
 """
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from torchtune.models.llama3_1._position_embeddings import Llama3ScaledRoPE
 from torchtune.modules import (
     FeedForward,
@@ -21,7 +22,7 @@ from torchtune.modules import (
 from torchtune.modules.peft import LoRALinear
 
 from kfp_finetune.models.architecture import Architecture
-from kfp_finetune.models.network import Attend, Lora, Network
+from kfp_finetune.models.network import Attend, Finish, Lora, Network
 
 _TRANSFORMERS_WORDS = {
     "tok_embeddings": "embed_tokens",
@@ -38,13 +39,12 @@ _TRANSFORMERS_WORDS = {
 }
 
 
-@dataclass(frozen=True)
 class _Context:
     """Travels through torchtune's layer in the place of its mask."""
 
-    cos: Tensor
-    sin: Tensor
-    attend: Attend
+    def __init__(self, angles: Tensor, attend: Attend, *, recompute: bool) -> None:
+        self.cos, self.sin = angles.cos(), angles.sin()
+        self.attend, self.recompute = attend, recompute
 
     def rotate(self, x: Tensor) -> Tensor:
         first, second = x.float().chunk(2, dim=-1)
@@ -67,37 +67,56 @@ class _Attention(MultiHeadAttention):
         return output
 
 
+class _Layer(TransformerSelfAttentionLayer):
+    def forward(self, x: Tensor, *, mask: _Context) -> Tensor:
+        run = partial(super().forward, mask=mask)
+        output: Tensor = checkpoint(run, x, use_reentrant=False) if mask.recompute else run(x)
+        return output
+
+
+class _Norm(RMSNorm):
+    """torchtune's norm computes in fp32, and so needs its scale in fp32 too."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.scale.float(), self.eps).to(
+            x.dtype
+        )
+
+
 class Llama(Network):
     """A Llama decoder on the meta device: every parameter has yet to be given a value."""
 
     def __init__(self, shape: Architecture, lora: Lora | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.compute_dtype, self.context = dtype, shape.context
+        self.shape, self.compute_dtype = shape, dtype
         self._frequencies = _rope_frequencies(shape)
         with torch.device("meta"):
             self.tok_embeddings = nn.Embedding(
                 shape.vocabulary, shape.width, _weight=torch.empty(shape.vocabulary, shape.width)
             )
             self.layers = nn.ModuleList(_layer(shape, lora, i) for i in range(shape.layers))
-            self.norm = RMSNorm(shape.width, eps=shape.norm_eps)
+            self.norm = _Norm(shape.width, eps=shape.norm_eps)
             tied = shape.tied_embeddings
             self.lm_head = None if tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, keep: Tensor, finish: Finish
+    ) -> Tensor:
         self._frequencies = self._frequencies.to(tokens.device)
         angles = positions[:, None].float() * self._frequencies
-        context = _Context(angles.cos(), angles.sin(), attend)
+        context = _Context(angles, attend, recompute=self.recompute and torch.is_grad_enabled())
         mixed = self.compute_dtype != torch.float32
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=mixed):
             hidden = self.tok_embeddings(tokens)
             for layer in self.layers:
                 hidden = layer(hidden, mask=context)
-            final: Tensor = self.norm(hidden[keep])
-        return final.to(self.compute_dtype)
+            hidden = self.norm(hidden[keep])
+        head = (self.lm_head or self.tok_embeddings).weight
+        return finish(hidden.to(self.compute_dtype), head)
 
     @property
-    def head(self) -> Tensor:
-        return (self.lm_head or self.tok_embeddings).weight
+    def blocks(self) -> list[nn.Module]:
+        return list(self.layers)
 
     def named_weights(self) -> dict[str, nn.Parameter]:
         return {_transformers_name(name): weight for name, weight in self.named_parameters()}
@@ -129,15 +148,15 @@ def _layer(shape: Architecture, lora: Lora | None, index: int) -> nn.Module:
         output_proj=projection("o_proj", queries, shape.width),
     )
     attention.layer = index
-    layer: nn.Module = TransformerSelfAttentionLayer(
+    layer: nn.Module = _Layer(
         attention,
         FeedForward(
             gate_proj=feed("gate_proj", shape.width, shape.mlp_width),
             up_proj=feed("up_proj", shape.width, shape.mlp_width),
             down_proj=feed("down_proj", shape.mlp_width, shape.width),
         ),
-        sa_norm=RMSNorm(shape.width, eps=shape.norm_eps),
-        mlp_norm=RMSNorm(shape.width, eps=shape.norm_eps),
+        sa_norm=_Norm(shape.width, eps=shape.norm_eps),
+        mlp_norm=_Norm(shape.width, eps=shape.norm_eps),
     )
     return layer
 

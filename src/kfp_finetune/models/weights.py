@@ -17,40 +17,44 @@ _PEFT_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fa
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of some safetensors files, each read when it is asked for."""
+    """The tensors of some safetensors files, each mapped into memory when it is asked for."""
 
     def __init__(self, paths: Iterable[Path], prefix: str = "") -> None:
         self._prefix = prefix
-        self.paths: dict[str, Path] = {}
+        self._paths: dict[str, Path] = {}
+        self.shapes: dict[str, torch.Size] = {}
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    self.paths |= {name.removeprefix(prefix): path for name in file.keys()}  # noqa: SIM118
+                    # Old checkpoints carry their RoPE tables, which follow from the config.
+                    for key in (key for key in file.keys() if not key.endswith(".inv_freq")):  # noqa: SIM118
+                        self._paths[key.removeprefix(prefix)] = path
+                        self.shapes[key.removeprefix(prefix)] = torch.Size(
+                            file.get_slice(key).get_shape()
+                        )
             except SafetensorError as error:
                 raise ModelError(
                     f"{path} is damaged, cut off or a Git LFS pointer ({error}). Copy it again."
                 ) from None
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self.paths[name], "pt") as file:
+        with safe_open(self._paths[name], "pt") as file:
             tensor: Tensor = file.get_tensor(self._prefix + name)
         return tensor
 
     def __contains__(self, name: object) -> bool:
-        return name in self.paths
+        return name in self._paths
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.paths)
+        return iter(self._paths)
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._paths)
 
 
 def open_checkpoint(folder: Path) -> TensorFiles:
-    """A model's weights, without the RoPE tables that old checkpoints carry."""
-    weights = TensorFiles(folder / name for name in weight_files(folder))
-    weights.paths = {n: p for n, p in weights.paths.items() if not n.endswith(".inv_freq")}
-    return weights
+    """A model's weights."""
+    return TensorFiles(folder / name for name in weight_files(folder))
 
 
 def open_adapter(folder: Path) -> tuple[Lora, TensorFiles]:
@@ -65,13 +69,17 @@ def open_adapter(folder: Path) -> tuple[Lora, TensorFiles]:
 
 
 def tuned_weight(
-    name: str, base: Mapping[str, Tensor], trained: Mapping[str, Tensor], lora: Lora | None
+    name: str,
+    base: Mapping[str, Tensor],
+    trained: Mapping[str, Tensor],
+    lora: Lora | None,
+    rows: slice = slice(None),
 ) -> Tensor:
-    """One weight after training: replaced, merged with its adapter in fp32, or as it was."""
+    """Rows of a weight after training: replaced, merged with its adapter in fp32, or as it was."""
     if name in trained:
-        return trained[name]
+        return trained[name][rows]
     layer = name.removesuffix(".weight")
     if lora is None or f"{layer}.lora_A.weight" not in trained:
-        return base[name]
+        return base[name][rows]
     a, b = (trained[f"{layer}.lora_{side}.weight"].float() for side in "AB")
-    return torch.addmm(base[name].float(), b, a, alpha=lora.alpha / lora.rank)
+    return torch.addmm(base[name][rows].float(), b[rows], a, alpha=lora.alpha / lora.rank)

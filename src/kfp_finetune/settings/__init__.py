@@ -9,19 +9,24 @@ from kfp_finetune.settings.groups import (
     EvaluationSettings,
     ModelSettings,
     OutputSettings,
+    SecretSettings,
     Settings,
     StorageSettings,
     TrainingSettings,
     VerdictSettings,
 )
+from kfp_finetune.settings.jobs import JobSettings, LaunchSettings
 
 __all__ = [
     "GROUPS",
     "DataSettings",
     "DatasetSettings",
     "EvaluationSettings",
+    "JobSettings",
+    "LaunchSettings",
     "ModelSettings",
     "OutputSettings",
+    "SecretSettings",
     "Settings",
     "SettingsGroup",
     "StorageSettings",

@@ -1,8 +1,10 @@
 """How a group of settings reads its values and words its refusals."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self, get_args, get_origin
 
+import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
@@ -12,10 +14,43 @@ from kfp_finetune.errors import SettingsError, suggestion
 AUTO = "auto"
 """How ``None``, "work it out", is spelled where only text can go."""
 
+_PAIR = r"\s*[\w./-]+="
+
 
 def is_automatic(field: FieldInfo) -> bool:
     """Whether a setting may be left for the library to work out."""
     return type(None) in get_args(field.annotation)
+
+
+def is_switch(field: FieldInfo) -> bool:
+    """Whether a setting is true or false."""
+    return bool in (field.annotation, *get_args(field.annotation))
+
+
+def is_structured(field: FieldInfo) -> bool:
+    """Whether a setting is a list or a mapping, which a flag or a form gives as text."""
+    return get_origin(field.annotation) in (list, dict)
+
+
+def _structure(field: FieldInfo, value: object) -> object:
+    """Read JSON or YAML, ``a=b,c=d`` for a mapping, or ``a,b`` for a list of names."""
+    of_text = get_args(field.annotation)[-1] is str
+    if value is None or value == "":
+        return field.default
+    if isinstance(value, dict) and of_text:
+        return {k: str(v) if type(v) in (int, float) else v for k, v in value.items()}
+    if not isinstance(value, str):
+        return value
+    if of_text and re.match(_PAIR, value):
+        # A comma starts a new pair only before a name, so NCCL_IB_HCA=mlx5_0,mlx5_1 is one.
+        return dict(pair.strip().split("=", 1) for pair in re.split(f",(?={_PAIR})", value))
+    try:
+        # BaseLoader keeps 010 and no as the text that they are.
+        parsed = yaml.load(value, yaml.BaseLoader if of_text else yaml.SafeLoader)
+    except yaml.YAMLError:
+        raise ValueError("it is not valid JSON or YAML") from None
+    is_names = of_text and isinstance(parsed, str) and get_origin(field.annotation) is list
+    return parsed.replace(",", " ").split() if is_names else parsed
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -58,8 +93,10 @@ class SettingsGroup(BaseModel):
     @classmethod
     def _read(cls, value: object, info: ValidationInfo) -> object:
         field = cls.model_fields[str(info.field_name)]
-        if isinstance(value, bool) and field.annotation is not bool:
+        if isinstance(value, bool) and not is_switch(field):
             raise ValueError("it is not a switch")
+        if is_structured(field):
+            return _structure(field, value)
         if is_automatic(field) and value == AUTO:
             return None
         if value is None and field.default in ("", AUTO):
@@ -77,6 +114,8 @@ class SettingsGroup(BaseModel):
         value = problem["input"]
         cause = problem["msg"].removeprefix("Value error, ").partition(", unable to parse")[0]
         cause = cause.replace("Input should", "it must")
+        if is_structured(field):  # Not repeated, since it may hold what should be in a Secret.
+            return f"{name} cannot be read: {cause}. {field.description}"
         if is_automatic(field):
             cause += f", or {AUTO}"
         return f"{name} is {value!r}, but {cause}.{suggestion(str(value), choices(field))}"

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.settings.base import unknown_setting
+from kfp_finetune.settings.base import is_structured, unknown_setting
 from kfp_finetune.settings.groups import Settings
 
 
@@ -36,7 +36,10 @@ def read_config(path: Path) -> dict[str, object]:
             raise SettingsError(f"{where}: {unknown_setting(name, Settings.model_fields)}")
         if name in values:
             raise SettingsError(f"{where}: {name} is set twice; keep one.")
-        values[name] = _value(node, f"{where}: {name}")
+        if is_structured(Settings.model_fields[name]) and not isinstance(node, yaml.ScalarNode):
+            values[name] = yaml.serialize(node)
+        else:
+            values[name] = _value(node, f"{where}: {name}")
     return values
 
 

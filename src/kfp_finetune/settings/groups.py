@@ -9,6 +9,13 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.settings.base import SettingsGroup
+from kfp_finetune.settings.jobs import (
+    LauncherSettings,
+    LaunchSettings,
+    PodSettings,
+    ScaleSettings,
+    SupervisionSettings,
+)
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
@@ -222,7 +229,9 @@ class ScheduleSettings(SettingsGroup):
         ge=1,
         description="Optimiser steps, over as many epochs as they take. auto: epochs decides.",
     )
-    batch_size: int = Field(default=8, ge=1, description="Rows per optimiser step.")
+    batch_size: int = Field(
+        default=8, ge=1, description="Rows per optimiser step, over all processes."
+    )
     seed: int = Field(
         default=0, ge=0, lt=2**32, description="Seed of the row order and the adapter's start."
     )
@@ -244,6 +253,12 @@ class StoppingSettings(SettingsGroup):
     min_delta: float = Field(
         default=0.0, ge=0, description="The drop in held-out loss that counts as progress."
     )
+    checkpoint_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps between checkpoints; one also follows every evaluation. "
+        "auto: every 10 minutes.",
+    )
 
 
 class ComputeSettings(SettingsGroup):
@@ -259,6 +274,26 @@ class ComputeSettings(SettingsGroup):
         ge=1,
         description="Most tokens computed at once. Lower it to save memory; results stay the same.",
     )
+    parallelism: Literal["auto", "ddp", "fsdp"] = Field(
+        default="auto",
+        description="ddp gives every process the whole model, fsdp a shard. auto: ddp if it fits.",
+    )
+    activation_checkpointing: bool | None = Field(
+        default=None,
+        description="Run each layer twice in place of keeping its activations: true or false. "
+        "auto: if they would not fit.",
+    )
+    cpu_offload: bool | None = Field(
+        default=None,
+        description="Keep the weights and the optimiser in main memory, under fsdp: true or false. "
+        "auto: if their shards would not fit the GPUs.",
+    )
+
+    @model_validator(mode="after")
+    def _check_compute(self) -> Self:
+        if self.cpu_offload and self.parallelism == "ddp":
+            raise SettingsError("cpu_offload works only under fsdp. Remove parallelism=ddp.")
+        return self
 
 
 class GenerationSettings(SettingsGroup):
@@ -371,6 +406,7 @@ class EvaluationSettings(ComputeSettings, GenerationSettings):
 
 
 class Settings(
+    LaunchSettings,
     SecretSettings,
     StorageSettings,
     OutputSettings,
@@ -390,6 +426,9 @@ class Settings(
         return self
 
 
+SAME_RESULT = {*ComputeSettings.model_fields, "checkpoint_steps"} - {"dtype"}
+"""Settings that change no result, and so may differ when a run is continued or reused."""
+
 GROUPS: tuple[type[SettingsGroup], ...] = (
     ModelSettings,
     DatasetSettings,
@@ -401,6 +440,10 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     ComputeSettings,
     GenerationSettings,
     VerdictSettings,
+    ScaleSettings,
+    LauncherSettings,
+    PodSettings,
+    SupervisionSettings,
     StorageSettings,
     SecretSettings,
 )

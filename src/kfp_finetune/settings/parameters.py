@@ -9,12 +9,13 @@ prompt as readily as in a command. Text that holds one of these travels percent-
 """
 
 import inspect
+import json
 import re
 from collections.abc import Mapping
 from typing import TypeVar, cast
 from urllib.parse import unquote
 
-from kfp_finetune.settings.base import AUTO, SettingsGroup, choices, is_automatic
+from kfp_finetune.settings.base import AUTO, SettingsGroup, choices, is_automatic, is_structured
 from kfp_finetune.settings.groups import Settings
 
 Group = TypeVar("Group", bound=SettingsGroup)
@@ -32,6 +33,8 @@ def protect(text: str) -> str:
 
 def restore(value: object) -> object:
     """Undo :func:`protect`."""
+    if isinstance(value, list):
+        return [restore(item) for item in value]
     if isinstance(value, str) and value.startswith(_ESCAPED):
         return unquote(value.removeprefix(_ESCAPED))
     return value
@@ -73,6 +76,8 @@ def encode(name: str, value: object) -> object:
     if value is None:
         field = Settings.model_fields[name]
         return AUTO if is_automatic(field) or field.default == AUTO else ""
+    if is_structured(Settings.model_fields[name]) and not isinstance(value, str):
+        return protect(json.dumps(value)) if value else ""
     return protect(",".join(value) if isinstance(value, list | tuple) else str(value))
 
 

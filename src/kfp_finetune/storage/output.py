@@ -10,11 +10,11 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import OutputError
-from kfp_finetune.locations import OTHER_CLAIMS
+from kfp_finetune.locations import OTHER_CLAIMS, in_step_pod
 from kfp_finetune.records import Record
 from kfp_finetune.settings import Settings
 from kfp_finetune.storage.hashing import digest
-from kfp_finetune.storage.store import Store, in_step_pod
+from kfp_finetune.storage.store import Store
 
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"

@@ -6,6 +6,7 @@ and is then renamed into place. The locks are the kernel's, so they end with the
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from kfp_finetune.locations import (
     STORE_VARIABLE,
     Location,
     VolumeLocation,
+    in_step_pod,
     parse_location,
 )
 from kfp_finetune.logs import log
@@ -35,11 +37,6 @@ class Manifest(Record):
 
     key: dict[str, Any]
     files: dict[str, str]
-
-
-def in_step_pod() -> bool:
-    """Whether this is a KFP step on a cluster, whose own disk no other step can see."""
-    return "KFP_POD_NAME" in os.environ
 
 
 def default_root() -> Path:
@@ -66,6 +63,20 @@ class Store:
         self.settings = settings or StorageSettings()
         self.root = (root or default_root()).absolute()
         self.hasher = FileHasher(self.root / "hashes")
+
+    def require_writable(self) -> None:
+        """Refuse a store that this process cannot write to."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.root).close()
+        except OSError as error:
+            fix = f"choose another with {STORE_VARIABLE}"
+            if in_step_pod():
+                fix = "chown the volume once; steps do not run as root"
+            raise StoreError(
+                f"Cannot write to the store {self.root}: {error.strerror}. Make it a folder that "
+                f"user {os.getuid()} can write to: {fix}."
+            ) from None
 
     def local_path(self, location: Location) -> Path:
         """Where a path or a ``pvc://`` location is in this process's file system."""
@@ -148,13 +159,8 @@ class Store:
             yield False
             return
         entry = self._path(kind, key)
-        try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise StoreError(
-                f"Cannot write to the store {self.root}: {error.strerror}. Make it a folder that "
-                f"user {os.getuid()} can write to, or choose another with {STORE_VARIABLE}."
-            ) from None
+        self.require_writable()
+        entry.parent.mkdir(exist_ok=True)
         lock = FileLock(entry.with_suffix(".lock"))
         try:
             lock.acquire(timeout=0)

@@ -2,20 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable
+import zlib
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from kfp_finetune.data import PreparedData
-from kfp_finetune.errors import ModelError, TrainingError
-from kfp_finetune.models.network import Network
-from kfp_finetune.training.loss import backward_rows, mean_loss
+from kfp_finetune.errors import ModelError, SettingsError, StoppedError, TrainingError
+from kfp_finetune.logs import log
+from kfp_finetune.training.checkpoints import Checkpoints, LoopState
 from kfp_finetune.training.progress import Progress
+from kfp_finetune.training.replica import Replica
 from kfp_finetune.training.schedule import Schedule
 from kfp_finetune.training.stopping import EarlyStopper
 
 MAX_GRAD_NORM = 1.0
+CHECKPOINT_SECONDS = 600
+"""The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
 
 
 class DivergedError(TrainingError):
@@ -26,39 +30,66 @@ class DivergedError(TrainingError):
 class Loop:
     """Trains with AdamW, evaluating the base model first and then as the schedule says."""
 
-    network: Network
+    replica: Replica
     data: PreparedData
     schedule: Schedule
     stopper: EarlyStopper
     progress: Progress
-    budget: int
-    keep_best: Callable[[], None]
-    """Called while the network holds the best weights so far."""
+    checkpoints: Checkpoints
+    checkpoint_steps: int | None
+    dtype: str
     step: int = 0
+    evaluated_step: int = -1
     base_loss: float = math.nan
+    resumed_from_step: int | None = None
+
+    def __post_init__(self) -> None:
+        self._started = self._saved_at = time.monotonic()
+        self._saved = (0, 0)
+        weights = self.replica.weights.values()
+        self._optimizer = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+
+    @property
+    def seconds(self) -> float:
+        """Time spent, also before a restart."""
+        return time.monotonic() - self._started
 
     def run(self) -> None:
-        """Train until the last step, or until patience runs out."""
-        weights = list(self.network.trainable_weights().values())
-        optimizer = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
-        self.base_loss = self._evaluate()
-        while self.step < self.schedule.steps and not self.stopper.should_stop:
-            self.step += 1
-            self._train(optimizer)
-            if self.schedule.evaluates_after(self.step):
-                self._evaluate()
+        """Train from the last checkpoint to the last step, or until patience runs out."""
+        self._resume()
+        try:
+            while True:
+                if self.schedule.evaluates_after(self.step) and self.evaluated_step < self.step:
+                    self._evaluate()
+                    self._save()
+                elif self.checkpoint_steps and self.step % self.checkpoint_steps == 0:
+                    self._save()
+                if self.step == self.schedule.steps or self.stopper.should_stop:
+                    return
+                overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+                if self.replica.ranks.check_in(overdue and not self.checkpoint_steps):
+                    self._save()
+                self._train()
+        except StoppedError:
+            self._save()
+            log.info("Stopped at step %d; the same run again continues from there.", self.step)
+            raise
 
-    def _train(self, optimizer: torch.optim.Optimizer) -> None:
+    def _train(self) -> None:
         started = time.perf_counter()
-        (group,) = optimizer.param_groups
-        group["lr"] = self.schedule.learning_rate(self.step)
+        self.step += 1
+        # Dropout draws from here, so that a checkpoint need hold no generator.
+        torch.manual_seed(
+            zlib.crc32(b"%d %d %d" % (self.schedule.seed, self.step, self.replica.ranks.rank))
+        )
+        self._optimizer.param_groups[0]["lr"] = self.schedule.learning_rate(self.step)
         rows = [self.data.train[index] for index in self.schedule.row_indices(self.step)]
-        loss = backward_rows(self.network, rows, self.budget)
-        grad_norm = torch.nn.utils.clip_grad_norm_(group["params"], MAX_GRAD_NORM).item()
+        loss = self.replica.backward(rows)
+        grad_norm = self.replica.clip_gradients(MAX_GRAD_NORM)
         self._require_finite("training loss", loss)
         self._require_finite("gradient norm", grad_norm)
-        optimizer.step()
-        optimizer.zero_grad()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
         self.progress.step(
             self.step,
             loss=loss,
@@ -67,17 +98,62 @@ class Loop:
             seconds=time.perf_counter() - started,
         )
 
-    def _evaluate(self) -> float:
+    def _evaluate(self) -> None:
         started = time.perf_counter()
-        loss = mean_loss(self.network.eval(), self.data.eval, self.budget)
-        self.network.train()
+        loss = self.replica.mean_loss(self.data.eval)
         self._require_finite("held-out loss", loss)
+        if self.step == 0:
+            self.base_loss = loss
         is_best = self.stopper.record(self.step, loss)
-        if is_best and self.step:
-            self.keep_best()
+        self.evaluated_step = self.step
         seconds = time.perf_counter() - started
         self.progress.evaluation(self.step, loss=loss, is_best=is_best, seconds=seconds)
-        return loss
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {}
+        for name, weight in self.replica.weights.items():
+            tensors[f"weight/{name}"] = weight.detach()
+            for moment in ("exp_avg", "exp_avg_sq"):
+                tensors[f"{moment}/{name}"] = self._optimizer.state[weight][moment]
+        return tensors
+
+    def _save(self) -> None:
+        if self.step == 0 or self._saved == (self.step, self.evaluated_step):
+            return
+        state = LoopState(
+            step=self.step,
+            evaluated_step=self.evaluated_step,
+            stopper=self.stopper,
+            base_loss=self.base_loss,
+            seconds=self.seconds,
+            metrics_bytes=self.progress.bytes_written,
+            dtype=self.dtype,
+        )
+        self.checkpoints.save(state, self._tensors())
+        self._saved, self._saved_at = (self.step, self.evaluated_step), time.monotonic()
+
+    def _resume(self) -> None:
+        state = self.checkpoints.latest()
+        if state and state.dtype != self.dtype:
+            raise SettingsError(
+                f"This training began in {state.dtype}, and dtype=auto now means {self.dtype}. "
+                f"Continue on the same kind of device, or set dtype={self.dtype} to start anew."
+            )
+        self.progress.start(kept_bytes=state.metrics_bytes if state else 0)
+        if state is None:
+            return
+        for weight in self.replica.weights.values():
+            self._optimizer.state[weight] = {
+                "step": torch.tensor(float(state.step), device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+        self.checkpoints.load(state.step, self._tensors())
+        self.step, self.evaluated_step = self._saved = state.step, state.evaluated_step
+        self.stopper, self.base_loss = state.stopper, state.base_loss
+        self.resumed_from_step = state.step
+        self._started -= state.seconds
+        log.info("Resuming from the checkpoint of step %d.", state.step)
 
     def _require_finite(self, what: str, value: float) -> None:
         if math.isfinite(value):

@@ -4,7 +4,7 @@ No padding, each shared prefix once, and the output head only where the next tok
 Loss and gradients are those of running every row alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,60 +12,37 @@ import torch
 from torch import Tensor
 
 from kfp_finetune.data import TokenRow
-from kfp_finetune.models.network import Network
 from kfp_finetune.training.attention import TrieAttention
-from kfp_finetune.training.trie import Ids, build_trie, group_rows
+from kfp_finetune.training.trie import Ids, build_trie
 
 CHUNK_LOGITS = 1 << 25
 """Logits alive at once: 128 MB in fp32."""
-_SORTED_TOGETHER = 4096
 
 
-def backward_rows(network: Network, rows: Sequence[TokenRow], budget: int) -> float:
-    """Add the gradient of the rows' mean loss to the network's, and give that loss."""
-    learned = sum(int(row.learned.sum()) for row in rows)
-    total = torch.zeros((), device=network.device)
-    for batch in _micro_batches(rows, budget):
-        loss = _summed_loss(network, batch) / learned
-        loss.backward()
-        total += loss.detach()
-    return total.item()
-
-
-@torch.no_grad()
-def mean_loss(network: Network, rows: Sequence[TokenRow], budget: int) -> float:
-    """The mean loss over all learned tokens of the rows."""
-    total, learned = 0.0, 0
-    for start in range(0, len(rows), _SORTED_TOGETHER):
-        for batch in _micro_batches(rows[start : start + _SORTED_TOGETHER], budget):
-            total += _summed_loss(network, batch).item()
-            learned += sum(int(row.learned.sum()) for row in batch)
-    return total / learned
-
-
-def _inputs(row: TokenRow) -> Ids:
+def inputs(row: TokenRow) -> Ids:
     """All before the last learned token: no loss depends on that token's state, or later ones'."""
     return row.ids[: np.flatnonzero(row.learned)[-1]]
 
 
-def _micro_batches(rows: Sequence[TokenRow], budget: int) -> Iterator[list[TokenRow]]:
-    for group in group_rows([_inputs(row) for row in rows], budget):
-        yield [rows[index] for index in group]
-
-
-def _summed_loss(network: Network, rows: Sequence[TokenRow]) -> Tensor:
-    trie = build_trie([_inputs(row) for row in rows])
+def summed_loss(
+    network: Callable[..., Tensor], device: torch.device, rows: Sequence[TokenRow]
+) -> Tensor:
+    """The loss of one micro-batch, summed over its learned tokens."""
+    trie = build_trie([inputs(row) for row in rows])
     # Targets are listed by row, not by token: the token at a branch predicts one for each row.
     places = [np.flatnonzero(row.learned) for row in rows]
     predictors = np.concatenate([path[at - 1] for path, at in zip(trie.paths, places, strict=True)])
     wanted = np.concatenate([row.ids[at] for row, at in zip(rows, places, strict=True)])
     tokens, positions, keep, targets = (
-        torch.from_numpy(array).to(network.device, torch.int64)
+        torch.from_numpy(array).to(device, torch.int64)
         for array in (trie.tokens, trie.positions, predictors, wanted)
     )
-    hidden = network(tokens, positions, TrieAttention(trie, network.device), keep)
-    loss: Tensor = _HeadLoss.apply(hidden, network.head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
-    return loss
+
+    def finish(hidden: Tensor, head: Tensor) -> Tensor:
+        loss: Tensor = _HeadLoss.apply(hidden, head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+        return loss
+
+    return network(tokens, positions, TrieAttention(trie, device), keep, finish)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -80,7 +57,9 @@ class _HeadLoss(torch.autograd.Function):
         weight = head.to(hidden.dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
         to_hidden = torch.empty_like(hidden) if training else None
-        to_head = torch.zeros_like(head) if training and head.requires_grad else None
+        to_head = (
+            torch.zeros_like(head, dtype=torch.float32) if training and head.requires_grad else None
+        )
         size = max(1, CHUNK_LOGITS // len(head))
         for start in range(0, len(hidden), size):
             chunk, wanted = hidden[start : start + size], targets[start : start + size, None]

@@ -1,21 +1,30 @@
 """Deciding what to train, and whether the store has it already. This needs no torch."""
 
+import contextlib
+import json
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 from kfp_finetune.data import PreparedData
-from kfp_finetune.data.tokenizer import matching_tokenizer
+from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.launch import runs_locally
+from kfp_finetune.logs import log
 from kfp_finetune.models.architecture import read_architecture
 from kfp_finetune.records import DataReport, Training
-from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.settings.groups import SAME_RESULT
 from kfp_finetune.storage import Store, download_model
 from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.output import METRICS_FILE, claim, named_output
+from kfp_finetune.tasks import CHECKPOINTS, TrainTask, run_task
 from kfp_finetune.training.schedule import steps_per_epoch
 
 RECIPE = 1
 """Part of the store key: raise it when the same inputs would give other weights."""
+
+_KEY_FILE = "key.json"
 
 
 class TrainedModel:
@@ -39,18 +48,25 @@ def train(
     settings: TrainingSettings | None = None,
     *,
     output: str | Path = "",
+    launch: LaunchSettings | None = None,
+    run_id: str = "",
     store: Store | None = None,
 ) -> TrainedModel:
     """Fine-tune a model and export its best checkpoint into the store.
+
+    A training of the same model, data and settings that was interrupted is continued.
 
     Args:
         model: Any model location.
         data: The folder that ``prepare_dataset`` wrote.
         settings: How to train.
         output: A run's output folder, to append ``metrics.jsonl`` to while training.
+        launch: Where to train, and on how many processes.
+        run_id: The label by which ``clean_up`` finds the job.
         store: The store; by default that of this machine or pod.
     """
     store = store or Store()
+    where = LaunchSettings.taken_from(launch or LaunchSettings())
     live = [named_output(str(output), store) / METRICS_FILE] if output else []
     for path in live:
         claim(path.parent)
@@ -60,21 +76,45 @@ def train(
     resolved = resolve(TrainingSettings.taken_from(settings or TrainingSettings()), prepared.report)
 
     def build(folder: Path) -> None:
-        tokenizer = matching_tokenizer(base.path, prepared.report)
-        from kfp_finetune.training.recipe import fine_tune  # Takes seconds to import.
-
-        fine_tune(folder, base, tokenizer, prepared, resolved, live)
+        _mention_unfinished(folder, key)
+        task = TrainTask(
+            base=base,
+            tokens=check_tokenizer(base.path, prepared.report),
+            data=prepared.folder,
+            settings=resolved,
+            # A job's pods have the store, and no other volume.
+            live_metrics=[p for p in live if runs_locally(where) or p.is_relative_to(store.root)],
+        )
+        run_task(task, folder, where, store, run_id)
+        shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        (folder / _KEY_FILE).unlink()
 
     key = {
         "recipe": RECIPE,
         "model": base.origin.model_dump(),
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
-        "settings": resolved.model_dump(exclude={"micro_batch_tokens"}),
+        "settings": resolved.model_dump(exclude=SAME_RESULT),
     }
-    trained = TrainedModel(store.entry("trainings", key, build))
+    trained = TrainedModel(store.entry("trainings", key, build, resume=True))
     for path in live:
         shutil.copyfile(trained.folder / METRICS_FILE, path)
     return trained
+
+
+def _mention_unfinished(folder: Path, key: dict[str, Any]) -> None:
+    """Say so, where a user may expect another interrupted training of this model to continue."""
+    for other in (
+        folder.parent.glob(f"*/{_KEY_FILE}") if not (folder / CHECKPOINTS).exists() else ()
+    ):
+        with contextlib.suppress(OSError, ValueError):
+            theirs = json.loads(other.read_bytes())
+            if theirs["model"] == key["model"] and (other.parent / CHECKPOINTS).exists():
+                changed = [
+                    n for n, value in key["settings"].items() if theirs["settings"].get(n) != value
+                ]
+                what = ", ".join(changed) if theirs["data"] == key["data"] else "data"
+                log.info("Not continuing %s, which has other %s.", other.parent, what)
+    (folder / _KEY_FILE).write_text(json.dumps(key))
 
 
 def resolve(settings: TrainingSettings, data: DataReport) -> TrainingSettings:

@@ -1,6 +1,7 @@
 """What a run says while it trains: ``metrics.jsonl`` for programs, and lines for people."""
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +20,20 @@ class Progress:
         self._unreported: list[dict[str, float]] = []
         self._last_line = -float("inf")
         self._steps, self._step_seconds, self._eval_seconds = 0, 0.0, 0.0
-        for path in files:
-            path.write_text("")
+        self.bytes_written = 0
+
+    def start(self, kept_bytes: int) -> None:
+        """Begin the files with what the first held at a checkpoint; later steps are done again."""
+        kept = b""
+        if kept_bytes and self._files and self._files[0].exists():
+            kept = self._files[0].read_bytes()[:kept_bytes]
+        kept = kept[: kept.rfind(b"\n") + 1]
+        self.bytes_written = len(kept)
+        for path in self._files[1:]:
+            path.write_bytes(kept)
+        for path in self._files[:1]:
+            path.touch()
+            os.truncate(path, len(kept))
 
     def step(
         self, step: int, *, loss: float, grad_norm: float, tokens: int, seconds: float
@@ -71,6 +84,8 @@ class Progress:
         return f"step {step:>{len(str(self._schedule.steps))}}/{self._schedule.steps}"
 
     def _append(self, record: dict[str, float]) -> None:
+        line = json.dumps(record).encode() + b"\n"
+        self.bytes_written += len(line)
         for path in self._files:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+            with path.open("ab") as file:
+                file.write(line)

@@ -5,6 +5,7 @@ is a depth-first walk of their trie, so a token's descendants are the tokens str
 token ``j`` is visible to token ``i`` exactly when ``j <= i < ends[j]``.
 """
 
+import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -66,12 +67,28 @@ def group_rows(rows: Sequence[Ids], budget: int) -> list[list[int]]:
 
     Rows that begin alike stay together. A row longer than the budget goes alone.
     """
+    return _cut([(i, len(rows[i]), shared) for i, shared in walk(rows)], budget)
+
+
+def share_rows(rows: Sequence[Ids], parts: int) -> list[list[int]]:
+    """Indices of rows in so many parts, some perhaps empty, with the largest trie as small as
+    it can be while rows that begin alike stay together."""
+    if parts == 1:
+        return [list(range(len(rows)))]
+    walked = [(i, len(rows[i]), shared) for i, shared in walk(rows)]
+    budgets = range(sum(map(len, rows)) + 1)
+    least = bisect.bisect_left(budgets, True, key=lambda size: len(_cut(walked, size)) <= parts)
+    groups = _cut(walked, least)
+    return groups + [[] for _ in range(parts - len(groups))]
+
+
+def _cut(walked: list[tuple[int, int, int]], budget: int) -> list[list[int]]:
     groups: list[list[int]] = []
     size = 0
-    for index, shared in walk(rows):
-        size += len(rows[index]) - shared
+    for index, length, shared in walked:
+        size += length - shared
         if not groups or size > budget:
             groups.append([])
-            size = len(rows[index])
+            size = length
         groups[-1].append(index)
     return groups

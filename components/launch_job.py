@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import JobSettings, SecretSettings, StorageSettings
+
+
+class Outputs(NamedTuple):
+    output: Path
+
+
+@step
+def launch_job(
+    command: list[str],
+    settings: JobSettings,
+    storage: StorageSettings,
+    secrets: SecretSettings,
+    model: str = "",
+    data: str = "",
+    run_id: str = "",
+) -> Outputs:
+    """Run your own image and command on one or many nodes, followed, restarted and cleaned up.
+
+    Args:
+        command: The program and its arguments, such as ["torchrun", "/app/train.py"].
+        model: The output of download_model. The command finds it in KFP_FINETUNE_MODEL.
+        data: The output of download_dataset or prepare_dataset, in KFP_FINETUNE_DATA.
+
+    Returns:
+        output: The folder that the command found in KFP_FINETUNE_OUTPUT.
+    """
+    from kfp_finetune.launch.custom import launch_job
+    from kfp_finetune.storage import Store
+
+    store = Store(storage)
+    return Outputs(
+        launch_job(
+            command, settings, model=model, data=data, secrets=secrets, run_id=run_id, store=store
+        )
+    )

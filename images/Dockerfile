@@ -1,0 +1,22 @@
+# The image of every step, and of jobs on CPUs. From the repository's root:
+#   docker build -f images/Dockerfile -t REGISTRY/kfp-finetune:0.1.0 .
+ARG BASE_IMAGE=docker.io/library/python:3.11.9-slim-bookworm
+FROM ${BASE_IMAGE}
+
+COPY images/system.sh images/ssh_config images/sshd_config /etc/kfp-finetune/
+RUN sh /etc/kfp-finetune/system.sh
+
+# Empty: take torch from pip's own index, for a mirror that has the CPU build.
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
+COPY images/requirements.txt /etc/kfp-finetune/
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch==2.13.0 \
+    && pip install --no-cache-dir --requirement /etc/kfp-finetune/requirements.txt
+
+# deepspeed or accelerate, for those launchers.
+ARG EXTRAS=train
+COPY . /tmp/source
+RUN pip install --no-cache-dir --constraint /etc/kfp-finetune/requirements.txt "/tmp/source[$EXTRAS]" \
+    && rm -r /tmp/source
+
+USER 1000:1000
+WORKDIR /home/trainer

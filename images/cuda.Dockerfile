@@ -1,0 +1,23 @@
+# The image of jobs on NVIDIA GPUs. From the repository's root:
+#   docker build -f images/cuda.Dockerfile -t REGISTRY/kfp-finetune:0.1.0-cuda .
+# PyPI's torch brings CUDA and NCCL with it, so the base needs neither; the node has the driver.
+ARG BASE_IMAGE=docker.io/library/python:3.11.9-slim-bookworm
+FROM ${BASE_IMAGE}
+
+# Triton compiles with gcc at run time, and NCCL reaches InfiniBand through libibverbs.
+COPY images/system.sh images/ssh_config images/sshd_config /etc/kfp-finetune/
+RUN sh /etc/kfp-finetune/system.sh gcc libc6-dev libibverbs1 ibverbs-providers
+
+COPY images/requirements.txt /etc/kfp-finetune/
+RUN pip install --no-cache-dir torch==2.13.0 --requirement /etc/kfp-finetune/requirements.txt
+
+# deepspeed or accelerate, for those launchers.
+ARG EXTRAS=train
+COPY . /tmp/source
+RUN pip install --no-cache-dir --constraint /etc/kfp-finetune/requirements.txt "/tmp/source[$EXTRAS]" \
+    && rm -r /tmp/source
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 1000:1000
+WORKDIR /home/trainer

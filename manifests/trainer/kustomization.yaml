@@ -1,0 +1,4 @@
+# kubectl apply -k manifests/trainer -n NAMESPACE
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../base, runtime.yaml]

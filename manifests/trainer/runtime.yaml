@@ -1,0 +1,33 @@
+# Trainer's stock runtime restarts single pods, but all ranks must meet anew after a failure, and
+# bad input must not be tried again. This one leaves restarts to the step.
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainingRuntime
+metadata:
+  name: kfp-finetune
+  labels:
+    trainer.kubeflow.org/framework: torch
+spec:
+  mlPolicy:
+    numNodes: 1
+    torch: {}
+  template:
+    spec:
+      replicatedJobs:
+        - name: node
+          template:
+            metadata:
+              labels:
+                trainer.kubeflow.org/trainjob-ancestor-step: trainer
+            spec:
+              backoffLimit: 0
+              template:
+                metadata:
+                  labels:
+                    sidecar.istio.io/inject: "false"
+                spec:
+                  restartPolicy: Never
+                  # A TrainJob can set this itself only from Trainer 2.2.
+                  terminationGracePeriodSeconds: 130
+                  containers:
+                    - name: node
+                      image: set-by-every-trainjob

@@ -1,0 +1,6 @@
+"""Running a command on one or many nodes, and looking after it. It knows nothing of models."""
+
+from kfp_finetune.launch.follow import run_job
+from kfp_finetune.launch.job import Job, runs_locally
+
+__all__ = ["Job", "run_job", "runs_locally"]

@@ -1,0 +1,170 @@
+"""The Kubernetes API as plain JSON, patient through an outage."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import urllib3
+from kubernetes import client, config
+
+from kfp_finetune.errors import ClusterError
+from kfp_finetune.logs import duration, log
+
+Object = dict[str, Any]
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+# 401: a token that has just been rotated. 0: the client's word for a TLS failure.
+_PASSING = (0, 401, 408, 429, 500, 502, 503, 504)
+
+
+@dataclass(frozen=True)
+class Resource:
+    """A namespaced kind of object."""
+
+    api_version: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        """The API group; empty for the core."""
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def root(self) -> str:
+        """The path of the group's version."""
+        return f"/{'apis' if self.group else 'api'}/{self.api_version}"
+
+
+PODS, SERVICES, EVENTS, CLAIMS = (
+    Resource("v1", plural) for plural in ("pods", "services", "events", "persistentvolumeclaims")
+)
+
+
+class Refused(ClusterError):
+    """The API server answered, and said no."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(f"Kubernetes refused (HTTP {status}): {reason}")
+        self.status, self.reason = status, reason
+
+
+class Api:
+    """One namespace of the cluster that this pod is in, or that the kubeconfig names."""
+
+    def __init__(self, namespace: str = "", *, account: str = "", patience: float = 1800) -> None:
+        """``account``: a ServiceAccount to act as. ``patience``: seconds of outage to bear."""
+        self.patience = patience
+        configuration = client.Configuration()
+        try:
+            if _OWN_NAMESPACE.exists():
+                config.load_incluster_config(configuration)
+                self.namespace = namespace or _OWN_NAMESPACE.read_text().strip()
+            else:
+                path = os.environ.get("KUBECONFIG")
+                config.load_kube_config(path, client_configuration=configuration)
+                context = config.list_kube_config_contexts(path)[1]["context"]
+                self.namespace = namespace or context.get("namespace", "default")
+        except config.ConfigException as error:
+            raise ClusterError(
+                f"No cluster is configured ({error}). Set KUBECONFIG, as for kubectl."
+            ) from None
+        configuration.retries = False
+        self._client = client.ApiClient(configuration)
+        if account:
+            user = f"system:serviceaccount:{self.namespace}:{account}"
+            self._client.set_default_header("Impersonate-User", user)
+
+    def get(self, resource: Resource, name: str) -> Object | None:
+        """An object, if it exists."""
+        found = self._unless_missing("GET", f"{self._path(resource)}/{name}")
+        return json.loads(found) if found else None
+
+    def find(self, resource: Resource, **selectors: str) -> list[Object]:
+        """The objects that match a ``labelSelector`` or ``fieldSelector``."""
+        return list(json.loads(self._call("GET", self._path(resource), selectors))["items"])
+
+    def create(self, resource: Resource, body: Object, *, dry_run: bool = False) -> Object:
+        """Create an object. Strictly: otherwise an unknown field, a mount say, is dropped."""
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return dict(json.loads(self._call("POST", self._path(resource), query, body)))
+
+    def delete(self, resource: Resource, name: str) -> None:
+        """Delete an object and what it owns; by default a Job's pods would be left running."""
+        query = {"propagationPolicy": "Background"}
+        self._unless_missing("DELETE", f"{self._path(resource)}/{name}", query)
+
+    def log(self, pod: str, **options: object) -> str:
+        """A pod's log; empty if it has none yet, or its node cannot be reached."""
+        try:
+            found = self._request("GET", f"{self._path(PODS)}/{pod}/log", options, None)
+        except (Refused, urllib3.exceptions.HTTPError):
+            return ""
+        return found.decode(errors="replace")
+
+    def serves(self, resource: Resource) -> bool:
+        """Whether the cluster has this kind, in this version."""
+        listed = json.loads(self._unless_missing("GET", resource.root) or "{}")
+        return any(each["name"] == resource.plural for each in listed.get("resources", []))
+
+    def may(self, verb: str, resource: Resource) -> bool:
+        """Whether the caller has a right."""
+        plural, _, part = resource.plural.partition("/")
+        attributes = {"group": resource.group, "resource": plural, "subresource": part}
+        review = {
+            "spec": {
+                "resourceAttributes": {"namespace": self.namespace, "verb": verb, **attributes}
+            }
+        }
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        return bool(json.loads(self._call("POST", path, {}, review))["status"]["allowed"])
+
+    def _path(self, resource: Resource) -> str:
+        return f"{resource.root}/namespaces/{self.namespace}/{resource.plural}"
+
+    def _unless_missing(self, method: str, path: str, query: Object | None = None) -> bytes | None:
+        try:
+            return self._call(method, path, query or {})
+        except Refused as refusal:
+            if refusal.status == 404:
+                return None
+            raise
+
+    def _call(self, method: str, path: str, query: Object, body: Object | None = None) -> bytes:
+        started, pause = time.monotonic(), 0.0
+        while True:
+            try:
+                return self._request(method, path, query, body)
+            except (Refused, urllib3.exceptions.HTTPError) as error:
+                if isinstance(error, Refused) and error.status not in _PASSING:
+                    raise
+                if (waited := time.monotonic() - started) >= self.patience:
+                    raise ClusterError(
+                        f"The Kubernetes API has not answered for {duration(waited)} ({error})."
+                    ) from None
+            if not pause:
+                log.warning("The Kubernetes API does not answer; trying again.")
+            time.sleep(pause := min(10, pause * 2 or 0.5))
+
+    def _request(self, method: str, path: str, query: Object, body: Object | None) -> bytes:
+        try:
+            response = self._client.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params={"Content-Type": "application/json"},
+                body=body,
+                auth_settings=["BearerToken"],
+                _return_http_data_only=True,
+                _preload_content=False,
+                _request_timeout=(5, 30),
+            )
+        except client.ApiException as error:
+            try:
+                reason = json.loads(error.body)["message"]
+            except (TypeError, ValueError, KeyError):
+                reason = error.reason
+            raise Refused(error.status, reason) from None
+        return bytes(response.data)

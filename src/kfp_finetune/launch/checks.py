@@ -1,0 +1,141 @@
+"""Everything that can be known about a job before it is started, with the fix for each fault."""
+
+import os
+from dataclasses import dataclass
+from importlib import metadata
+
+from kfp_finetune.launch.api import CLAIMS, EVENTS, PODS, Api, Object, Refused, Resource
+from kfp_finetune.launch.job import Job
+from kfp_finetune.launch.kinds import KINDS, Kind, Unusable
+from kfp_finetune.launch.pods import Inherited, job_metadata, pod_template
+
+Rights = dict[Resource, tuple[str, ...]]
+
+_COMMON_RIGHTS: Rights = {
+    PODS: ("get", "list"),
+    Resource("v1", "pods/log"): ("get",),
+    EVENTS: ("list",),
+    CLAIMS: ("get",),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job as the object that this cluster has accepted in a dry run."""
+
+    kind: Kind
+    manifest: Object
+    notes: list[str]
+    """Why other kinds were passed over, and what else the user should know."""
+
+
+def plan_job(job: Job, api: Api) -> Plan:
+    """Check rights, claim and settings, and choose the kind.
+
+    Raises:
+        Unusable: with the cause and the fix.
+    """
+    _require_rights(api, _COMMON_RIGHTS)
+    one_node_only = _check_claim(job, api)
+    step = api.get(PODS, name) if (name := os.environ.get("KFP_POD_NAME")) else None
+    inherited = Inherited.from_pod(step, same_node=one_node_only) if step else Inherited()
+    _check_image(job, inherited)
+    template = pod_template(job, inherited)
+
+    notes = []
+    if one_node_only:
+        notes.append(f"The claim {job.claim} is ReadWriteOnce, so the job runs on its step's node.")
+    *preferred, last = _candidates(job)
+    for kind in preferred:
+        try:
+            if api.serves(kind.resource):
+                return Plan(kind, _manifest(kind, job, template, api), notes)
+        except Unusable as reason:
+            notes.append(f"Not a {kind.name}: {reason}")
+    if not api.serves(last.resource):
+        raise Unusable(
+            f"This cluster has no {last.name}. Install {last.provider}, or use job_kind=job "
+            "with launcher=torchrun."
+        )
+    return Plan(last, _manifest(last, job, template, api), notes)
+
+
+def _candidates(job: Job) -> list[Kind]:
+    if job.settings.job_kind != "auto":
+        return [KINDS[job.settings.job_kind]]
+    if job.needs_mpi:
+        return [KINDS["mpijob"]]
+    # Kueue ignores PyTorchJobs unless it is set up for them, and the job would jump the queue.
+    names = ("trainjob", "job") if job.settings.queue else ("trainjob", "pytorchjob", "job")
+    return [KINDS[name] for name in names]
+
+
+def _manifest(kind: Kind, job: Job, template: Object, api: Api) -> Object:
+    _require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.further_rights)
+    manifest = {
+        "apiVersion": kind.resource.api_version,
+        "kind": kind.name,
+        "metadata": job_metadata(job),
+        "spec": kind.spec(job, template, api),
+    }
+    try:
+        api.create(kind.resource, manifest, dry_run=True)
+    except Refused as refusal:
+        if refusal.status != 409:  # It passed validation, and exists already.
+            other = "" if kind is KINDS["job"] else ", or use job_kind=job, which takes any pod"
+            raise Unusable(
+                f"The cluster refuses this {kind.name}: {refusal.reason}. "
+                f"Correct the setting behind that field{other}."
+            ) from None
+    return manifest
+
+
+def _require_rights(api: Api, rights: Rights) -> None:
+    missing = [
+        f"{verb} {resource.plural}"
+        for resource, verbs in rights.items()
+        for verb in verbs
+        if not api.may(verb, resource)
+    ]
+    if missing:
+        raise Unusable(
+            f"The steps' ServiceAccount may not {', '.join(missing)} in {api.namespace}. Run "
+            f"kubectl apply -k manifests -n {api.namespace}, and see that its RoleBinding names "
+            "the account that KFP runs steps as."
+        )
+
+
+def _check_claim(job: Job, api: Api) -> bool:
+    """Whether the claim serves one node only."""
+    claim = api.get(CLAIMS, job.claim)
+    if claim is None:
+        raise Unusable(
+            f"There is no PersistentVolumeClaim {job.claim} in {api.namespace}. Run kubectl apply "
+            f"-k manifests -n {api.namespace}, or set pvc_name."
+        )
+    modes = claim["spec"]["accessModes"]
+    if "ReadWriteMany" in modes:
+        return False
+    if "ReadWriteOnce" not in modes:
+        raise Unusable(
+            f"The claim {job.claim} is {', '.join(modes)}, so a step and its job cannot both "
+            "write to it. Set pvc_name to a ReadWriteMany claim."
+        )
+    if job.settings.num_nodes > 1:
+        raise Unusable(
+            f"num_nodes is {job.settings.num_nodes}, but the claim {job.claim} is ReadWriteOnce, "
+            "which one node can mount. Set pvc_name to a ReadWriteMany claim, or use one node."
+        )
+    return True
+
+
+def _check_image(job: Job, inherited: Inherited) -> None:
+    if job.settings.image:
+        return
+    if not inherited.image:
+        raise Unusable("image is empty, and there is no step's pod to take it from. Set image.")
+    if job.is_ours and job.settings.gpus_per_node and metadata.version("torch").endswith("+cpu"):
+        raise Unusable(
+            f"gpus_per_node is {job.settings.gpus_per_node}, but {inherited.image} has no CUDA. "
+            "Set image to one built from images/cuda.Dockerfile."
+        )

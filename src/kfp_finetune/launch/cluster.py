@@ -1,0 +1,157 @@
+"""A job on Kubernetes. It is polled, not watched, so there is no watch to expire."""
+
+import dataclasses
+import hashlib
+import json
+import time
+
+from kfp_finetune.launch.api import EVENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.checks import plan_job
+from kfp_finetune.launch.job import Backend, Job, Status
+from kfp_finetune.launch.kinds import KINDS
+from kfp_finetune.launch.pods import RUN_LABEL, run_label
+from kfp_finetune.launch.status import read_status
+from kfp_finetune.logs import log
+
+SPEC_ANNOTATION = "kfp-finetune/spec"
+
+
+class ClusterBackend(Backend):
+    """The job as one of the :data:`~kfp_finetune.launch.kinds.KINDS`."""
+
+    poll_seconds = 2.0
+
+    def __init__(self, job: Job, api: Api | None = None) -> None:
+        self._job, self._api = job, api or Api()
+        plan = plan_job(job, self._api)
+        for note in plan.notes:
+            log.info("%s", note)
+        self._kind, self._manifest = plan.kind, plan.manifest
+        self._spec_hash = hashlib.sha256(json.dumps(plan.manifest["spec"]).encode()).hexdigest()
+        self._manifest["metadata"]["annotations"][SPEC_ANNOTATION] = self._spec_hash
+        self._pods: dict[str, Object] = {}
+        self._shown: dict[str, tuple[str, int]] = {}
+        self._abandoned: set[str] = set()
+
+    def attach(self) -> bool:
+        found = self._api.get(self._kind.resource, self._job.name)
+        if (
+            not found
+            or found["metadata"].get("annotations", {}).get(SPEC_ANNOTATION) != self._spec_hash
+        ):
+            return False
+        self._create_companions(found)
+        return self.status().phase != "failed"
+
+    def submit(self) -> None:
+        try:
+            created: Object | None = self._api.create(self._kind.resource, self._manifest)
+        except Refused as refusal:
+            if refusal.status != 409:  # An earlier try got through, and its answer did not.
+                raise
+            created = self._api.get(self._kind.resource, self._job.name)
+        if created:
+            self._create_companions(created)
+        settings = self._job.settings
+        shape = f"nodes: {settings.num_nodes}, processes on each: {settings.processes}"
+        log.info("Started the %s %s (%s).", self._kind.name, self._job.name, shape)
+
+    def status(self) -> Status:
+        # Pods first: if the job then says that all is well, their end was no failure.
+        pods = {pod["metadata"]["uid"]: pod for pod in self._list_pods()}
+        job = self._api.get(self._kind.resource, self._job.name)
+        if job is None:
+            return Status("failed", f"The {self._kind.name} {self._job.name} was deleted.", "lost")
+        vanished = [pod["metadata"]["name"] for uid, pod in self._pods.items() if uid not in pods]
+        self._pods |= pods
+        expected = self._job.settings.num_nodes + self._kind.extra_pods
+        status = read_status(job, list(pods.values()), expected, vanished)
+        if status.phase == "starting" and not status.detail:
+            return dataclasses.replace(status, detail=self._latest_warning([job, *pods.values()]))
+        return status
+
+    def new_lines(self) -> list[str]:
+        if not (leader := self._pod("")):
+            return []
+        uid = leader["metadata"]["uid"]
+        last_time, seen_at_last_time = self._shown.get(uid, ("", 0))
+        since = {"sinceTime": f"{last_time[:19]}Z"} if last_time else {}
+        lines, repeats = [], 0
+        for line in self._log(leader, timestamps="true", **since).split("\n")[:-1]:
+            stamp, _, text = line.partition(" ")
+            if not stamp[:4].isdigit() or stamp < last_time:
+                continue
+            repeats = repeats + 1 if stamp == last_time else 1
+            if stamp > last_time or repeats > seen_at_last_time:
+                lines.append(text)
+                last_time, seen_at_last_time = stamp, repeats
+        self._shown[uid] = (last_time, seen_at_last_time)
+        return lines
+
+    def last_lines(self, host: str) -> str:
+        pod = self._pod(host) or self._pod("")
+        return self._log(pod, tailLines=30).rstrip() if pod else ""
+
+    def remove(self, *, wait: bool) -> None:
+        self._api.delete(self._kind.resource, self._job.name)
+        patience = time.monotonic() + self._job.settings.stop_seconds + 60
+        while wait and (pods := self._list_pods()):
+            if time.monotonic() > patience:
+                # Its node is most likely gone. Such a pod is not part of the next attempt.
+                log.warning("The pod %s does not end; going on.", pods[0]["metadata"]["name"])
+                self._abandoned = {pod["metadata"]["uid"] for pod in pods} | self._abandoned
+                break
+            time.sleep(self.poll_seconds / 4)
+        self._pods = {}
+
+    def _list_pods(self) -> list[Object]:
+        found = self._api.find(PODS, labelSelector=f"{self._kind.name_label}={self._job.name}")
+        return [pod for pod in found if pod["metadata"]["uid"] not in self._abandoned]
+
+    def _pod(self, host: str) -> Object | None:
+        """The pod with a host name; without one, that of rank 0."""
+        for pod in self._pods.values():
+            if host and host.partition(".")[0] == pod["spec"].get(
+                "hostname", pod["metadata"]["name"]
+            ):
+                return pod
+            if not host and self._kind.leader_labels.items() <= pod["metadata"]["labels"].items():
+                return pod
+        return None
+
+    def _log(self, pod: Object, **options: object) -> str:
+        container = pod["spec"]["containers"][0]["name"]
+        return self._api.log(pod["metadata"]["name"], container=container, **options)
+
+    def _latest_warning(self, objects: list[Object]) -> str:
+        """A full quota or a failed mount shows only as an event."""
+        for item in objects:
+            selector = f"involvedObject.uid={item['metadata']['uid']},type=Warning"
+            if events := self._api.find(EVENTS, fieldSelector=selector):
+                return f"{events[-1]['reason']}: {events[-1]['message']}"
+        return ""
+
+    def _create_companions(self, job: Object) -> None:
+        for resource, companion in self._kind.companions(job):
+            found = self._api.get(resource, self._job.name)
+            owners = companion["metadata"]["ownerReferences"]
+            if found and found["metadata"].get("ownerReferences") == owners:
+                continue
+            self._api.delete(resource, self._job.name)  # That of an earlier attempt.
+            try:
+                self._api.create(resource, companion)
+            except Refused as refusal:
+                if refusal.status != 409:
+                    raise
+
+
+def delete_run_jobs(run_id: str, api: Api | None = None) -> list[str]:
+    """Delete every job that a run has left, of any kind, and give their names."""
+    api, deleted = api or Api(patience=300), []
+    for kind in KINDS.values():
+        if api.serves(kind.resource) and api.may("list", kind.resource):
+            for job in api.find(kind.resource, labelSelector=f"{RUN_LABEL}={run_label(run_id)}"):
+                api.delete(kind.resource, job["metadata"]["name"])
+                log.info("Deleted the %s %s.", kind.name, job["metadata"]["name"])
+                deleted.append(job["metadata"]["name"])
+    return deleted

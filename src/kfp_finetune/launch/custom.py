@@ -1,0 +1,68 @@
+"""A user's own image and command, looked after like our own jobs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.launch.follow import run_job
+from kfp_finetune.launch.job import Job
+from kfp_finetune.logs import HF_SECRETS, S3_KEYS
+from kfp_finetune.settings import JobSettings, SecretSettings
+from kfp_finetune.storage import Store
+from kfp_finetune.storage.hashing import digest
+
+
+def launch_job(
+    command: Sequence[str],
+    settings: JobSettings | None = None,
+    *,
+    model: str | Path = "",
+    data: str | Path = "",
+    secrets: SecretSettings | None = None,
+    run_id: str = "",
+    store: Store | None = None,
+) -> Path:
+    """Run a command on every node (in an MPIJob: on the launcher), and give its output folder.
+
+    The command finds ``KFP_FINETUNE_MODEL``, ``KFP_FINETUNE_DATA`` and ``KFP_FINETUNE_OUTPUT`` in
+    its environment, beside the ``PET_*`` variables that torchrun reads. After a lost pod it is
+    started again with the same output folder, where it can keep its checkpoints.
+
+    Args:
+        command: The program and its arguments. No shell reads them.
+        settings: The image, the nodes and their resources.
+        model: A folder in the store, or ``pvc://claim/path``.
+        data: The same for the data.
+        secrets: The Secrets whose tokens the command gets.
+        run_id: The label by which ``clean_up`` finds the job.
+        store: The store; by default that of this machine or pod.
+    """
+    if isinstance(command, str) or not command or not all(isinstance(w, str) for w in command):
+        raise SettingsError('command must be a list of strings, such as ["torchrun", "train.py"].')
+    store, secrets = store or Store(), secrets or SecretSettings()
+    chosen = JobSettings.taken_from(settings or JobSettings())
+    inputs = {
+        f"KFP_FINETUNE_{name.upper()}": str(store.folder(str(location), name)) if location else ""
+        for name, location in (("model", model), ("data", data))
+    }
+    name = f"ft-custom-{digest([run_id, list(command), inputs, chosen.image, chosen.env])[:12]}"
+    store.require_writable()
+    output = store.root / "outputs" / name
+    output.mkdir(parents=True, exist_ok=True)
+    job = Job(
+        name=name,
+        run_id=run_id,
+        folder=store.root / "jobs" / name,
+        store_root=store.root,
+        claim=store.settings.pvc_name,
+        command=list(command),
+        settings=chosen,
+        env=inputs | {"KFP_FINETUNE_OUTPUT": str(output)},
+        secret_env=dict.fromkeys(HF_SECRETS, secrets.hf_secret)
+        | dict.fromkeys(S3_KEYS, secrets.s3_secret),
+    )
+    with FileLock(output.with_suffix(".lock")):
+        run_job(job)
+    return output

@@ -1,0 +1,174 @@
+"""The one routine that starts a job, follows it, restarts it and takes it away."""
+
+import itertools
+import shutil
+import time
+from dataclasses import dataclass
+
+from kfp_finetune import logs
+from kfp_finetune.control import Control, Failure, on_termination
+from kfp_finetune.errors import ClusterError, JobError, StoppedError
+from kfp_finetune.launch.job import DEADLINE_PASSED, Backend, Job, Status, runs_locally
+from kfp_finetune.launch.local import LocalBackend
+from kfp_finetune.logs import duration, log
+
+_SETTLE_SECONDS = 30
+"""Time for a pod's status to say why its command ended."""
+_HURRIED_SECONDS = 20
+"""A step's pod is killed 30 seconds after SIGTERM, and must delete its job before then."""
+_STOP_REASONS = {
+    "terminated": "A pod of the job was told to end (deleted, evicted or preempted).",
+    "abandoned": "The job stopped itself, because it saw no heartbeat of this step.",
+}
+
+
+def run_job(job: Job, backend: Backend | None = None) -> None:
+    """Run a job to its end. However this returns or raises, the job is gone.
+
+    Raises:
+        JobError: with the first failing rank's own error.
+        StoppedError: after SIGTERM or Ctrl-C.
+    """
+    if backend is None and runs_locally(job.settings):
+        backend = LocalBackend(job)
+    elif backend is None:
+        from kfp_finetune.launch.cluster import ClusterBackend  # Slow to import.
+
+        backend = ClusterBackend(job)
+    _Follower(job, backend, Control(job.folder)).run()
+
+
+@dataclass
+class _Follower:
+    job: Job
+    backend: Backend
+    control: Control
+    ending: bool = False
+    interrupted: bool = False
+
+    def run(self) -> None:
+        settings = self.job.settings
+        self._deadline = time.monotonic() + settings.deadline_hours * 3600
+        beat = min(5.0, settings.orphan_minutes * 60 / 5)
+        with self.control.beating(beat), on_termination(self._interrupt):
+            try:
+                self._attempts()
+            finally:
+                self.ending = True
+                try:
+                    self._wind_down()
+                except ClusterError as error:
+                    log.warning("Could not delete the job; it will stop by itself. %s", error)
+        if not self.interrupted:
+            shutil.rmtree(self.job.folder, ignore_errors=True)
+
+    def _interrupt(self, number: int) -> None:
+        if not self.ending:
+            self.ending = self.interrupted = True
+            raise StoppedError("Stopped on request. The same run again continues from here.")
+
+    def _attempts(self) -> None:
+        limit = self.job.settings.max_restarts
+        attached = self.backend.attach() and self.control.stop_reason() is None
+        for restarts in itertools.count():
+            if self._has_result():
+                return
+            if attached and not restarts:
+                log.info("Following %s, which is under way already.", self.job.name)
+            else:
+                self._wind_down()
+                self.control.reset()
+                self.backend.submit()
+            failure = self._follow()
+            if failure is None or self._has_result():
+                return
+            if not failure.may_pass:
+                raise JobError(failure.message, failure.exit_status)
+            if restarts == limit:
+                raise JobError(
+                    f"{failure.message}\nGave up after {limit} restarts (max_restarts). "
+                    "The same run again continues from the last checkpoint."
+                )
+            log.warning("%s\nRestart %d of %d.", failure.message, restarts + 1, limit)
+
+    def _has_result(self) -> bool:
+        return bool(self.job.result and self.job.result.exists())
+
+    def _follow(self) -> Failure | None:
+        """Watch one attempt until it ends."""
+        settings = self.job.settings
+        seen: tuple[object, ...] = ()
+        said, lines, since = "", 0, time.monotonic()
+        while True:
+            status = self.backend.status()
+            lines += self._relay()
+            if status.phase == "succeeded":
+                return None
+            if status.phase == "failed" or self.control.stop_reason():
+                return self._diagnose(status)
+            if status.detail and status.detail != said:
+                log.info("Waiting: %s", said := status.detail)
+
+            # A user's command shows progress by printing; our ranks say so themselves.
+            now = (status.phase, self.control.progress(), 0 if self.job.is_ours else lines)
+            if now != seen:
+                seen, since = now, time.monotonic()
+            waited = time.monotonic() - since
+            if status.phase == "running" and waited > settings.stall_minutes * 60:
+                message = f"The job made no progress for {duration(waited)} (stall_minutes)."
+                return Failure(message=message, may_pass=True)
+            if status.phase == "starting" and waited > settings.start_minutes * 60:
+                message = f"The job did not start in {duration(waited)} (start_minutes)."
+                return Failure(message=f"{message} {status.detail}".strip())
+            if time.monotonic() > self._deadline:
+                return Failure(message=DEADLINE_PASSED)
+            time.sleep(self.backend.poll_seconds)
+
+    def _diagnose(self, status: Status) -> Failure:
+        """Find the first cause: when one node fails, the others soon fail because of it."""
+        word, _, rest = (self.control.stop_reason() or "").partition(" ")
+        exit_status, _, host = rest.partition(" ")
+        patience = time.monotonic() + _SETTLE_SECONDS
+        while word == "exit" and status.phase != "failed" and time.monotonic() < patience:
+            time.sleep(self.backend.poll_seconds)
+            status = self.backend.status()
+        self._relay()
+
+        own = self.control.failure()
+        if status.cause in ("final", "input"):
+            return Failure(message=status.detail, exit_status=2 if status.cause == "input" else 1)
+        if own and not own.may_pass:
+            return own
+        if word in _STOP_REASONS or (status.cause == "lost" and word != "exit"):
+            return Failure(message=_STOP_REASONS.get(word, status.detail), may_pass=True)
+        if own:
+            return own
+        what = f"The command on {host} ended with status {exit_status}." if host else status.detail
+        return Failure(
+            message=f"{what} Its last lines:\n{self.backend.last_lines(host)}",
+            may_pass=self.job.is_ours,
+        )
+
+    def _relay(self) -> int:
+        """Show the first node's new lines, and count them."""
+        lines = self.backend.new_lines()
+        for line in lines:
+            if own := logs.TAGGED_LINE.match(line):
+                (log.info if own["level"] == "info" else log.warning)("%s", own["text"])
+            else:
+                (log.debug if self.job.is_ours else log.info)("%s", line)
+        return len(lines)
+
+    def _wind_down(self) -> None:
+        """Let the job save, then remove it."""
+        self.control.request_stop("ended by its step")
+        seconds = self.job.settings.stop_seconds
+        hurried = self.interrupted and not isinstance(self.backend, LocalBackend)
+        patience = time.monotonic() + (min(seconds, _HURRIED_SECONDS) if hurried else seconds)
+        while self.control.is_watched() and time.monotonic() < patience:
+            status = self.backend.status()
+            self._relay()
+            if status.phase != "running":
+                break
+            time.sleep(self.backend.poll_seconds)
+        self.backend.remove(wait=not hurried)

@@ -1,0 +1,57 @@
+"""An Indexed Job with a headless Service, which every cluster can run."""
+
+from typing import ClassVar
+
+from kfp_finetune.launch.api import SERVICES, Api, Object, Resource
+from kfp_finetune.launch.job import Job
+from kfp_finetune.launch.kinds.kind import KEPT_SECONDS, Kind, deadline_seconds
+from kfp_finetune.launch.pods import merge, variables, with_container
+
+INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+class IndexedJob(Kind):
+    """The Service gives pod 0 the name that the others meet at."""
+
+    name = "Job"
+    resource = Resource("batch/v1", "jobs")
+    provider = "Kubernetes 1.28 or later"
+    name_label = "batch.kubernetes.io/job-name"
+    leader_labels: ClassVar = {INDEX: "0"}
+    further_rights: ClassVar = {SERVICES: ("create", "get", "delete")}
+
+    def spec(self, job: Job, template: Object, api: Api) -> Object:
+        nodes = job.settings.num_nodes
+        shape = {
+            "PET_NNODES": str(nodes),
+            "PET_NPROC_PER_NODE": str(job.settings.processes),
+            "PET_MASTER_ADDR": f"{job.name}-0.{job.name}",
+            "PET_MASTER_PORT": "29500",
+        }
+        index = {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}
+        env = [*variables(shape), {"name": "PET_NODE_RANK", "valueFrom": index}]
+        return {
+            "completionMode": "Indexed",
+            "completions": nodes,
+            "parallelism": nodes,
+            # Kubernetes would replace one pod, but all ranks must meet anew: the step restarts.
+            "backoffLimit": 0,
+            "activeDeadlineSeconds": deadline_seconds(job),
+            "ttlSecondsAfterFinished": KEPT_SECONDS,
+            "template": merge(with_container(template, env=env), {"spec": {"subdomain": job.name}}),
+        }
+
+    def companions(self, created: Object) -> list[tuple[Resource, Object]]:
+        name, uid = created["metadata"]["name"], created["metadata"]["uid"]
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+        service = {
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": name, "ownerReferences": [owner]},
+            "spec": {
+                "clusterIP": "None",
+                "publishNotReadyAddresses": True,
+                "selector": {self.name_label: name},
+            },
+        }
+        return [(SERVICES, service)]

@@ -1,0 +1,89 @@
+"""A job on this machine, or inside the step's own pod."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+
+from kfp_finetune.launch.job import Backend, Job, Status
+
+# Standard input closes when this process dies, however it dies, and takes the job with it.
+_LIFELINE = 'exec 3<&0; (trap "" TERM; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@"'
+
+
+class LocalBackend(Backend):
+    """A child process, in a process group of its own."""
+
+    poll_seconds = 0.2
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._process: subprocess.Popen[str] | None = None
+        self._unread: deque[str] = deque()
+        self._last: deque[str] = deque(maxlen=30)
+
+    def attach(self) -> bool:
+        return False
+
+    def submit(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        node = {
+            "PET_NNODES": "1",
+            "PET_NODE_RANK": "0",
+            "PET_NPROC_PER_NODE": str(self._job.settings.processes),
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": str(port),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        self._process = process = subprocess.Popen(
+            ["sh", "-c", _LIFELINE, "lifeline", *self._job.supervised_command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+            env=os.environ | node | self._job.environment,
+        )
+
+        def read() -> None:
+            for line in process.stdout or ():
+                self._unread.append(line.rstrip("\n"))
+                self._last.append(line)
+
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
+
+    def status(self) -> Status:
+        if self._process is None:
+            return Status("failed", "The job is not running.", "lost")
+        if (status := self._process.poll()) is None:
+            return Status("running")
+        self._reader.join(1)
+        if status:
+            return Status("failed", f"The command ended with status {status}.")
+        return Status("succeeded")
+
+    def new_lines(self) -> list[str]:
+        return [self._unread.popleft() for _ in range(len(self._unread))]
+
+    def last_lines(self, host: str) -> str:
+        return "".join(list(self._last)).rstrip()
+
+    def remove(self, *, wait: bool) -> None:
+        if process := self._process:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(self._job.settings.stop_seconds + 5)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            self._reader.join(5)
+            if process.stdin:
+                process.stdin.close()
+            self._process = None

@@ -1,0 +1,72 @@
+"""What a job's object and its pods say about it."""
+
+from collections.abc import Iterator
+
+from kfp_finetune.launch.api import Object
+from kfp_finetune.launch.job import DEADLINE_PASSED, Status
+
+_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+_PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
+
+
+def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: list[str]) -> Status:
+    """Judge a job. ``vanished`` names pods that it had earlier."""
+    conditions = _true_conditions(job)
+    if conditions.keys() & {"Complete", "Succeeded"}:
+        return Status("succeeded")
+    failed = conditions.get("Failed") or conditions.get("FailureTarget")
+    if failed and "DeadlineExceeded" in failed.get("reason", ""):
+        return Status("failed", DEADLINE_PASSED, "final")
+    if faults := [fault for pod in pods for fault in _faults(pod)]:
+        return min(faults, key=lambda fault: ("final", "input", "", "lost").index(fault.cause))
+    if vanished:
+        return Status("failed", f"The pod {vanished[0]} is gone.", "lost")
+    if failed:
+        return Status("failed", f"The job failed: {failed.get('message', failed.get('reason'))}")
+
+    spec = job["spec"]
+    if spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"):
+        return Status("queued", "the job is suspended until its queue admits it.")
+    pending = [pod for pod in pods if pod["status"]["phase"] not in ("Running", "Succeeded")]
+    if pending or len(pods) < expected_pods:
+        return Status("starting", next(filter(None, map(_why_pending, pending)), ""))
+    return Status("running")
+
+
+def _true_conditions(item: Object) -> dict[str, Object]:
+    conditions = item.get("status", {}).get("conditions") or []
+    return {each["type"]: each for each in conditions if each["status"] == "True"}
+
+
+def _faults(pod: Object) -> Iterator[Status]:
+    name, status = pod["metadata"]["name"], pod["status"]
+    disruption = _true_conditions(pod).get("DisruptionTarget")
+    # A pod that failed with a reason of its own was ended by its node, not by its command.
+    taken = disruption or (status if status["phase"] == "Failed" and status.get("reason") else None)
+    is_lost = taken or "deletionTimestamp" in pod["metadata"]
+    if is_lost:
+        why = f"{taken.get('reason')}: {taken.get('message', '')}" if taken else "deleted"
+        yield Status("failed", f"The pod {name} was lost ({why}).", "lost")
+    for container in status.get("containerStatuses", []):
+        ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
+        if ended.get("reason") == "OOMKilled":
+            advice = "Raise memory, or lower micro_batch_tokens."
+            yield Status("failed", f"The pod {name} was OOMKilled. {advice}", "final")
+        elif waiting.get("reason") in _NEVER_STARTS or ended.get("reason") == "StartError":
+            message = (waiting or ended).get("message")
+            advice = "Check image, which needs sh, and pod_patch."
+            yield Status("failed", f"The pod {name} cannot start: {message}. {advice}", "input")
+        elif ended.get("exitCode") and not is_lost:
+            yield Status("failed", f"The pod {name} ended with status {ended['exitCode']}.")
+
+
+def _why_pending(pod: Object) -> str:
+    name = pod["metadata"]["name"]
+    for condition in pod["status"].get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"the pod {name} cannot be scheduled: {condition.get('message')}"
+    for container in pod["status"].get("containerStatuses", []):
+        if container["state"].get("waiting", {}).get("reason") in _PULL_FAILED:
+            image = container["image"]
+            return f"the image {image} cannot be pulled. Check image and image_pull_secrets."
+    return ""

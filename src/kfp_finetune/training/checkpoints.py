@@ -1,0 +1,174 @@
+"""Checkpoints in torch's distributed format, which any number of ranks can write and read.
+
+A checkpoint is written under a temporary name, gets the SHA-256 of its files, and is renamed into
+place. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
+"""
+
+import functools
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from kfp_finetune.errors import SourceError, TrainingError
+from kfp_finetune.logs import log
+from kfp_finetune.records import Record
+from kfp_finetune.storage.hashing import sha256_of
+from kfp_finetune.training.ranks import Ranks
+from kfp_finetune.training.stopping import EarlyStopper
+
+KEPT = 2
+"""The newest checkpoints that stay, beside those that they name as their best."""
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+class LoopState(Record):
+    """All of a training that is not a tensor.
+
+    The rows of a step, its learning rate and its random numbers follow from ``step`` and the seed.
+    """
+
+    file_name = "state.json"
+
+    step: int
+    evaluated_step: int
+    stopper: EarlyStopper
+    base_loss: float
+    seconds: float
+    metrics_bytes: int
+    dtype: str
+    files: dict[str, str] = {}  # noqa: RUF012
+
+
+class Checkpoints:
+    """The checkpoints of one training. Every rank makes every call."""
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = folder, ranks
+
+    def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
+        """Write a checkpoint, and prune the others."""
+        ranks, final = self._ranks, self._path(state.step)
+        writing = self._folder / "writing"
+        if ranks.leads:
+            shutil.rmtree(writing, ignore_errors=True)
+        ranks.wait()
+        try:
+            dcp.save(tensors, checkpoint_id=writing, no_dist=ranks.size == 1)
+        except dcp.CheckpointException as error:  # Raised on every rank.
+            raise self._cannot_write(writing, next(iter(error.failures.values()))[0]) from None
+        files = self._hashes(writing, sorted(path.name for path in writing.iterdir()))
+        if ranks.leads:
+            try:
+                state.model_copy(update={"files": files}).write(writing)
+            except OSError as error:
+                raise self._cannot_write(writing, error) from None
+            shutil.rmtree(final, ignore_errors=True)  # The same step, before its evaluation.
+            writing.rename(final)
+            self._prune()
+        ranks.wait()
+
+    def latest(self) -> LoopState | None:
+        """The newest state that is whole, as is its best checkpoint. Newer ones are removed."""
+        intact = functools.cache(self._intact)
+        for step in self._ranks.gather(self._steps())[0]:
+            state = intact(step)
+            if state and (not state.stopper.best_step or intact(state.stopper.best_step)):
+                return state
+            log.warning("The checkpoint of step %d is damaged; going back further.", step)
+            if self._ranks.leads:
+                shutil.rmtree(self._path(step))
+        return None
+
+    def load(self, step: int, tensors: dict[str, Tensor]) -> None:
+        """Fill tensors, however they are sharded now."""
+        dcp.load(tensors, checkpoint_id=self._path(step), no_dist=self._ranks.size == 1)
+
+    def weights(self, step: int) -> Mapping[str, Tensor]:
+        """A checkpoint's trained weights, each read whole when it is asked for."""
+        return _SavedWeights(self._path(step))
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        return sorted((int(path.name[5:]) for path in self._folder.glob("step-*")), reverse=True)
+
+    def _state(self, step: int) -> LoopState | None:
+        try:
+            return LoopState.read(self._path(step))
+        except (SourceError, ValueError, KeyError, TypeError):
+            return None
+
+    def _intact(self, step: int) -> LoopState | None:
+        state = self._ranks.gather(self._state(step))[0]
+        return (
+            state
+            if state and self._hashes(self._path(step), list(state.files)) == state.files
+            else None
+        )
+
+    def _hashes(self, folder: Path, names: list[str]) -> dict[str, str]:
+        """Each rank reads its share of the files. A missing one has no hash."""
+        ranks, found = self._ranks, {}
+        for name in ranks.gather(names)[0][ranks.rank :: ranks.size]:
+            found[name] = sha256_of(folder / name) if (folder / name).is_file() else ""
+            ranks.note_progress()
+        return {name: value for part in ranks.gather(found) for name, value in part.items()}
+
+    def _prune(self) -> None:
+        steps = self._steps()
+        best = {state.stopper.best_step for state in map(self._state, steps[:KEPT]) if state}
+        for step in set(steps[KEPT:]) - best:
+            shutil.rmtree(self._path(step))
+
+    def _cannot_write(self, writing: Path, error: BaseException) -> TrainingError:
+        free = shutil.disk_usage(self._folder.parent).free
+        shutil.rmtree(writing, ignore_errors=True)
+        while not isinstance(error, OSError) and error.__context__:
+            error = error.__context__
+        cause = "the disk is full" if free < 1 << 20 else f"{error}; {free / 1e6:,.0f} MB are free"
+        return TrainingError(
+            f"Cannot write a checkpoint to {self._folder}: {cause}. Earlier checkpoints are "
+            "unharmed: free some space or enlarge the volume, and the same run continues from them."
+        )
+
+
+class _RememberingReader(dcp.FileSystemReader):
+    """Reads a checkpoint's index once, not once for every tensor."""
+
+    _index: dcp.Metadata | None = None
+
+    def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
+        self._index = self._index or super().read_metadata(*arguments, **options)
+        return self._index
+
+
+class _SavedWeights(Mapping[str, Tensor]):
+    def __init__(self, folder: Path) -> None:
+        self._reader = _RememberingReader(folder)
+        self._shapes = {
+            key.removeprefix("weight/"): item.size
+            for key, item in self._reader.read_metadata().state_dict_metadata.items()
+            if key.startswith("weight/") and isinstance(item, dcp.TensorStorageMetadata)
+        }
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = torch.empty(self._shapes[name])
+        dcp.load({f"weight/{name}": weight}, storage_reader=self._reader, no_dist=True)
+        return weight
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)

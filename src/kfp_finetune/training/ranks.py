@@ -1,0 +1,147 @@
+"""The processes that work together, and the little that they must agree on.
+
+Every decision that changes the order of collectives is taken from a value that a collective has
+given to all ranks alike, so no rank can go one way while another waits.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock, Timeout
+
+from kfp_finetune.control import Control
+from kfp_finetune.errors import SettingsError, StoppedError
+
+T = TypeVar("T")
+
+
+@dataclass
+class Ranks:
+    """This process among the others. By default it is alone, on the CPU."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    rank: int = 0
+    size: int = 1
+    on_this_node: int = 1
+    control: Control | None = None
+    _signalled: bool = False
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank writes what only one may."""
+        return self.rank == 0
+
+    def sum(self, *values: float) -> list[float]:
+        """Each value added up over the ranks, in double precision."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals)
+        return totals.tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Whether a flag is set on any rank."""
+        return self.sum(flag)[0] > 0
+
+    def wait(self) -> None:
+        """Return when all ranks have come this far."""
+        self.sum(0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def note_progress(self) -> None:
+        """Show the step that the job has not stalled."""
+        if self.control and self.leads:
+            self.control.note_progress()
+
+    def want_to_stop(self, signal_number: int) -> None:
+        """Ask all ranks to stop at their next :meth:`check_in`. Safe in a signal handler."""
+        self._signalled = True
+
+    def check_in(self, flag: bool = False) -> bool:
+        """Note progress, and say whether any rank has set ``flag``.
+
+        Raises:
+            StoppedError: on every rank, if one of them has been asked to stop.
+        """
+        self.note_progress()
+        asked = self._signalled or bool(self.control and self.control.stop_reason())
+        flags, stops = self.sum(flag, asked)
+        if stops:
+            raise StoppedError("Stopped on request.")
+        return flags > 0
+
+    @contextmanager
+    def sole_writer(self, path: Path) -> Iterator[None]:
+        """Wait until no other job holds a lock, then hold it."""
+        lock = FileLock(path)
+
+        def must_wait() -> bool:
+            try:
+                return self.leads and not lock.acquire(timeout=0)
+            except Timeout:
+                return True
+
+        try:
+            while self.check_in(not lock.is_locked and must_wait()):
+                time.sleep(1)
+            yield
+        finally:
+            lock.release()
+
+    def require_group(self) -> None:
+        """Give a lone process the process group that FSDP needs."""
+        if not dist.is_initialized():
+            dist.init_process_group(
+                _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
+            )
+
+
+@contextmanager
+def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> Iterator[Ranks]:
+    """Meet the ranks that the launcher's variables name. Without ``control``, stay alone."""
+    names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    rank, size, local_rank, on_this_node = (
+        int(os.environ.get(name, alone)) if control else alone for name, alone in names.items()
+    )
+    device = _device(gpus, local_rank, on_this_node)
+    had_group = dist.is_initialized()
+    if size > 1:
+        dist.init_process_group(_backend(device), timeout=timedelta(minutes=timeout_minutes))
+    if control:
+        control.announce_watching()
+    try:
+        yield Ranks(device, rank, size, on_this_node, control)
+    finally:
+        # A rank of a job just exits: closing a group whose peer has died can block.
+        if control is None and dist.is_initialized() and not had_group:
+            dist.destroy_process_group()
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _device(gpus: int | None, local_rank: int, on_this_node: int) -> torch.device:
+    found = torch.cuda.device_count()
+    if gpus == 0 or (gpus is None and not found):
+        return torch.device("cpu")
+    if found < on_this_node:
+        raise SettingsError(
+            f"{on_this_node} processes need a GPU each, and torch {torch.__version__} finds "
+            f"{found}. Check the driver and the image, or set gpus_per_node (0 for the CPU)."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

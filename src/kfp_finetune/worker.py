@@ -1,0 +1,82 @@
+"""The entry point of every rank, under every launcher: ``python -m kfp_finetune.worker FOLDER``."""
+
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from kfp_finetune import logs
+from kfp_finetune.control import Control, Failure, on_termination
+from kfp_finetune.errors import StoppedError
+from kfp_finetune.tasks import Assignment, TrainTask
+
+_FROM_MPI = {
+    "RANK": "RANK",
+    "WORLD_SIZE": "SIZE",
+    "LOCAL_RANK": "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "LOCAL_SIZE",
+}
+
+
+def work(assignment: Assignment, control: Control | None = None) -> None:
+    """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
+    from kfp_finetune.evaluation.scoring import compare
+    from kfp_finetune.training.ranks import join
+    from kfp_finetune.training.recipe import fine_tune
+
+    with (
+        join(control, assignment.gpus_per_node, assignment.collective_minutes) as ranks,
+        on_termination(ranks.want_to_stop),
+        # A job that has lost its step may still be saving into this folder.
+        ranks.sole_writer(assignment.folder.with_suffix(".writer")),
+    ):
+        if ranks.any(assignment.result.exists()):
+            return
+        if isinstance(assignment.task, TrainTask):
+            fine_tune(assignment.task, assignment.folder, ranks)
+        else:
+            compare(assignment.task, assignment.folder, ranks)
+
+
+def main(folder: Path) -> int:
+    """Run this rank's part. An error goes into the job's folder, for the step to show."""
+    if "OMPI_COMM_WORLD_RANK" in os.environ:
+        os.environ.update(
+            {ours: os.environ[f"OMPI_COMM_WORLD_{mpi}"] for ours, mpi in _FROM_MPI.items()}
+        )
+    rank = int(os.environ.get("RANK", "0"))
+    logs.configure(sys.stdout, logs.tag)
+    logs.log.disabled = rank != 0
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    control = Control(folder)
+    try:
+        work(Assignment.read(folder), control)
+    except Exception as error:
+        control.record_failure(_failure(error, f"rank {rank} on {socket.gethostname()}"))
+        return getattr(error, "exit_status", 1)
+    return 0
+
+
+def _failure(error: Exception, who: str) -> Failure:
+    if known := logs.explain(error):
+        message, status = known
+        return Failure(
+            message=message, exit_status=status, may_pass=isinstance(error, StoppedError)
+        )
+    # Most often a collective that lost its peer, or a fault of the hardware.
+    details = logs.redact("".join(traceback.format_exception(error)).rstrip())
+    return Failure(message=f"The first to fail was {who}:\n{details}", may_pass=True)
+
+
+def _end_with_parent(parent: int) -> None:
+    """Launchers give each rank a session of its own, which would outlive their being killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,207 @@
+"""Two real processes over gloo, against one."""
+
+import dataclasses
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from support import tiny
+from support.processes import free_port, program, wait_until
+from support.training import curve, plain_loss, run, scores
+
+from kfp_finetune.errors import JobError, SettingsError, StoppedError
+from kfp_finetune.models.architecture import read_architecture
+from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.training.layout import choose_layout
+
+
+def assert_same_training(found, expected, data, tolerance=1e-4):
+    assert (found.record.steps, found.record.best_step) == (
+        expected.record.steps,
+        expected.record.best_step,
+    )
+    for name in ("loss", "eval_loss", "grad_norm"):
+        assert curve(found, name) == pytest.approx(curve(expected, name), rel=tolerance), name
+    assert plain_loss(data, found.model) == pytest.approx(expected.record.best_loss, rel=tolerance)
+
+
+@pytest.fixture(scope="module")
+def odd_model(tmp_path_factory):
+    """Tied, and with sizes that two ranks cannot split evenly."""
+    shape = {"vocab_size": 321, "intermediate_size": 47, "tie_word_embeddings": True}
+    return tiny.make_model(tmp_path_factory.mktemp("odd"), **shape)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"parallelism": "ddp", "lora_rank": 3},
+        {"parallelism": "ddp", "method": "full", "activation_checkpointing": True},
+        {"parallelism": "fsdp", "lora_rank": 1, "activation_checkpointing": True},
+        {"parallelism": "fsdp", "method": "full", "cpu_offload": True},
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_two_ranks_train_as_one_does(odd_model, data, other_store, messages, settings):
+    # An epoch is a step of all rows but one, in uneven micro-batches, then one with an idle rank.
+    shared = {"batch_size": len(data.train) - 1, "max_steps": 6, "learning_rate": 1e-3}
+    shared |= {name: settings[name] for name in ("method", "lora_rank") if name in settings}
+
+    two = run(odd_model, data, **shared | settings, procs_per_node=2, micro_batch_tokens=70)
+
+    assert_same_training(two, run(odd_model, data, other_store, **shared), data)
+    assert two.record.ranks == 2
+    assert {name: two.record.settings[name] for name in settings} == settings
+    assert any(line.startswith(f"Using {settings['parallelism']}") for line in messages)
+
+
+def test_two_ranks_stop_early_together_in_bf16(model, overfitting):
+    settings = {"max_steps": 300, "eval_steps": 4, "dtype": "bf16", "parallelism": "fsdp"}
+
+    trained = run(model, overfitting, **settings, procs_per_node=2)
+
+    record = trained.record
+    assert (record.stop_reason, record.steps) == ("early_stopping", record.best_step + 12)
+    assert plain_loss(overfitting, trained.model) == pytest.approx(record.best_loss, rel=0.03)
+
+
+def test_two_sharded_ranks_evaluate_and_answer_as_one_does(odd_model, data, other_store):
+    adapter = run(odd_model, data).adapter
+    settings = {"generate_samples": 5, "max_new_tokens": 6}
+
+    two = scores(
+        odd_model,
+        adapter,
+        data,
+        **settings,
+        procs_per_node=2,
+        parallelism="fsdp",
+        micro_batch_tokens=30,
+    )
+
+    one = scores(odd_model, adapter, data, other_store, **settings)
+    assert two.samples == one.samples
+    assert (two.base.loss, two.tuned.loss) == pytest.approx(
+        (one.base.loss, one.tuned.loss), rel=1e-5
+    )
+
+
+def kill_a_rank_after(store, step):
+    def strike():
+        wait_until(lambda: list(store.root.glob(f"trainings/*/checkpoints/step-{step}")))
+        family = psutil.Process().children(recursive=True)
+        [rank for rank in family if "kfp_finetune.worker" in rank.cmdline()][-1].kill()
+
+    threading.Thread(target=strike, daemon=True).start()
+
+
+def test_a_run_moves_from_one_rank_to_two_sharded_and_back_and_ends_the_same(
+    odd_model, data, store, other_store, interrupt
+):
+    settings = {"method": "full", "max_steps": 120, "learning_rate": 1e-3, "checkpoint_steps": 10}
+    interrupt(5)
+    with pytest.raises(StoppedError):
+        run(odd_model, data, **settings)
+    kill_a_rank_after(store, 20)
+    with pytest.raises(JobError, match="Gave up after 0 restarts"):
+        run(odd_model, data, **settings, procs_per_node=2, parallelism="fsdp", max_restarts=0)
+
+    resumed = run(odd_model, data, **settings)
+
+    assert resumed.record.resumed_from_step >= 20
+    assert_same_training(resumed, run(odd_model, data, other_store, **settings), data, 1e-3)
+
+
+def test_a_ranks_own_error_reaches_the_user_and_is_not_retried(model, data, messages):
+    with pytest.raises(JobError, match=r"diverged. Lower learning_rate") as failure:
+        run(model, data, learning_rate=1e30, patience=0, procs_per_node=2)
+
+    assert "Traceback" not in str(failure.value)
+    assert not any("Restart" in line for line in messages)
+
+
+def test_under_fsdp_no_rank_holds_the_whole_model(model, tmp_path):
+    (tmp_path / "rank.py").write_text(f"""
+from pathlib import Path
+from kfp_finetune.control import Control
+from kfp_finetune.models.network import local_part
+from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.training.compute import Compute
+from kfp_finetune.training.ranks import join
+
+with join(Control(Path()), 0, 5) as ranks:
+    compute = Compute(ComputeSettings(parallelism="fsdp"), ranks, 0)
+    weights = list(compute.load(Path("{model}"), train=True).network.parameters())
+    held = sum(local_part(w).untyped_storage().nbytes() for w in weights)
+    Path(f"held-{{ranks.rank}}").write_text(str(held / sum(w.numel() * 4 for w in weights)))
+""")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+
+    subprocess.run([*torchrun, f"--master-port={free_port()}", "rank.py"], cwd=tmp_path, check=True)
+
+    assert [float((tmp_path / f"held-{rank}").read_text()) for rank in (0, 1)] == [0.5, 0.5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["accelerate", "mpirun", "deepspeed"])
+def test_every_launcher_trains_as_one_process_does(model, data, other_store, launcher):
+    if launcher == "mpirun":
+        program("mpirun")
+
+    two = run(model, data, launcher=launcher, procs_per_node=2, max_restarts=0)
+
+    assert two.record.ranks == 2
+    assert_same_training(two, run(model, data, other_store), data, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"num_nodes": 2}, "needs a cluster"), ({"job_kind": "job"}, "needs a cluster")],
+)
+def test_a_laptop_refuses_what_needs_a_cluster(model, data, settings, words):
+    with pytest.raises(SettingsError, match=words):
+        run(model, data, **settings)
+
+
+def test_asking_for_gpus_that_are_not_there_never_trains_on_the_cpu(model, data, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+
+    with pytest.raises(SettingsError, match="need a GPU each"):
+        run(model, data, gpus_per_node=1)
+
+
+@pytest.mark.parametrize(
+    ("billions", "method", "gpus", "expected"),
+    [
+        (8, "lora", 8, ("ddp", False, False)),
+        (8, "full", 8, ("fsdp", False, False)),
+        (70, "lora", 8, ("fsdp", True, False)),
+        (70, "full", 8, ("fsdp", True, True)),
+        (70, "full", 32, ("fsdp", True, False)),
+    ],
+)
+def test_auto_takes_the_fastest_layout_that_fits_80_gb_gpus(
+    model, billions, method, gpus, expected
+):
+    sizes = {8: (32, 4096, 14336), 70: (80, 8192, 28672)}[billions]
+    shape = dataclasses.replace(
+        read_architecture(model), **dict(zip(("layers", "width", "mlp_width"), sizes, strict=True))
+    )
+    trained, frozen = (billions * 1e9, 0) if method == "full" else (billions * 4e6, billions * 1e9)
+
+    layout = choose_layout(
+        ComputeSettings(),
+        shape,
+        trained=trained,
+        frozen=frozen,
+        value_bytes=2,
+        budget=4096,
+        ranks=gpus,
+        memory=80e9,
+        on_gpu=True,
+    )
+
+    assert (layout.parallelism, layout.activation_checkpointing, layout.cpu_offload) == expected
+    assert "a rank has 80 GB" in layout.reason
