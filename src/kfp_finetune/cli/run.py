@@ -51,7 +51,7 @@ def summary(result: Result, folder: Path) -> str:
         f"{result.status.capitalize()}: {ending}; the best was step {result.best_step}.",
         f"  {'':<14}{'base':>10}{'tuned':>10}",
         f"  {'loss':<14}{base.loss:>10.4f}{tuned.loss:>10.4f}  on {result.eval_rows} held-out rows",
-        f"  {'perplexity':<14}{base.perplexity:>10.4g}{tuned.perplexity:>10.4g}",
+        f"  {'perplexity':<14}{base.perplexity:>10.5g}{tuned.perplexity:>10.5g}",
     ]
     if result.generated_rows:
         lines.append(
