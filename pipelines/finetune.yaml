@@ -439,8 +439,8 @@ components:
           parameterType: NUMBER_DOUBLE
         start_minutes:
           defaultValue: 60.0
-          description: Give up on pods that have not started by then. Time in a queue
-            is not counted.
+          description: Give up on pods that have not started by then, apart from time
+            in a queue.
           isOptional: true
           parameterType: NUMBER_DOUBLE
         stop_seconds:
@@ -818,8 +818,8 @@ components:
           parameterType: NUMBER_DOUBLE
         start_minutes:
           defaultValue: 60.0
-          description: Give up on pods that have not started by then. Time in a queue
-            is not counted.
+          description: Give up on pods that have not started by then, apart from time
+            in a queue.
           isOptional: true
           parameterType: NUMBER_DOUBLE
         stop_seconds:
@@ -1945,8 +1945,8 @@ components:
           parameterType: NUMBER_DOUBLE
         start_minutes:
           defaultValue: 60.0
-          description: Give up on pods that have not started by then. Time in a queue
-            is not counted.
+          description: Give up on pods that have not started by then, apart from time
+            in a queue.
           isOptional: true
           parameterType: NUMBER_DOUBLE
         stop_seconds:
@@ -2808,8 +2808,8 @@ root:
         parameterType: NUMBER_DOUBLE
       start_minutes:
         defaultValue: 60.0
-        description: Give up on pods that have not started by then. Time in a queue
-          is not counted.
+        description: Give up on pods that have not started by then, apart from time
+          in a queue.
         isOptional: true
         parameterType: NUMBER_DOUBLE
       stop_seconds:

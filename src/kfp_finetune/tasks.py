@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from kfp_finetune.data.tokenizer import TokenFacts
 from kfp_finetune.launch import run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
@@ -42,7 +44,7 @@ class Assignment(Record):
 
     file_name = "assignment.json"
 
-    task: TrainTask | EvaluateTask
+    task: TrainTask | EvaluateTask = Field(discriminator="kind")
     folder: Path
     """The store entry under construction."""
     gpus_per_node: int | None

@@ -1,0 +1,322 @@
+"""A real API server with the real CRDs, as KFP's ServiceAccount. The test plays the operators."""
+
+import contextlib
+import dataclasses
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+from support.kube import ACCOUNT, Namespace
+from support.processes import flags, free_port, wait_until
+
+from kfp_finetune.cli import main
+from kfp_finetune.errors import ClusterError, JobError
+from kfp_finetune.launch import run_job
+from kfp_finetune.launch.api import Api, Resource
+from kfp_finetune.launch.checks import plan_job
+from kfp_finetune.launch.cluster import ClusterBackend, delete_run_jobs
+from kfp_finetune.launch.kinds import Unusable
+from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.settings import LaunchSettings
+
+CRDS = {
+    "pytorchjob": "training-operator-v1.9.4/kubeflow.org_pytorchjobs.yaml",
+    "mpijob": "mpi-operator-v0.8.0/kubeflow.org_mpijobs.yaml",
+    "runtime": "trainer-v2.3.0/trainer.kubeflow.org_trainingruntimes.yaml",
+} | {
+    v: f"trainer-v{v}/trainer.kubeflow.org_trainjobs.yaml"
+    for v in ("2.0.1", "2.1.0", "2.2.1", "2.3.0")
+}
+EVERYWHERE = {
+    "num_nodes": 3,
+    "gpus_per_node": 8,
+    "cpu": "1500m",
+    "memory": "64Gi",
+    "shm_size": "3Gi",
+    "extra_resources": "vpc.amazonaws.com/efa=4",
+    "node_selector": "pool=h100",
+    "tolerations": '[{"key": "dedicated", "operator": "Exists"}]',
+    "service_account": "trainer-account",
+    "labels": "team=search",
+    "annotations": "owner=nightly",
+    "env": "NCCL_DEBUG=INFO",
+    "queue": "big-queue",
+    "pod_patch": {
+        "spec": {
+            "containers": [
+                {"name": "node", "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}]}
+            ],
+            "volumes": [{"name": "scratch", "emptyDir": {}}],
+        }
+    },
+}
+SINCE_2_1 = EVERYWHERE | {"image_pull_secrets": "registry-key"}
+SINCE_2_2 = SINCE_2_1 | {"fs_group": 4242}
+EVERYTHING = SINCE_2_2 | {"priority_class": "overnight"}
+TRACES = {
+    "gpus_per_node": '"nvidia.com/gpu": "8"',
+    "extra_resources": '"vpc.amazonaws.com/efa": "4"',
+    "node_selector": '"pool": "h100"',
+    "tolerations": '"key": "dedicated"',
+    "labels": '"team": "search"',
+    "annotations": '"owner": "nightly"',
+    "env": '"name": "NCCL_DEBUG", "value": "INFO"',
+    "pod_patch": '"mountPath": "/scratch"',
+    "fs_group": '"fsGroup": 4242',
+}
+
+
+@pytest.fixture(scope="module")
+def crds(shared, api_server):
+    admin = Namespace(api_server)
+
+    def only(*names):
+        admin.kubectl("delete", "crd", "--all")
+        for name in names:
+            admin.install_crd(shared / "kubeflow/crds" / CRDS[name])
+
+    return only
+
+
+@pytest.fixture
+def cluster(api_server, crds, monkeypatch):
+    """Make a namespace on a cluster with some CRDs, and the API as a step sees it there."""
+    monkeypatch.setenv("KUBECONFIG", api_server)
+    monkeypatch.setattr(ClusterBackend, "poll_seconds", 0.1)
+
+    def make(*names):
+        crds(*names)
+        space = Namespace(api_server, "manifests/trainer" if "runtime" in names else "manifests")
+        return space, Api(space.name, account=ACCOUNT)
+
+    return make
+
+
+@pytest.fixture
+def job(store):
+    def make(name="ft-train-0123456789ab", run_id="run-1", **settings):
+        chosen = LaunchSettings(**{"image": "example.org/image:1"} | settings)
+        return dataclasses.replace(
+            worker_job(name, chosen, store.root, "kfp-finetune"), run_id=run_id
+        )
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("installed", "kind", "field", "settings"),
+    [
+        ([], "job", "completionMode", EVERYTHING),
+        (["pytorchjob"], "pytorchjob", "pytorchReplicaSpecs", EVERYTHING),
+        (["pytorchjob"], "pytorchjob", "pytorchReplicaSpecs", {"num_nodes": 1}),
+        (["mpijob"], "mpijob", "mpiReplicaSpecs", EVERYTHING | {"launcher": "mpirun"}),
+        (["runtime", "2.0.1"], "trainjob", "podSpecOverrides", EVERYWHERE),
+        (["runtime", "2.1.0"], "trainjob", "podTemplateOverrides", SINCE_2_1),
+        (["runtime", "2.2.1"], "trainjob", "runtimePatches", SINCE_2_2),
+        (["runtime", "2.3.0"], "trainjob", "runtimePatches", SINCE_2_2),
+    ],
+    ids=[
+        "job",
+        "pytorchjob",
+        "pytorchjob-alone",
+        "mpijob",
+        "trainer-2.0",
+        "trainer-2.1",
+        "trainer-2.2",
+        "trainer-2.3",
+    ],
+)
+def test_strict_validation_accepts_every_kind_under_the_shipped_rbac(
+    cluster, job, installed, kind, field, settings
+):
+    space, api = cluster(*installed)
+
+    ClusterBackend(job(job_kind=kind, **settings), api).submit()
+
+    (stored,) = space.all(kind)
+    text = json.dumps(stored)
+    assert field in stored["spec"]
+    assert '"claimName": "kfp-finetune"' in text
+    assert '"mountPath": "/dev/shm"' in text
+    for name in settings.keys() - {"num_nodes", "launcher"}:
+        assert TRACES.get(name, f'"{settings[name]}"') in text, name
+    assert not api.may("list", Resource("v1", "secrets"))
+    assert delete_run_jobs("another run", api) == []
+    assert delete_run_jobs("run-1", api) == [stored["metadata"]["name"]]
+    wait_until(lambda: space.all(f"{kind},pods,services") == [])
+
+
+@pytest.mark.parametrize(
+    ("installed", "settings", "chosen"),
+    [
+        ([], {}, "Job"),
+        (["pytorchjob", "runtime", "2.1.0"], {}, "TrainJob"),
+        (["pytorchjob", "runtime", "2.1.0"], {"fs_group": 1}, "PyTorchJob"),
+        (["pytorchjob", "2.3.0"], {}, "PyTorchJob"),
+        (["pytorchjob"], {"queue": "q"}, "Job"),
+        (["pytorchjob", "mpijob"], {"launcher": "deepspeed", "num_nodes": 2}, "MPIJob"),
+    ],
+)
+def test_auto_takes_the_first_kind_that_can_honour_the_settings(
+    cluster, job, installed, settings, chosen
+):
+    _, api = cluster(*installed)
+
+    assert plan_job(job(**settings), api).kind.name == chosen
+
+
+def test_a_setting_that_a_dialect_lacks_is_refused_not_dropped(cluster, job):
+    _, api = cluster("runtime", "2.0.1")
+
+    with pytest.raises(Unusable, match=r"unknown field.*imagePullSecrets.*job_kind=job"):
+        plan_job(job(job_kind="trainjob", image_pull_secrets="key"), api)
+
+
+@pytest.mark.parametrize(
+    ("kind", "installed", "done"),
+    [
+        ("trainjob", ["runtime", "2.3.0"], "Complete"),
+        ("pytorchjob", ["pytorchjob"], "Succeeded"),
+        ("mpijob", ["mpijob"], "Succeeded"),
+    ],
+)
+def test_an_operators_job_waits_in_its_queue_and_is_deleted_on_either_ending(
+    cluster, job, messages, kind, installed, done
+):
+    space, api = cluster(*installed)
+    ours = job(job_kind=kind, launcher="mpirun", max_restarts=0)
+    suspend = {"suspend": True} if kind == "trainjob" else {"runPolicy": {"suspend": True}}
+
+    def play(ending):
+        messages.clear()
+        following = pool.submit(run_job, ours, ClusterBackend(ours, api))
+        wait_until(lambda: space.get(kind, ours.name))
+        space.kubectl("patch", kind, ours.name, "--type=merge", "-p", json.dumps({"spec": suspend}))
+        wait_until(lambda: any("until its queue admits it" in line for line in messages))
+        when = {
+            "lastTransitionTime": "2026-01-01T00:00:00Z",
+            "reason": "Said",
+            "message": "so said",
+        }
+        space.set_status(
+            kind,
+            ours.name,
+            {
+                "conditions": [{"type": ending, "status": "True", **when}],
+                **({} if kind == "trainjob" else {"replicaStatuses": {}}),
+            },
+        )
+        return following
+
+    with ThreadPoolExecutor() as pool:
+        play(done).result(60)
+        assert space.all(kind) == []
+        with pytest.raises(JobError, match="so said"):
+            play("Failed").result(60)
+        assert space.all(kind) == []
+
+
+def test_a_job_that_cannot_make_pods_says_why_and_is_given_up(cluster, job):
+    space, api = cluster()
+    ours = job(service_account="nobody", start_minutes=0.05)
+
+    with pytest.raises(JobError, match=r'start_minutes.*serviceaccount "nobody" not found'):
+        run_job(ours, ClusterBackend(ours, api))
+
+    assert space.all("jobs") == []
+
+
+class Relay:
+    """A loopback port in front of the API server that can be cut."""
+
+    def __init__(self, target):
+        self.port, self.is_cut, self._open = free_port(), False, []
+        self._listener = socket.create_server(("127.0.0.1", self.port))
+        threading.Thread(target=self._accept, args=(target,), daemon=True).start()
+
+    def cut(self):
+        self.is_cut = True
+        for connection in self._open:
+            self._hang_up(connection)
+
+    def _accept(self, target):
+        while True:
+            near = self._listener.accept()[0]
+            if self.is_cut:
+                near.close()
+                continue
+            far = socket.create_connection(("127.0.0.1", target))
+            self._open += [near, far]
+            for pair in ((near, far), (far, near)):
+                threading.Thread(target=self._pump, args=pair, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+        self._hang_up(sink)
+
+    def _hang_up(self, connection):
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def test_following_rides_out_an_api_outage_with_the_same_job(
+    cluster, job, api_server, tmp_path, monkeypatch, messages
+):
+    space, _ = cluster("pytorchjob")
+    config = yaml.safe_load(Path(api_server).read_text())
+    server = config["clusters"][0]["cluster"]
+    relay = Relay(urlsplit(server["server"]).port)
+    server["server"] = f"https://127.0.0.1:{relay.port}"
+    (tmp_path / "kubeconfig").write_text(yaml.safe_dump(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    ours = job(max_restarts=0)
+
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(
+            run_job, ours, ClusterBackend(ours, Api(space.name, account=ACCOUNT))
+        )
+        wait_until(lambda: any(line.startswith("Started") for line in messages))
+        relay.cut()
+        wait_until(lambda: any("does not answer" in line for line in messages))
+        with pytest.raises(ClusterError, match="has not answered"):
+            plan_job(ours, Api(space.name, patience=1))
+        space.set_status(
+            "pytorchjob", ours.name, {"conditions": [{"type": "Succeeded", "status": "True"}]}
+        )
+        relay.is_cut = False
+        following.result(60)
+
+    assert sum(line.startswith("Started") for line in messages) == 1
+    assert space.all("pytorchjobs") == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "words"),
+    [
+        ({"num_nodes": 2}, 0, "can run this as a Job"),
+        ({"account": "default"}, 2, "may not get pods, list pods"),
+        ({"pvc_name": "absent"}, 2, "no PersistentVolumeClaim absent"),
+        ({"pvc_name": "single"}, 0, "runs on its step's node"),
+        ({"pvc_name": "single", "num_nodes": 2}, 2, "Set pvc_name to a ReadWriteMany claim"),
+        ({"pvc_name": "frozen"}, 2, "cannot both write"),
+        ({"job_kind": "trainjob"}, 2, "Install Kubeflow Trainer"),
+        ({"labels": "team=two words"}, 2, "metadata.labels"),
+        ({"pod_patch": '{"spec": {"hostNetwrk": true}}'}, 2, "unknown field"),
+    ],
+)
+def test_doctor_names_the_fault_and_the_fix(cluster, capsys, settings, status, words):
+    space, _ = cluster()
+    for name, mode in (("single", "ReadWriteOnce"), ("frozen", "ReadOnlyMany")):
+        size = {"requests": {"storage": "1Gi"}}
+        space.create("PersistentVolumeClaim", name, spec={"accessModes": [mode], "resources": size})
+
+    assert main(["doctor", *flags(namespace=space.name, **settings)]) == status
+    assert words in "".join(capsys.readouterr())
+    assert space.all("jobs") == []

@@ -1,0 +1,287 @@
+"""Real pods, from the image that images/ builds."""
+
+import copy
+import subprocess
+
+import pytest
+from kfp import dsl
+from support.processes import wait_until
+from support.steps import MOUNT, Run
+from support.training import run as train_here
+
+from kfp_finetune import components
+from kfp_finetune.pipelines import finetune
+
+TRAINING = {"learning_rate": 1e-3, "max_steps": 500, "eval_steps": 100, "patience": 0}
+TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 50}
+TRAINING_PODS = "--selector=kfp-finetune/job"
+
+
+@pytest.fixture(scope="module")
+def undisturbed(model, data, session_store):
+    """The loss that one process on this machine ends at."""
+    return pytest.approx(
+        train_here(model, data, session_store, **TRAINING).record.best_loss, rel=1e-3
+    )
+
+
+@pytest.fixture
+def run(volume, model, dataset):
+    def make(**settings):
+        inputs = {"model": volume.put("model", model), "dataset": volume.put("rows.jsonl", dataset)}
+        arguments = inputs | TRAINING | TWO_PODS | {"eval_fraction": 0.2} | settings
+        return Run(volume, finetune, **arguments).until("train")
+
+    return make
+
+
+def wait_for_a_checkpoint(run):
+    wait_until(lambda: run.volume.shell("ls -d trainings/*/checkpoints/step-*"), 300, pause=0.5)
+
+
+def record(run):
+    return run.volume.json(f"{run.outputs['train']['training']}/training.json")
+
+
+def running(space):
+    return [
+        p
+        for p in space.all("pods", TRAINING_PODS)
+        if p["status"]["phase"] in ("Pending", "Running")
+    ]
+
+
+def assert_nothing_is_left(space):
+    assert space.all("jobs") == space.all("pods", TRAINING_PODS) == []
+    wait_until(lambda: space.all("services") == [])
+
+
+def test_the_compiled_pipeline_fine_tunes_to_the_end_in_a_two_pod_job(run, undisturbed):
+    run = run(parallelism="fsdp", output="pvc://kfp-finetune/out")
+
+    log = run.step("train")
+    run.until("deliver").step("deliver")
+    run.step("clean-up")
+
+    result = run.volume.json("out/result.json")
+    assert (result["status"], result["steps"], record(run)["ranks"]) == ("succeeded", 500, 2)
+    assert result["tuned"]["loss"] == undisturbed
+    assert "Using fsdp on 2 ranks" in log
+    assert [log.count(f"step {step:3}/500  held-out") for step in range(0, 501, 100)] == [1] * 6
+    assert "model.safetensors" in run.volume.shell("ls out/model")
+    assert_nothing_is_left(run.space)
+
+
+def test_a_worker_deleted_mid_run_ends_at_the_same_loss(run, undisturbed):
+    run = run()
+    step = run.start("train")
+    wait_for_a_checkpoint(run)
+
+    run.space.kubectl(
+        "delete", "pod", "--wait=false", "-l", "batch.kubernetes.io/job-completion-index=1"
+    )
+
+    log = run.succeeded(step)
+    assert "Restart 1 of 3" in log
+    assert 0 < record(run)["resumed_from_step"] < 500
+    assert record(run)["best_loss"] == undisturbed
+    assert_nothing_is_left(run.space)
+
+
+def test_with_the_launcher_killed_outright_the_job_saves_and_stops_by_itself(run):
+    run = run(max_steps=10**6, eval_steps=10**6, checkpoint_steps=None, orphan_minutes=0.1)
+    step = run.start("train")
+    wait_until(lambda: "tokens/s" in run.log(step), 300, pause=0.5)
+    assert len(running(run.space)) == 2
+
+    run.kill(step, "KILL")
+
+    assert run.ended(step)[0] == 137
+    wait_until(lambda: running(run.space) == [], 120, pause=0.5)
+    assert run.volume.shell("cat jobs/*/stop").strip() == "abandoned"
+    assert run.volume.shell("ls trainings/*/checkpoints").startswith("step-")
+
+
+def custom(volume, script, **settings):
+    @dsl.pipeline
+    def own():
+        with dsl.ExitHandler(components.clean_up()):
+            command = ["sh", "-c", f'cd "$KFP_FINETUNE_OUTPUT"; {script}', "$(PATH) $$ python3"]
+            components.use_store(
+                components.launch_job(command=command, **{"job_kind": "job"} | settings)
+            )
+
+    return Run(volume, own)
+
+
+def started(run, pods=1):
+    step = run.start("launch-job")
+    wait_until(lambda: len(run.volume.shell("ls outputs/*/up-*").split()) == pods, pause=0.5)
+    return step
+
+
+WAITS = "echo >> up-$PET_NODE_RANK; until [ -e go ]; do sleep 0.2; done"
+
+
+def test_with_the_launcher_killed_the_exit_handler_deletes_the_job(volume):
+    run = custom(volume, WAITS, num_nodes=2)
+    run.kill(step := started(run, 2), "KILL")
+    run.ended(step)
+    assert len(running(run.space)) == 2
+
+    run.step("clean-up")
+
+    wait_until(lambda: run.space.all("pods", TRAINING_PODS) == [], 120, pause=0.5)
+    assert_nothing_is_left(run.space)
+
+
+def test_a_retried_step_attaches_to_its_job(volume):
+    run = custom(volume, WAITS)
+    run.kill(first := started(run), "KILL")
+    run.ended(first)
+
+    second = run.start("launch-job")
+    wait_until(lambda: "under way already" in run.log(second), pause=0.5)
+    volume.shell("cd outputs/*/ && touch go")
+
+    run.succeeded(second)
+    assert volume.shell("cat outputs/*/up-0") == "\n"
+    assert_nothing_is_left(run.space)
+
+
+def test_sigterm_to_the_step_deletes_its_job(volume):
+    run = custom(volume, WAITS)
+    step = started(run)
+    find = "for p in /proc/[0-9]*; do case $(readlink $p/exe) in *python*) kill ${p#/proc/};; esac; done"
+
+    run.space.kubectl("exec", step, "--", "sh", "-c", find, check=False)
+
+    assert run.ended(step)[0] == 143
+    assert run.space.all("jobs") == []
+    wait_until(lambda: run.space.all("pods", TRAINING_PODS) == [], 120, pause=0.5)
+
+
+def test_a_users_command_gets_its_text_its_secret_and_its_locations(volume):
+    volume.space.kubectl(
+        "create", "secret", "generic", "kfp-finetune-hf", "--from-literal=HF_TOKEN=hf_sesame"
+    )
+    script = 'echo "$0|$NOTE|$KFP_FINETUNE_MODEL|$HF_TOKEN|$PET_NNODES" > seen; df -h /dev/shm'
+    run = custom(
+        volume, script, env={"NOTE": "$(PATH)"}, model="pvc://kfp-finetune/m", shm_size="48Mi"
+    )
+
+    log = run.step("launch-job")
+
+    seen = volume.shell(f"cat {run.outputs['launch-job']['output']}/seen")
+    assert seen == f"$(PATH) $$ python3|$(PATH)|{MOUNT}/m|hf_sesame|1\n"
+    assert "48M" in log
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "words"),
+    [
+        (
+            f"[ $PET_NODE_RANK = 1 ] && echo my own words && exit 5; {WAITS}",
+            {"num_nodes": 2},
+            ["status 5", "my own words"],
+        ),
+        ("head -c 900m /dev/zero | tail", {"memory": "64Mi"}, ["OOMKilled", "Raise memory"]),
+        (
+            "true",
+            {"gpus_per_node": 64, "start_minutes": 0.1},
+            ["Waiting: the pod", "Insufficient nvidia.com/gpu"],
+        ),
+        (
+            "true",
+            {"image": "localhost:1/absent:1", "start_minutes": 0.2},
+            ["Waiting: ", "localhost:1/absent:1 cannot be pulled"],
+        ),
+    ],
+    ids=["second-rank-fails", "oom-killed", "unschedulable", "no-image"],
+)
+def test_a_failure_is_explained_is_not_retried_and_leaves_nothing(volume, script, settings, words):
+    run = custom(volume, script, **settings)
+
+    status, log = run.ended(run.start("launch-job"))
+
+    assert status == 1
+    assert [word for word in words if word not in log] == [], log
+    assert "Restart" not in log
+    assert_nothing_is_left(run.space)
+
+
+def test_a_volume_that_the_steps_cannot_write_to_fails_the_first_step(volume):
+    volume.shell("chown 0:0 .")
+    run = Run(volume, finetune, model="s3://unused/model", dataset="s3://unused/rows")
+
+    status, log = run.ended(run.start("check-settings"))
+
+    assert status == 1
+    assert "user 1000 can write to" in log
+
+
+def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
+    run, volume, shared, tmp_path, undisturbed
+):
+    space = volume.space
+    if space.get("crd", "mpijobs.kubeflow.org"):
+        pytest.skip("this cluster has an MPI Operator of its own")
+    crd = shared / "kubeflow/crds/mpi-operator-v0.8.0/kubeflow.org_mpijobs.yaml"
+    space.install_crd(crd)
+    run = run(job_kind="auto", launcher="mpirun")
+    step = run.start("train")
+    (job,) = wait_until(lambda: space.all("mpijobs"), pause=0.5)
+    name, spec = job["metadata"]["name"], job["spec"]
+
+    subprocess.run(
+        [
+            "openssl",
+            "ecparam",
+            "-name",
+            "prime256v1",
+            "-genkey",
+            "-noout",
+            "-out",
+            tmp_path / "key",
+        ],
+        check=True,
+    )
+    key = (tmp_path / "key").read_bytes()
+    public = volume.shell("umask 077; cat > /tmp/key; ssh-keygen -yf /tmp/key", key)
+    hosts = "".join(
+        f"{name}-worker-{i}.{name}.{space.name}.svc slots={spec['slotsPerWorker']}\n"
+        for i in (0, 1)
+    )
+    labels = {"training.kubeflow.org/job-name": name}
+    space.create("Secret", "ssh", stringData={"id_rsa": key.decode(), "authorized_keys": public})
+    space.create("ConfigMap", "hosts", data={"hostfile": hosts})
+    space.create("Service", name, spec={"clusterIP": "None", "selector": labels})
+    for role, pod in (("Worker", "worker-0"), ("Worker", "worker-1"), ("Launcher", "launcher")):
+        template = copy.deepcopy(spec["mpiReplicaSpecs"][role]["template"]["spec"])
+        template["volumes"] += [
+            {"name": "ssh", "secret": {"secretName": "ssh"}},
+            {"name": "hosts", "configMap": {"name": "hosts"}},
+        ]
+        container = template["containers"][0]
+        container["volumeMounts"] += [
+            {"name": "ssh", "mountPath": spec["sshAuthMountPath"]},
+            {"name": "hosts", "mountPath": "/etc/mpi"},
+        ]
+        container["env"].append({"name": "OMPI_MCA_orte_keep_fqdn_hostnames", "value": "true"})
+        template |= {"hostname": f"{name}-{pod}", "subdomain": name}
+        space.create(
+            "Pod",
+            pod,
+            labels=labels | {"training.kubeflow.org/job-role": role.lower()},
+            spec=template,
+        )
+        space.kubectl("wait", "--for=condition=Ready", "--timeout=120s", f"pod/{pod}")
+    wait_until(lambda: space.get("pod", "launcher")["status"]["phase"] != "Running", 300, pause=0.5)
+    assert space.get("pod", "launcher")["status"]["phase"] == "Succeeded", run.log("launcher")
+    space.set_status("mpijob", name, {"conditions": [{"type": "Succeeded", "status": "True"}]})
+    wait_until(lambda: space.all("mpijobs") == [], pause=0.5)
+    space.kubectl("delete", "pods", "--now", "launcher", "worker-0", "worker-1")
+
+    assert "step 500/500  held-out" in run.succeeded(step)
+    assert (record(run)["ranks"], record(run)["best_loss"]) == (2, undisturbed)
+    space.kubectl("delete", "--filename", crd)
