@@ -10,12 +10,19 @@ class Outputs(NamedTuple):
 
 
 @step
-def download_model(settings: ModelSettings, storage: StorageSettings) -> Outputs:
+def download_model(
+    settings: ModelSettings, storage: StorageSettings, only_if_trainable: bool = False
+) -> Outputs:
     """Download a model into the store, once, at a pinned commit.
+
+    Args:
+        only_if_trainable: Refuse a model that train would refuse, before its weights are fetched.
 
     Returns:
         model: The model's folder. To alter the model, write a copy elsewhere in the store.
     """
+    from kfp_finetune.models.architecture import read_architecture
     from kfp_finetune.storage import Store, download_model
 
-    return Outputs(download_model(settings.model, Store(storage)).path)
+    check = read_architecture if only_if_trainable else None
+    return Outputs(download_model(settings.model, Store(storage), check=check).path)

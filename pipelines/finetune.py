@@ -9,7 +9,7 @@ def _steps(run: Run) -> None:
     output = checked.outputs["output"]
 
     rows = run.task(components.download_dataset)
-    weights = run.task(components.download_model)
+    weights = run.task(components.download_model, only_if_trainable=True)
     for download in (rows, weights):
         components.use_secrets(download, run.parameters["hf_secret"], run.parameters["s3_secret"])
     # A wrong dataset location then fails before gigabytes of weights are fetched.

@@ -19,6 +19,7 @@
 #    eval_fraction: float [Default: 0.05]
 #    eval_split: str [Default: '']
 #    eval_steps: str [Default: 'auto']
+#    eval_subset: str [Default: '']
 #    export: str [Default: 'both']
 #    extra_resources: str [Default: '']
 #    fs_group: str [Default: 'auto']
@@ -169,6 +170,11 @@ components:
           defaultValue: auto
           description: 'Optimiser steps between evaluations. auto: 4 to 20 evaluations
             in the run.'
+          isOptional: true
+          parameterType: STRING
+        eval_subset:
+          defaultValue: ''
+          description: The subset to evaluate on, where it is not dataset_subset.
           isOptional: true
           parameterType: STRING
         export:
@@ -551,6 +557,11 @@ components:
             of the dataset.
           isOptional: true
           parameterType: STRING
+        eval_subset:
+          defaultValue: ''
+          description: The subset to evaluate on, where it is not dataset_subset.
+          isOptional: true
+          parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
@@ -584,6 +595,12 @@ components:
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
             pvc://claim/path or a folder.'
           parameterType: STRING
+        only_if_trainable:
+          defaultValue: false
+          description: Refuse a model that train would refuse, before its weights
+            are fetched.
+          isOptional: true
+          parameterType: BOOLEAN
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
@@ -896,6 +913,8 @@ components:
                 componentInputParameter: pipelinechannel--eval_split
               eval_steps:
                 componentInputParameter: pipelinechannel--eval_steps
+              eval_subset:
+                componentInputParameter: pipelinechannel--eval_subset
               export:
                 componentInputParameter: pipelinechannel--export
               extra_resources:
@@ -1052,6 +1071,8 @@ components:
                 componentInputParameter: pipelinechannel--eval_dataset
               eval_split:
                 componentInputParameter: pipelinechannel--eval_split
+              eval_subset:
+                componentInputParameter: pipelinechannel--eval_subset
               pvc_name:
                 componentInputParameter: pipelinechannel--pvc_name
               s3_endpoint:
@@ -1070,6 +1091,9 @@ components:
             parameters:
               model:
                 componentInputParameter: pipelinechannel--model
+              only_if_trainable:
+                runtimeValue:
+                  constant: true
               pvc_name:
                 componentInputParameter: pipelinechannel--pvc_name
               s3_endpoint:
@@ -1422,6 +1446,8 @@ components:
         pipelinechannel--eval_split:
           parameterType: STRING
         pipelinechannel--eval_steps:
+          parameterType: STRING
+        pipelinechannel--eval_subset:
           parameterType: STRING
         pipelinechannel--export:
           parameterType: STRING
@@ -1999,36 +2025,36 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef check_settings(\n    model: str,\n    dataset: str,\n    eval_dataset:\
           \ str = '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
-          \    eval_split: str = '',\n    prompt_column: str = '',\n    response_column:\
-          \ str = '',\n    system_prompt: str = '',\n    on_bad_row: str = 'fail',\n\
-          \    max_length: str = 'auto',\n    eval_fraction: float = 0.05,\n    generate_samples:\
-          \ int = 32,\n    max_new_tokens: str = 'auto',\n    method: str = 'lora',\n\
-          \    lora_rank: int = 16,\n    lora_alpha: str = 'auto',\n    lora_dropout:\
-          \ float = 0.0,\n    lora_targets: str = 'all',\n    export: str = 'both',\n\
-          \    learning_rate: str = 'auto',\n    epochs: int = 3,\n    max_steps:\
-          \ str = 'auto',\n    batch_size: int = 8,\n    seed: int = 0,\n    eval_steps:\
-          \ str = 'auto',\n    patience: int = 3,\n    min_delta: float = 0.0,\n \
-          \   checkpoint_steps: str = 'auto',\n    dtype: str = 'auto',\n    micro_batch_tokens:\
-          \ str = 'auto',\n    parallelism: str = 'auto',\n    activation_checkpointing:\
-          \ str = 'auto',\n    cpu_offload: str = 'auto',\n    min_improvement: float\
-          \ = 0.0,\n    output: str = '',\n    pvc_name: str = 'kfp-finetune',\n \
-          \   s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
-          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n    launcher:\
-          \ str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n\
-          \    procs_per_node: str = 'auto',\n    job_kind: str = 'auto',\n    image:\
-          \ str = '',\n    cpu: str = '',\n    memory: str = '',\n    shm_size: str\
-          \ = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources:\
-          \ str = '',\n    image_pull_secrets: str = '',\n    node_selector: str =\
-          \ '',\n    tolerations: str = '',\n    service_account: str = '',\n    labels:\
-          \ str = '',\n    annotations: str = '',\n    env: str = '',\n    priority_class:\
-          \ str = '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
-          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
-          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
-          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
-          \    stop_seconds: int = 120,\n) -> NamedTuple(\"Outputs\", [('output',\
-          \ str), ('run_settings', str)]):\n    arguments = dict(locals())\n    from\
-          \ kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
-          \ arguments)\n\n"
+          \    eval_subset: str = '',\n    eval_split: str = '',\n    prompt_column:\
+          \ str = '',\n    response_column: str = '',\n    system_prompt: str = '',\n\
+          \    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n    eval_fraction:\
+          \ float = 0.05,\n    generate_samples: int = 32,\n    max_new_tokens: str\
+          \ = 'auto',\n    method: str = 'lora',\n    lora_rank: int = 16,\n    lora_alpha:\
+          \ str = 'auto',\n    lora_dropout: float = 0.0,\n    lora_targets: str =\
+          \ 'all',\n    export: str = 'both',\n    learning_rate: str = 'auto',\n\
+          \    epochs: int = 3,\n    max_steps: str = 'auto',\n    batch_size: int\
+          \ = 8,\n    seed: int = 0,\n    eval_steps: str = 'auto',\n    patience:\
+          \ int = 3,\n    min_delta: float = 0.0,\n    checkpoint_steps: str = 'auto',\n\
+          \    dtype: str = 'auto',\n    micro_batch_tokens: str = 'auto',\n    parallelism:\
+          \ str = 'auto',\n    activation_checkpointing: str = 'auto',\n    cpu_offload:\
+          \ str = 'auto',\n    min_improvement: float = 0.0,\n    output: str = '',\n\
+          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
+          \ str = '',\n    hf_secret: str = 'kfp-finetune-hf',\n    s3_secret: str\
+          \ = 'kfp-finetune-s3',\n    launcher: str = 'torchrun',\n    num_nodes:\
+          \ int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node: str =\
+          \ 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n    cpu: str\
+          \ = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n    gpu_resource:\
+          \ str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n    image_pull_secrets:\
+          \ str = '',\n    node_selector: str = '',\n    tolerations: str = '',\n\
+          \    service_account: str = '',\n    labels: str = '',\n    annotations:\
+          \ str = '',\n    env: str = '',\n    priority_class: str = '',\n    fs_group:\
+          \ str = 'auto',\n    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n\
+          \    pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes:\
+          \ float = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float\
+          \ = 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
+          ) -> NamedTuple(\"Outputs\", [('output', str), ('run_settings', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('check_settings', arguments)\n\n"
         image: kfp-finetune:0.1.0
     exec-clean-up:
       container:
@@ -2102,11 +2128,11 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef download_dataset(\n    dataset: str,\n    eval_dataset: str =\
           \ '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
-          \    eval_split: str = '',\n    pvc_name: str = 'kfp-finetune',\n    s3_endpoint:\
-          \ str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"Outputs\", [('dataset',\
-          \ str), ('eval_dataset', str)]):\n    arguments = dict(locals())\n    from\
-          \ kfp_finetune.components import run_step\n\n    return run_step('download_dataset',\
-          \ arguments)\n\n"
+          \    eval_subset: str = '',\n    eval_split: str = '',\n    pvc_name: str\
+          \ = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str = '',\n\
+          ) -> NamedTuple(\"Outputs\", [('dataset', str), ('eval_dataset', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('download_dataset', arguments)\n\n"
         image: kfp-finetune:0.1.0
     exec-download-model:
       container:
@@ -2129,10 +2155,10 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef download_model(\n    model: str,\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"\
-          Outputs\", [('model', str)]):\n    arguments = dict(locals())\n    from\
-          \ kfp_finetune.components import run_step\n\n    return run_step('download_model',\
-          \ arguments)\n\n"
+          \    s3_endpoint: str = '',\n    s3_region: str = '',\n    only_if_trainable:\
+          \ bool = False,\n) -> NamedTuple(\"Outputs\", [('model', str)]):\n    arguments\
+          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
+          \    return run_step('download_model', arguments)\n\n"
         image: kfp-finetune:0.1.0
     exec-evaluate:
       container:
@@ -2340,6 +2366,8 @@ root:
               componentInputParameter: eval_split
             pipelinechannel--eval_steps:
               componentInputParameter: eval_steps
+            pipelinechannel--eval_subset:
+              componentInputParameter: eval_subset
             pipelinechannel--export:
               componentInputParameter: export
             pipelinechannel--extra_resources:
@@ -2541,6 +2569,11 @@ root:
         defaultValue: auto
         description: 'Optimiser steps between evaluations. auto: 4 to 20 evaluations
           in the run.'
+        isOptional: true
+        parameterType: STRING
+      eval_subset:
+        defaultValue: ''
+        description: The subset to evaluate on, where it is not dataset_subset.
         isOptional: true
         parameterType: STRING
       export:

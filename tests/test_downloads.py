@@ -9,6 +9,7 @@ from support import tiny
 from support.processes import wait_until
 
 from kfp_finetune.errors import ModelError, SourceError, TransferError
+from kfp_finetune.models.architecture import read_architecture
 from kfp_finetune.settings import DatasetSettings, StorageSettings
 from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset
 from kfp_finetune.storage.hashing import list_files
@@ -133,6 +134,14 @@ def test_a_model_that_cannot_be_had_gets_advice(hub, uri, words):
     assert hub.downloads == []
 
 
+def test_a_model_that_cannot_be_trained_is_refused_before_its_weights_come(hub):
+    hub.publish("org/m", SMALL | {"config.json": b'{"model_type": "bert"}'})
+
+    with pytest.raises(ModelError, match="'bert'"):
+        download_model("hf://org/m", check=read_architecture)
+    assert hub.downloads == [("config.json", 0)]
+
+
 def test_an_altered_copy_does_not_pass_for_the_download(hub, tmp_path):
     hub.publish("org/m", SMALL)
     original = download_model("hf://org/m")
@@ -214,6 +223,8 @@ def test_a_hub_dataset_gives_only_its_subset_and_split(hub, card, files, setting
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
+        ({"dataset": "hf://org/d/main/c.csv"}, "not in that repository"),
+        ({"dataset": "hf://org/twice"}, "csv and jsonl files"),
         ({}, "several subsets.*main, hard"),
         ({"dataset_subset": "mian"}, "Did you mean main"),
         ({"dataset_subset": "main", "dataset_split": "dev"}, "no split dev; it has: train, test"),
@@ -221,9 +232,10 @@ def test_a_hub_dataset_gives_only_its_subset_and_split(hub, card, files, setting
 )
 def test_a_wrong_subset_or_split_lists_the_right_ones(hub, settings, words):
     hub.publish("datasets/org/d", dict.fromkeys(DECLARED, b""), card=CARD)
+    hub.publish("datasets/org/twice", {"train.csv": b"", "train.jsonl": b""})
 
     with pytest.raises(SourceError, match=words):
-        download_dataset(DatasetSettings(dataset="hf://org/d", **settings))
+        download_dataset(DatasetSettings(**{"dataset": "hf://org/d"} | settings))
 
 
 def test_s3_prefix_is_a_folder_without_its_neighbours_or_markers(bucket, store):
@@ -274,6 +286,7 @@ def test_s3_holds_a_sharded_model_with_endpoint_and_region_as_settings(
 @pytest.mark.parametrize(
     ("path", "environment", "words"),
     [
+        ("{}/rows.csv", {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "Check s3_endpoint"),
         ("{}/typo.csv", {}, "Nothing is stored"),
         ("no-such-bucket/rows.csv", {}, "Nothing is stored"),
         ("{}/rows.csv", {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "denied.*s3_secret"),

@@ -70,7 +70,8 @@ def test_the_deadline_ends_even_a_job_that_ignores_signals(store):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_local_job_ends_with_its_step_and_saves_if_there_is_time(store, number):
-    program = f"from kfp_finetune.launch.custom import launch_job; launch_job(['sh', '-c', {SAVES_ON_TERM!r}])"
+    command = ["sh", "-c", SAVES_ON_TERM]
+    program = f"from kfp_finetune.launch.custom import launch_job; launch_job({command})"
     with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.DEVNULL) as step:
         wait_until(lambda: list(store.root.glob("outputs/*/pid")))
         family = psutil.Process(step.pid).children(recursive=True)

@@ -86,6 +86,15 @@ def test_compile_sets_the_image_of_every_step(tmp_path):
     assert images == ["example.org/ft:1"] * 9
 
 
+def test_compile_overwrites_no_file_but_its_own(tmp_path):
+    (tmp_path / "mine.yaml").write_text("seed: 1\n")
+
+    statuses = [main(["compile", f"--output={tmp_path}/{n}.yaml"]) for n in ("new", "new", "mine")]
+
+    assert statuses == [0, 0, 2]
+    assert (tmp_path / "mine.yaml").read_text() == "seed: 1\n"
+
+
 @pytest.mark.parametrize("name", STEPS)
 def test_a_component_describes_itself_and_every_input_and_output(name):
     spec = getattr(components, name).component_spec

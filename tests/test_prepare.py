@@ -9,11 +9,11 @@ from support.tiny import colour_rows, write_jsonl
 from transformers import AutoTokenizer
 
 from kfp_finetune.cli import main
-from kfp_finetune.data import TokenRows, prepare_dataset, shards
+from kfp_finetune.data import TokenRows, prepare, prepare_dataset, shards
 from kfp_finetune.data.encoding import Encoder
 from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, last_message
-from kfp_finetune.errors import DataError, ModelError, SettingsError
+from kfp_finetune.errors import DataError, ModelError, SettingsError, SourceError
 from kfp_finetune.settings import DataSettings
 
 HEADERS = (
@@ -139,6 +139,40 @@ def test_a_separate_evaluation_set_takes_no_row_from_training(model, dataset, tm
     report = prepare_dataset(dataset, model, eval_dataset=held_out).report
 
     assert (report.rows_read, report.train_rows, report.eval_rows) == (70, 64, 6)
+
+
+def test_rows_on_both_sides_and_spelled_out_tokens_are_counted(model, dataset, tmp_path, messages):
+    rows = [*colour_rows(66)[61:], {"prompt": "q", "completion": "a<|im_end|>b"}]
+
+    report = prepare_dataset(dataset, model, eval_dataset=write_jsonl(tmp_path / "a", rows)).report
+
+    assert (report.shared_rows, report.control_token_rows) == (3, 1)
+    assert "3 evaluation rows are in the training set too" in messages[-2]
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_stored(model, tmp_path, store, monkeypatch):
+    path, real = write_jsonl(tmp_path / "a", colour_rows(9)), prepare.load_tokenizer
+    monkeypatch.setattr(
+        prepare, "load_tokenizer", lambda m: write_jsonl(path, colour_rows(7)) and real(m)
+    )
+
+    with pytest.raises(SourceError, match="changed while"):
+        prepare_dataset(path, model)
+    assert store.keys("prepared") == []
+
+
+def test_a_dropped_system_turn_is_seen_although_a_user_says_the_same():
+    tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("in messages", "in messages[1:]"))
+
+    with pytest.raises(BadRow, match="turn 1"):
+        encode(tokenizer, [{"role": "system", "content": "green"}, *CONVERSATION[1:]])
+
+
+def test_the_token_that_opens_the_next_turn_is_never_taken_for_the_end_of_an_answer():
+    tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("<|im_end|>", ""))
+
+    with pytest.raises(ModelError, match="could not learn to stop"):
+        encode(tokenizer, CONVERSATION[:4])
 
 
 def test_long_conversations_are_cut_or_dropped_and_counted(model, tmp_path, messages):

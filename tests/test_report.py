@@ -4,7 +4,7 @@ from support import tiny
 from support.processes import program
 
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.errors import RejectedError
+from kfp_finetune.errors import RejectedError, SourceError
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.records import Result
 from kfp_finetune.report import chart, write_report
@@ -84,6 +84,13 @@ def test_a_run_that_never_beats_its_base_exports_nothing(model, data, tmp_path):
 
     assert names(tmp_path) == ["metrics.jsonl", "report.html", "result.json"]
     assert Result.read(tmp_path).best_step == 0
+
+
+def test_an_evaluation_of_another_training_is_refused(model, data):
+    first, second = (train(model, data.folder, TrainingSettings(max_steps=n)) for n in (1, 2))
+
+    with pytest.raises(SourceError, match="not of this training"):
+        write_report(first.folder, evaluate(model, second.tuned, data.folder))
 
 
 def test_a_new_result_leaves_no_part_of_the_last_one(model, data, tmp_path):

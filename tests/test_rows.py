@@ -88,6 +88,14 @@ def test_rows_read_back_as_they_were_written(format_, pairs, tmp_path, show):
         ('{"prompt": "a", "completion": {"b": 1}}\n', [], "not text"),
         ('{"prompt": "a", "completion": "\\ud83d"}\n', [], "not valid Unicode"),
         ('[{"prompt": "a", "completion": "b"},\n{"prompt"', [], "line 2: the JSON is broken"),
+        ('{"prompt": "a", "completion": NaN}\n', [], "is empty"),
+        ('{\n "data": []\n}', [], "spans lines"),
+        ('prompt\tcompletion\n"open\tA\nb\tB\n5"\tC\n', [], "line 2: a quote opens here"),
+        ("text,b\na,b\n", ["--prompt-column=text", "--response-column=Text"], "both mean text"),
+        ('{"messages": [{"role": "user", "text": "a"}]}', [], "the user's, has no content"),
+        ('{"messages": [{"role": "assistant", "content": "a"}]}', [], "only assistant turns"),
+        ('{"messages": [{"role": "assistant", "content": "a", "train": false}]}', [], "sets train"),
+        ("PAR1" + "\1" * 20 + "\x08\0\0\0PAR1", [], "damaged or cut off"),
         ("PAR1 cut off", [], "damaged or cut off"),
         ("text\nplain\n", ["--system-prompt=Hi"], "no place for system_prompt"),
     ],
@@ -99,6 +107,21 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, show, text, arguments, w
 
     assert status == 2
     assert words in errors
+
+
+def test_parquet_floats_keep_their_digits_and_a_gap_is_no_answer(tmp_path, show):
+    answers = pa.array([0.1, float("nan")], pa.float32())
+    pq.write_table(pa.table({"prompt": ["a", "b"], "completion": answers}), tmp_path / "rows")
+
+    assert show(tmp_path / "rows", "--on-bad-row=skip")[1] == [exchange("a", "0.1")]
+
+
+def test_only_true_notes_are_left_out_of_a_folder(tmp_path, show):
+    for name in ("README.md", "LICENSE", "licenses_qa.csv", "readme.csv", "_named.csv"):
+        (tmp_path / name).write_text(f"prompt,completion\na,{name}\n")
+
+    assert show(tmp_path)[1] == [exchange("a", "licenses_qa.csv"), exchange("a", "readme.csv")]
+    assert show(tmp_path / "_named.csv")[1] == [exchange("a", "_named.csv")]
 
 
 def test_system_prompt_goes_before_a_rows_own(tmp_path, show):

@@ -8,8 +8,15 @@ from support.processes import wait_until
 from support.tiny import edit_json
 
 from kfp_finetune.errors import OutputError, StoreError
+from kfp_finetune.settings import Settings
 from kfp_finetune.storage import Store, hashing
-from kfp_finetune.storage.output import claim, named_output, replace_contents, reserved
+from kfp_finetune.storage.output import (
+    claim,
+    named_output,
+    output_folder,
+    replace_contents,
+    reserved,
+)
 
 KEY = {"uri": "somewhere"}
 
@@ -105,6 +112,25 @@ def test_a_model_folder_that_is_not_ours_is_never_claimed(tmp_path):
     with pytest.raises(OutputError, match="holds other files"):
         claim(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [({"model": "out/model"}, "a run replaces"), ({"dataset": "."}, "read as data")],
+)
+def test_an_output_that_overlaps_an_input_is_refused(store, tmp_path, monkeypatch, inputs, words):
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(**{"model": "m", "dataset": "d", "output": "out"} | inputs)
+
+    with pytest.raises(OutputError, match=words):
+        output_folder(settings, store)
+
+
+def test_one_damaged_manifest_hides_no_other_entry(store):
+    store.entry("things", KEY, write("whole"))
+    (store.entry("things", {}, write("other")) / ".manifest.json").write_text("")
+
+    assert store.keys("things") == [KEY]
 
 
 def test_two_runs_cannot_share_an_output_folder(tmp_path):

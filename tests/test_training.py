@@ -159,6 +159,14 @@ def test_data_made_for_another_tokenizer_is_refused(data, tmp_path):
         run(tiny.make_model(tmp_path, tokenizer=tokenizer), data)
 
 
+def test_a_tokenizer_that_splits_words_otherwise_is_refused(model, data, tmp_path):
+    path = shutil.copytree(model, tmp_path / "model") / "tokenizer.json"
+    tiny.edit_json(path, model=json.loads(path.read_text())["model"] | {"merges": []})
+
+    with pytest.raises(ModelError, match="another vocabulary"):
+        run(path.parent, data)
+
+
 def test_a_diverging_run_fails_with_the_cause(model, data):
     with pytest.raises(TrainingError, match=r"is (nan|inf) at step \d+.*Lower learning_rate"):
         run(model, data, learning_rate=1e30, patience=0)

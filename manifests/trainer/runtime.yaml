@@ -26,7 +26,7 @@ spec:
                     sidecar.istio.io/inject: "false"
                 spec:
                   restartPolicy: Never
-                  # A TrainJob can set this itself only from Trainer 2.2.
+                  # Ten more than stop_seconds; before Trainer 2.3 a TrainJob cannot set it.
                   terminationGracePeriodSeconds: 130
                   containers:
                     - name: node

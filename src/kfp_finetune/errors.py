@@ -76,7 +76,7 @@ class RejectedError(FinetuneError):
     exit_status = 3
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest known word, with a leading space, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.55)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

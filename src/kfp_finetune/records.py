@@ -74,6 +74,10 @@ class DataReport(Record):
     """Conversations cut short at ``max_length``."""
     too_long_rows: int
     """Conversations dropped because no answer starts within ``max_length``."""
+    shared_rows: int
+    """Rows of a separate evaluation set that are in the training set too."""
+    control_token_rows: int
+    """Conversations whose own text spells a special token, and so is tokenised as one."""
     train_tokens: int
     learned_tokens: int
     longest_row: int
@@ -128,11 +132,20 @@ class Sample(Value):
     tuned_matches: bool
 
 
+class Subjects(Value):
+    """Fingerprints of what an evaluation was of."""
+
+    base: str
+    tuned: str | None
+    data: str
+
+
 class Evaluation(Record):
     """What ``evaluate`` measured."""
 
     file_name = "evaluation.json"
 
+    subjects: Subjects
     rows: int
     base: Scores
     tuned: Scores

@@ -9,7 +9,7 @@ from pydantic import Field
 from kfp_finetune.data.tokenizer import TokenFacts
 from kfp_finetune.launch import run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
-from kfp_finetune.records import Evaluation, Record, Training, Value
+from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
 from kfp_finetune.storage import Source, Store
 
@@ -36,6 +36,7 @@ class EvaluateTask(Value):
     adapter: Path | None
     tokens: TokenFacts
     data: Path
+    subjects: Subjects
     settings: EvaluationSettings
 
 

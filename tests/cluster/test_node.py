@@ -152,7 +152,7 @@ def test_a_retried_step_attaches_to_its_job(volume):
 def test_sigterm_to_the_step_deletes_its_job(volume):
     run = custom(volume, WAITS)
     step = started(run)
-    find = "for p in /proc/[0-9]*; do case $(readlink $p/exe) in *python*) kill ${p#/proc/};; esac; done"
+    find = "cd /proc; for p in [0-9]*; do case $(readlink $p/exe) in *python*) kill $p; esac; done"
 
     run.space.kubectl("exec", step, "--", "sh", "-c", find, check=False)
 

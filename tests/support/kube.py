@@ -52,17 +52,8 @@ class Namespace:
         """Put a CRD in the place of any other version of it."""
         self.kubectl("delete", "--ignore-not-found", "--filename", path)
         self.kubectl("create", "--filename", path)
-        wait_until(
-            lambda: (
-                "True"
-                in self.kubectl(
-                    "get",
-                    "-f",
-                    path,
-                    "-ojsonpath={.status.conditions[?(@.type=='Established')].status}",
-                )
-            )
-        )
+        established = "-ojsonpath={.status.conditions[?(@.type=='Established')].status}"
+        wait_until(lambda: self.kubectl("get", "-f", path, established, check=False) == "True")
 
 
 def script(name, *arguments):

@@ -37,8 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logs.log.error("Interrupted.")
         return 128 + signal.SIGINT
     except BrokenPipeError:  # The reader, such as head, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 0 if parsed.command is _show else 128 + signal.SIGPIPE
     except Exception as error:
         return logs.report_failure(error)
 
@@ -62,15 +63,17 @@ def build_parser() -> Parser:
     data = commands.add_parser("data", help="Look at a dataset, or tokenise it.")
     data_commands = data.add_subparsers(required=True, metavar="COMMAND")
     show = add(data_commands, "show", _show)
-    show.add_argument("dataset", metavar="URI")
+    show.add_argument("dataset", metavar="URI", nargs="?", default=argparse.SUPPRESS)
     show.add_argument("--limit", type=int, metavar="N", help="Stop after this many rows.")
     add_settings(
-        show, _READING - {"eval_dataset", "eval_split", "eval_fraction", "max_length"}, "dataset"
+        show,
+        _READING - {"eval_dataset", "eval_subset", "eval_split", "eval_fraction", "max_length"},
+        "dataset",
     )
     prepare = add(data_commands, "prepare", _prepare)
-    prepare.add_argument("dataset", metavar="URI")
-    prepare.add_argument("--output", type=Path, required=True, metavar="DIR")
-    add_settings(prepare, _READING | {"model"}, "dataset")
+    prepare.add_argument("dataset", metavar="URI", nargs="?", default=argparse.SUPPRESS)
+    prepare.add_argument("--output", required=True, metavar="DIR")
+    add_settings(prepare, _READING | {"model", "output"}, "dataset", "output")
 
     doctor = add(commands, "doctor", _doctor)
     doctor.add_argument("--namespace", default="", help="Where runs go. Default: kubectl's.")
@@ -121,10 +124,11 @@ def _prepare(arguments: argparse.Namespace) -> None:
     settings = Settings(**given_settings(arguments))
     from kfp_finetune.data import prepare_dataset
     from kfp_finetune.storage import Store, download_dataset
-    from kfp_finetune.storage.output import claim, replace_contents
+    from kfp_finetune.storage.output import claim, output_folder, replace_contents
 
     store = Store(settings)
-    claim(arguments.output, "data")
+    folder = output_folder(settings, store)
+    claim(folder, "data")
     dataset, held_out = download_dataset(settings, store)
     data = prepare_dataset(
         dataset.path,
@@ -133,7 +137,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
         eval_dataset=held_out.path if held_out else "",
         store=store,
     )
-    replace_contents(arguments.output, {path.name: path for path in data.folder.glob("[!.]*")})
+    replace_contents(folder, {path.name: path for path in data.folder.glob("[!.]*")})
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -147,10 +151,11 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 def _compile(arguments: argparse.Namespace) -> None:
     """Write the finetune pipeline as YAML, to upload in the KFP UI."""
-    if arguments.output.suffix not in (".yaml", ".yml") or not arguments.output.parent.is_dir():
-        raise SettingsError(
-            f"--output is {arguments.output}; name a .yaml file in a folder that exists."
-        )
+    path = arguments.output
+    if path.suffix not in (".yaml", ".yml") or path.is_dir() or not path.parent.is_dir():
+        raise SettingsError(f"--output is {path}; name a .yaml file in a folder that exists.")
+    if path.exists() and not b"# PIPELINE DEFINITION".startswith(path.read_bytes()[:21]):
+        raise SettingsError(f"{path} exists and is no compiled pipeline; choose another --output.")
     from kfp_finetune.pipelines import compile_pipeline, finetune
 
     compile_pipeline(finetune, arguments.output, arguments.image)

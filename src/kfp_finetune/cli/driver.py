@@ -12,6 +12,8 @@ import sys
 import tempfile
 import threading
 
+from kfp_finetune.cli.run import STEP_FAILED
+
 
 def main() -> int:
     """Run the pipeline; 0 if it succeeded."""
@@ -36,7 +38,7 @@ def main() -> int:
         finetune(**parameters)
     except RuntimeError as error:
         print(error)
-        return 1
+        return STEP_FAILED
     return 0
 
 

@@ -25,16 +25,18 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             name = unknown[0].partition("=")[0]
-            advice = suggestion(name, self._option_string_actions) or f" See {self.prog} --help."
+            flags = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
+            advice = suggestion(name.lstrip("-"), flags, "--") or f" See {self.prog} --help."
             kind = "flag" if name.startswith("-") else "argument"
             raise SettingsError(f"{self.prog} has no {kind} {name}.{advice}")
         return parsed, unknown
 
 
-def add_settings(
-    parser: argparse.ArgumentParser, names: Collection[str], positional: str = ""
-) -> None:
-    """Add ``--config`` and a flag for each named setting. A flag not given leaves no value."""
+def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *declared: str) -> None:
+    """Add ``--config`` and a flag for each named setting. A flag not given leaves no value.
+
+    ``declared`` are settings that the command takes in a way of its own.
+    """
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML of 'name: value' settings; flags win."
     )
@@ -42,7 +44,7 @@ def add_settings(
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for name, field in group.model_fields.items():
-            if name not in names or name == positional:
+            if name not in names or name in declared:
                 continue
             default = AUTO if field.default is None else field.default
             note = "" if field.is_required() or default in ("", [], {}) else f" Default: {default}."

@@ -24,6 +24,8 @@ from kfp_finetune.settings import Settings
 from kfp_finetune.settings.parameters import to_parameters
 
 LOG_FILE = ".run.log"
+STEP_FAILED = 4
+"""The driver's exit status when the pipeline ran, and one of its steps failed."""
 
 
 def run_pipeline(settings: Settings, *, verbose: bool) -> int:
@@ -97,11 +99,13 @@ def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> 
     if stopper.signal_number and driver.returncode:
         return 128 + stopper.signal_number
     if driver.returncode and not status:
-        raise FinetuneError(
+        cause = (
             "A step ended without giving a reason. Most often the system killed it for want of "
-            f"memory: lower micro_batch_tokens, or use a smaller model. The end of {log_file.name}:"
-            f"\n{last_lines}"
+            "memory: lower micro_batch_tokens, or use a smaller model."
         )
+        if driver.returncode != STEP_FAILED:
+            cause = "KFP's local runner failed."
+        raise FinetuneError(f"{cause} The end of {log_file.name}:\n{last_lines}")
     return status
 
 

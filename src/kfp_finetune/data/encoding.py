@@ -28,6 +28,7 @@ class Rendered:
     text: str
     answers: list[tuple[int, int]] | None
     """The character range of each answer with its end-of-turn token; None for plain text."""
+    spells_control_token: bool = False
 
 
 class Encoder:
@@ -38,8 +39,11 @@ class Encoder:
         self._tokenizer = tokenizer
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         controls = [text for text in added | {tokenizer.eos_token} if text.strip()]
-        longest_first = map(re.escape, sorted(controls, key=len, reverse=True))
-        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(longest_first)})")
+        self._control = re.compile(
+            "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
+        )
+        self._end_of_turn = re.compile(rf"\s*(?:{self._control.pattern})")
+        self._closes_answers = False
 
     def render(self, content: list[Message] | str) -> Rendered:
         """Lay a row out as text.
@@ -59,7 +63,14 @@ class Encoder:
         if len(between) != len(answers) + 1 or not text.startswith(between[0]):
             raise changed
         for number, turn in enumerate(content, 1):
-            if turn["role"] != "assistant" and turn["content"].strip() not in text:
+            own = turn["content"].strip()
+            # A short system message may well occur in other turns too.
+            elsewhere = (
+                sum(other["content"].count(own) for other in content if other is not turn)
+                if own and turn["role"] == "system"
+                else 0
+            )
+            if turn["role"] != "assistant" and text.count(own) <= elsewhere:
                 raise BadRow(
                     f"the model's chat template drops or rewrites turn {number} ({turn['role']})"
                 )
@@ -77,7 +88,13 @@ class Encoder:
                 )
             spans.append((start, start + len(shown) + closing.end()))
             start += len(shown) + len(after)
-        return Rendered(text, spans)
+        if content[-1]["role"] != "assistant" and not self._closes_answers:
+            # Here the token after each answer could be one that opens the next turn.
+            last = max(i for i, turn in enumerate(content) if turn["role"] == "assistant")
+            self.render(content[: last + 1])
+        self._closes_answers = True
+        spelled = any(self._control.search(turn["content"]) for turn in content)
+        return Rendered(text, spans, spelled)
 
     def encode(self, rows: Sequence[Rendered]) -> list[TokenRow]:
         """Tokenise a batch of rendered rows, on all cores."""
@@ -100,7 +117,7 @@ class Encoder:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False))
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The model's chat template is broken: {error}.") from None
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRow(f"the model's chat template refuses the conversation ({error})") from None
 
     def _plain(self, ids: list[int]) -> TokenRow:

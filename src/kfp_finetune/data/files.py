@@ -31,8 +31,8 @@ _NOT_DATA = {
     "<!doctype html": "an HTML page, not data. Download the raw file",
     "<html": "an HTML page, not data. Download the raw file",
 }
-# Numbers stay text, so that 1.50 is not learned as 1.5.
-_JSON = json.JSONDecoder(parse_float=str, parse_int=str)
+# Numbers stay text, so that 1.50 is not learned as 1.5. NaN is how pandas writes a gap.
+_JSON = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
 _SPACE = re.compile(r"\s*")
 
 
@@ -60,7 +60,9 @@ def read_records(path: Path, name: str) -> Iterator[RawRecord]:
             yield from _text(stream, name)  # type: ignore[arg-type]
     except UnicodeError:
         raise DataError(f"{name} is not UTF-8 text. Save it as UTF-8 {_FORMATS}.") from None
-    except (pa.ArrowInvalid, gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except (pa.ArrowException, OSError, zlib.error, EOFError) as error:
+        if getattr(error, "errno", None):  # The disk's fault, not the file's.
+            raise
         raise DataError(f"{name} is damaged or cut off ({error}). Write it again.") from None
 
 
@@ -83,9 +85,18 @@ def _columnar(path: Path, magic: bytes, name: str) -> Iterator[RawRecord]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        rows = (row for batch in batches for row in _short_floats(batch).to_pylist())
         for number, row in enumerate(rows, 1):
             yield RawRecord(f"{name}, row {number}", row)
+
+
+def _short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widen float32 through its shortest digits, so that 0.1 stays 0.1."""
+    for index, column in enumerate(batch.columns):
+        if pa.types.is_float32(column.type):
+            widened = column.cast(pa.string()).cast(pa.float64())
+            batch = batch.set_column(index, batch.schema.names[index], widened)
+    return batch
 
 
 def _text(stream: IO[bytes], name: str) -> Iterator[RawRecord]:
@@ -101,6 +112,11 @@ def _text(stream: IO[bytes], name: str) -> Iterator[RawRecord]:
             raise DataError(f"{name} is a binary file of another kind. Save it as {_FORMATS}.")
         if head.startswith("["):
             yield from _json_array(text.read(), name)
+        elif re.match(r'{\s*\n|{\s*"[^"]*"\s*:\s*\[\s*\n', head):
+            raise DataError(
+                f"{name} has a JSON object that spans lines. Save the rows as a JSON array, or "
+                "one object a line."
+            )
         elif head.startswith("{"):
             yield from _json_lines(text, name)
         elif head:
@@ -147,6 +163,12 @@ def _json_array(text: str, name: str) -> Iterator[RawRecord]:
         ) from None
 
 
+def _swallowed_rows(cell: str, columns: int) -> bool:
+    """Whether a cell reads as rows itself, as in a TSV whose writer gave quotes no meaning."""
+    lines = cell.split("\n")
+    return len(lines) > 1 and columns > 1 and cell.count("\t") == (len(lines) - 1) * (columns - 1)
+
+
 def _table(text: IO[str], name: str) -> Iterator[RawRecord]:
     csv.field_size_limit(1 << 30)
     blank_lines = 0
@@ -168,6 +190,8 @@ def _table(text: IO[str], name: str) -> Iterator[RawRecord]:
                 cause = f"the row has {len(cells)} cells, the header {len(header)}"
                 advice = f"a cell that holds {delimiter!r} needs quotes"
                 yield RawRecord(where, BadRow(f"{cause} ({advice})"))
+            elif delimiter == "\t" and any(_swallowed_rows(cell, len(header)) for cell in cells):
+                yield RawRecord(where, BadRow("a quote opens here and closes only in a later row"))
             else:
                 padded = cells + [""] * len(header)
                 yield RawRecord(where, dict(zip(header, padded, strict=False)))

@@ -1,11 +1,13 @@
 """What a record's columns mean: a conversation, a prompt and its answer, or plain text."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from kfp_finetune.data.files import BadRow, parse_json
 from kfp_finetune.errors import suggestion
+from kfp_finetune.logs import log
 
 Message = dict[str, str]
 
@@ -18,6 +20,7 @@ _ROLES = {
     "gpt": "assistant",
     "tool": "tool",
 }
+_TURN_KEYS = {"role", "from", "content", "value", "weight", "train", "loss"}
 _NO_TOOLS = "the row has tools or tool calls, which cannot be trained on"
 
 
@@ -94,6 +97,8 @@ def find_layout(columns: tuple[str, ...], prompt_column: str, response_column: s
     if prompt_column:
         prompt = named("prompt_column", prompt_column)
         roles = {"prompt": (prompt,), "response": named("response_column", response_column)}
+        if roles["response"] == prompt:
+            raise BadRow(f"prompt_column and response_column both mean {prompt}. Correct one")
     elif column := found.get("messages") or found.get("conversations"):
         roles = {"messages": column}
     elif "instruction" in found and "output" in found:
@@ -126,7 +131,7 @@ def _message(role: str, content: str) -> Message:
 
 
 def _text(value: Any, field: str) -> str:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):
         return str(value).lower()
@@ -158,6 +163,8 @@ def _conversation(value: Any, field: str) -> list[Message]:
             "the conversation has no assistant turn, so there is nothing to learn from it "
             f"(roles found: {', '.join(dict.fromkeys(roles)) or 'none'})"
         )
+    if set(roles) == {"assistant"}:
+        raise BadRow("the conversation has only assistant turns, so they answer nothing")
     return messages
 
 
@@ -167,10 +174,19 @@ def _turn(turn: dict[str, Any], number: int) -> Message:
         raise BadRow(f"turn {number} has the role {speaker[:20]!r}, not one of {', '.join(_ROLES)}")
     if turn.get("tool_calls") or turn.get("function_call"):
         raise BadRow(_NO_TOOLS)
-    if turn.get("weight") not in (None, 1, "1", "1.0"):
-        raise BadRow(f"turn {number} has a weight, but every assistant turn is learned in full")
+    for name in ("weight", "train", "loss"):
+        if _ROLES[speaker] == "assistant" and turn.get(name) not in (None, 1, "1", "1.0"):
+            raise BadRow(f"turn {number} sets {name}, but every assistant turn is learned in full")
+    for name in turn.keys() - _TURN_KEYS:
+        if turn[name]:
+            _mention_unused(name)
     content = turn["content"] if turn.get("content") is not None else turn.get("value")
     message = _message(_ROLES[speaker], _text(content, f"turn {number}"))
-    if message["role"] == "assistant" and not message["content"].strip():
-        raise BadRow(f"turn {number}, the assistant's, is empty")
+    if message["role"] in ("user", "assistant") and not message["content"].strip():
+        raise BadRow(f"turn {number}, the {message['role']}'s, has no content")
     return message
+
+
+@lru_cache(maxsize=256)
+def _mention_unused(name: str) -> None:
+    log.warning("Some turns have the field %s, which is not used.", name[:40])

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ from kfp_finetune.records import DataReport
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
 from kfp_finetune.storage.models import TOKENIZER_FILES
+from kfp_finetune.storage.sources import require_unchanged
 
 RECIPE = 1
 """Part of the store key: raise it when the same inputs would give other tokens."""
@@ -56,11 +58,8 @@ def prepare_dataset(
         settings.require_held_out_rows()
     learned = fetch_dataset(dataset, store)
     held_out = fetch_dataset(eval_dataset, store, split=None) if eval_dataset else None
-    if held_out and set(held_out.files.values()) == set(learned.files.values()):
-        raise DataError(
-            "eval_dataset has the same content as dataset, so it cannot show what was learned. "
-            "Name other rows, or remove eval_dataset to hold some out."
-        )
+    if held_out and settings.eval_fraction and not settings.is_default("eval_fraction"):
+        log.warning("eval_fraction is not used, because there is a separate evaluation set.")
     base = download_model(model, store)
     context = context_length(read_model_config(base.path))
     if settings.max_length and context and settings.max_length > context:
@@ -75,6 +74,7 @@ def prepare_dataset(
         if tokenizer.chat_template == DEFAULT_TEMPLATE:
             log.info("The model has no chat template; conversations get the default one.")
         _Preparation(tokenizer, settings, limit, learned, held_out).write(folder)
+        require_unchanged([learned, held_out], store, discard=folder)
 
     key = {
         "recipe": RECIPE,
@@ -111,7 +111,7 @@ class _Preparation:
         report.write(folder)
 
     def _pass(self, folder: Path, held_out_below: float) -> DataReport:
-        self._cut = self._too_long = 0
+        self._cut = self._too_long = self._spelled = 0
         self._draws = (1.0, 0.0)
         encoder = Encoder(self.tokenizer)
         with (
@@ -119,18 +119,22 @@ class _Preparation:
             ShardWriter(folder / "eval") as held_out,
             (folder / REJECTS_FILE).open("w", encoding="utf-8") as rejects,
         ):
-            self._reader = RowReader(
-                self.settings,
-                lambda where, cause: print(
-                    json.dumps({"row": where, "cause": cause}), file=rejects
-                ),
-            )
+
+            def reject(where: str, cause: str) -> None:
+                print(json.dumps({"row": where, "cause": cause}), file=rejects)
+
+            self._reject, self._reader = reject, RowReader(self.settings, reject)
+            only_held_out: Counter[float] = Counter()
+            for row, tokens in (
+                self._token_rows(self.eval_dataset, encoder) if self.eval_dataset else ()
+            ):
+                only_held_out[row.draw] += 1
+                held_out.add(tokens)
+            shared = 0
             for row, tokens in self._token_rows(self.dataset, encoder):
                 self._draws = (min(self._draws[0], row.draw), max(self._draws[1], row.draw))
+                shared += only_held_out.pop(row.draw, 0)
                 (held_out if row.draw < held_out_below else train).add(tokens)
-            if self.eval_dataset:
-                for _, tokens in self._token_rows(self.eval_dataset, encoder):
-                    held_out.add(tokens)
         longest = max(train.longest, held_out.longest)
         return DataReport(
             rows_read=self._reader.rows_read,
@@ -139,6 +143,8 @@ class _Preparation:
             bad_rows=self._reader.bad_rows,
             cut_rows=self._cut,
             too_long_rows=self._too_long,
+            shared_rows=shared,
+            control_token_rows=self._spelled,
             train_tokens=train.tokens,
             learned_tokens=train.learned_tokens,
             longest_row=longest,
@@ -155,8 +161,9 @@ class _Preparation:
         rendered = self._rendered(source, encoder)
         while batch := list(itertools.islice(rendered, _BATCH_ROWS)):
             encoded = encoder.encode([text for _, text in batch])
-            for (row, _), tokens in zip(batch, encoded, strict=True):
-                for piece in self._fit(tokens, plain=isinstance(row.content, str)):
+            for (row, text), tokens in zip(batch, encoded, strict=True):
+                self._spelled += text.spells_control_token
+                for piece in self._fit(tokens, row):
                     yield row, piece
 
     def _rendered(self, source: Source, encoder: Encoder) -> Iterator[tuple[Row, Rendered]]:
@@ -166,16 +173,17 @@ class _Preparation:
             except BadRow as cause:
                 self._reader.refuse(row.where, cause)
 
-    def _fit(self, row: TokenRow, *, plain: bool) -> Iterator[TokenRow]:
+    def _fit(self, row: TokenRow, source: Row) -> Iterator[TokenRow]:
         """Split long plain text; cut a long conversation, or drop it if no answer is left."""
         limit = self.limit or max(len(row.ids), 2)
-        if plain:
+        if isinstance(source.content, str):
             # Pieces overlap by one token, so that every token is a target exactly once.
             for start in range(0, len(row.ids) - 1, limit - 1):
                 ids = row.ids[start : start + limit]
                 yield TokenRow(ids, row.learned[: len(ids)])
         elif not row.learned[:limit].any():
             self._too_long += 1
+            self._reject(source.where, f"no answer starts within the first {limit} tokens")
         else:
             cut = bool(row.learned[limit:].any())
             self._cut += cut
@@ -184,9 +192,12 @@ class _Preparation:
     def _nothing_to_learn(self, report: DataReport) -> str:
         side = "to evaluate on" if report.train_rows else "to learn from"
         if report.too_long_rows:
+            fix = (
+                "Raise max_length" if self.settings.max_length else "Use a model with more context"
+            )
             return (
                 f"There is nothing {side}: in {report.too_long_rows} rows no answer starts "
-                f"within the first {self.limit} tokens. Raise max_length, or shorten the prompts."
+                f"within the first {self.limit} tokens. {fix}, or shorten the prompts."
             )
         if report.bad_rows:
             return f"There is nothing {side} after the bad rows. {self._reader.first_cause}."
@@ -199,15 +210,22 @@ class _Preparation:
 def _log_report(data: PreparedData, limit: int | None) -> None:
     report = data.report
     log.info(
-        "Read %s rows: %s to train on, %s held out. Longest: %s tokens; %.0f%% are learned.",
-        *(
-            f"{n:,}"
-            for n in (report.rows_read, report.train_rows, report.eval_rows, report.longest_row)
-        ),
-        100 * report.learned_tokens / report.train_tokens,
+        f"Read {report.rows_read:,} rows: {report.train_rows:,} to train on, {report.eval_rows:,} "
+        f"held out. The longest has {report.longest_row:,} tokens, and "
+        f"{report.learned_tokens / report.train_tokens:.0%} of all tokens are learned."
     )
     if report.bad_rows:
         log.warning("Skipped %d bad rows; see %s.", report.bad_rows, data.folder / REJECTS_FILE)
+    if report.shared_rows:
+        log.warning(
+            "%d evaluation rows are in the training set too, which flatters the tuned model.",
+            report.shared_rows,
+        )
+    if report.control_token_rows:
+        log.warning(
+            "%d rows spell out one of the model's special tokens, and the model sees it as one.",
+            report.control_token_rows,
+        )
     if report.cut_rows or report.too_long_rows:
         log.warning(
             "At %s tokens, %d rows were cut short and %d dropped. See max_length.",

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from kfp_finetune.errors import DataError
 from kfp_finetune.records import DataReport
 
 SCHEMA = pa.schema(
@@ -129,3 +130,5 @@ class PreparedData:
         self.report = DataReport.read(folder)
         self.train = TokenRows(folder / "train")
         self.eval = TokenRows(folder / "eval")
+        if (len(self.train), len(self.eval)) != (self.report.train_rows, self.report.eval_rows):
+            raise DataError(f"{folder} lacks rows that its report counts. Prepare the data again.")

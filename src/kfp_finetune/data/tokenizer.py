@@ -35,28 +35,39 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise ModelError(f"Cannot load the tokenizer in {folder}: {error}. {advice}") from None
     if not tokenizer.is_fast or tokenizer.eos_token is None:
         raise ModelError(f"The tokenizer in {folder} needs tokenizer.json and an eos_token.")
-    tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
+    template = tokenizer.chat_template
+    template = template.get("default") if isinstance(template, dict) else template
+    tokenizer.chat_template = template or DEFAULT_TEMPLATE
     return tokenizer
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for two tokenizers that make the same ids, however their files were saved."""
-    return digest([tokenizer.get_vocab(), tokenizer.chat_template])
+    vocabulary = tokenizer.get_vocab()
+    # Merges and normalisation show in how some of its own words are split.
+    words = tokenizer.decode(sorted(vocabulary.values())[:: 1 + len(vocabulary) // 2000])
+    return digest(
+        [vocabulary, tokenizer(f"{words} Caf\xe9 2024")["input_ids"], tokenizer.chat_template]
+    )
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:
     """A model's ``config.json``."""
+    return _read_json(folder / "config.json")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
-        raise ModelError(f"{folder / 'config.json'} is damaged; save the model again.") from None
+        raise ModelError(f"{path} is damaged; save the model again.") from None
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """A model's ``generation_config.json``, or the token ids that stand in for it."""
     path = folder / "generation_config.json"
     if path.is_file():
-        return dict(json.loads(path.read_bytes()))
+        return _read_json(path)
     config = read_model_config(folder)
     return {name: value for name, value in config.items() if name.endswith("_token_id")}
 
@@ -107,11 +118,11 @@ def last_message(tokenizer: Tokenizer, prompt: str) -> str:
     """The last user message in a rendered prompt, for display; the prompt if it is not found."""
     first, answer, second = (f"\U000f0a11{letter}" for letter in "abc")
     turns = zip(("user", "assistant", "user"), (first, answer, second), strict=True)
-    probe = tokenizer.apply_chat_template(
-        [{"role": role, "content": content} for role, content in turns],
-        tokenize=False,
-        add_generation_prompt=True,
-    )
+    messages = [{"role": role, "content": content} for role, content in turns]
+    try:
+        probe = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except Exception:  # A template may demand anything of a conversation, and fail in any way.
+        return prompt
     before_first, _, rest = probe.partition(first)
     before_second, _, closing = rest.partition(answer)[2].partition(second)
     # What opens a user's turn is what the text before both of them ends with.

@@ -6,13 +6,13 @@ from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.logs import log
-from kfp_finetune.records import Evaluation
+from kfp_finetune.records import Evaluation, Subjects
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings
-from kfp_finetune.settings.groups import SAME_RESULT
+from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Source, Store, download_model
-from kfp_finetune.storage.hashing import list_files
+from kfp_finetune.storage.hashing import digest, list_files
 from kfp_finetune.storage.models import ADAPTER_FILES
-from kfp_finetune.storage.sources import describe
+from kfp_finetune.storage.sources import describe, require_unchanged
 from kfp_finetune.tasks import EvaluateTask, run_task
 
 RECIPE = 1
@@ -46,10 +46,13 @@ def evaluate(
     """
     chosen = EvaluationSettings.taken_from(settings or EvaluationSettings())
     store = store or Store()
+    where = LaunchSettings.taken_from(launch or LaunchSettings())
     prepared = PreparedData(store.folder(str(data), "data"))
     base = download_model(model, store)
-    adapter = _adapter(str(tuned_model), store) if tuned_model else None
-    tuned = download_model(tuned_model, store) if tuned_model and not adapter else None
+    source = open_tuned(tuned_model, store) if tuned_model else None
+    adapter, tuned = (
+        (source, None) if source and ADAPTER_FILES[0] in source.files else (None, source)
+    )
 
     def build(folder: Path) -> None:
         if tuned:
@@ -60,15 +63,21 @@ def evaluate(
             adapter=adapter.path if adapter else None,
             tokens=check_tokenizer(base.path, prepared.report),
             data=prepared.folder,
+            subjects=Subjects(
+                base=base.origin.fingerprint,
+                tuned=source.origin.fingerprint if source else None,
+                data=digest(prepared.report.model_dump()),
+            ),
             settings=chosen,
         )
-        run_task(task, folder, LaunchSettings.taken_from(launch or LaunchSettings()), store, run_id)
+        run_task(task, folder, where, store, run_id)
+        require_unchanged([base, source], store, discard=folder)
 
     key = {
         "recipe": RECIPE,
-        "models": [source and source.origin.fingerprint for source in (base, tuned, adapter)],
+        "models": [each and each.origin.fingerprint for each in (base, source)],
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
-        "settings": chosen.model_dump(exclude=SAME_RESULT),
+        "settings": result_key(chosen, where),
     }
     folder = store.entry("evaluations", key, build, resume=True)
     found = Evaluation.read(folder)
@@ -76,11 +85,11 @@ def evaluate(
     return folder
 
 
-def _adapter(text: str, store: Store) -> Source | None:
-    location = parse_location(text, "tuned_model")
-    if isinstance(location, HubLocation | S3Location):
-        return None
-    path = store.local_path(location)
-    if not all((path / name).is_file() for name in ADAPTER_FILES):
-        return None
-    return describe(path, list(ADAPTER_FILES), store)
+def open_tuned(tuned_model: str | Path, store: Store) -> Source:
+    """The folder of an adapter, or a model from anywhere."""
+    location = parse_location(str(tuned_model), "tuned_model")
+    if not isinstance(location, HubLocation | S3Location):
+        path = store.local_path(location)
+        if all((path / name).is_file() for name in ADAPTER_FILES):
+            return describe(path, list(ADAPTER_FILES), store)
+    return download_model(tuned_model, store)

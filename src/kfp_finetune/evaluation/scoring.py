@@ -70,6 +70,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
         gc.collect()  # FSDP's hooks hold the first model in a cycle.
         after = score("tuned", task.tuned or task.base, task.adapter)
     evaluation = Evaluation(
+        subjects=task.subjects,
         rows=len(data.eval),
         base=before.scores,
         tuned=after.scores,

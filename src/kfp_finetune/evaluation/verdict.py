@@ -37,6 +37,8 @@ def judge(
         )
 
     data = training.data
+    if data.shared_rows:
+        verdict += f" Beware: {data.shared_rows} of the evaluation rows were also trained on."
     inputs = {"model": training.model, "dataset": data.dataset, "eval_dataset": data.eval_dataset}
     return Result(
         status="succeeded" if accepted else "rejected",

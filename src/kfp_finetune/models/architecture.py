@@ -71,7 +71,7 @@ def read_architecture(folder: Path) -> Architecture:
     config = read_model_config(folder)
 
     def refuse(what: str, fix: str = "Choose a model without it.") -> ModelError:
-        return ModelError(f"{folder / 'config.json'} has {what}. {fix}")
+        return ModelError(f"The model's config.json has {what}. {fix}")
 
     if (family := config.pop("model_type", None)) != "llama":
         raise refuse(

@@ -7,6 +7,8 @@ from typing import Any
 
 import jinja2
 
+from kfp_finetune.errors import SourceError
+from kfp_finetune.evaluation.plan import open_tuned
 from kfp_finetune.evaluation.verdict import judge
 from kfp_finetune.logs import duration
 from kfp_finetune.records import Evaluation, Result, Training
@@ -15,6 +17,7 @@ from kfp_finetune.settings import VerdictSettings
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.hashing import digest
 from kfp_finetune.storage.output import METRICS_FILE, REPORT_FILE
+from kfp_finetune.training import TrainedModel
 
 SHOWN_SAMPLES = 20
 
@@ -37,11 +40,25 @@ def write_report(
         store: The store; by default that of this machine or pod.
     """
     store = store or Store()
-    trained = store.folder(str(training), "training")
-    record = Training.read(trained)
+    trained = TrainedModel(store.folder(str(training), "training"))
+    record = trained.record
     scores = Evaluation.read(store.folder(str(evaluation), "evaluation"))
+    exports = [
+        open_tuned(path, store).origin.fingerprint
+        for path in (trained.model, trained.adapter)
+        if path
+    ]
+    of = scores.subjects
+    expected = (record.model.fingerprint, digest(record.data.model_dump()))
+    if (of.base, of.data) != expected or (of.tuned not in exports if of.tuned else exports):
+        raise SourceError(
+            "The evaluation is not of this training. Give evaluate the model and data that train "
+            "had, and train's tuned_model."
+        )
     result = judge(record, scores, settings or VerdictSettings(), run_settings or {})
-    metrics = [json.loads(line) for line in (trained / METRICS_FILE).read_bytes().splitlines()]
+    metrics = [
+        json.loads(line) for line in (trained.folder / METRICS_FILE).read_bytes().splitlines()
+    ]
     page = render(result, record, scores, metrics)
 
     def build(folder: Path) -> None:

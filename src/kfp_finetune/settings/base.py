@@ -95,6 +95,8 @@ class SettingsGroup(BaseModel):
         field = cls.model_fields[str(info.field_name)]
         if isinstance(value, bool) and not is_switch(field):
             raise ValueError("it is not a switch")
+        if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+            raise ValueError("it must be UTF-8 text")
         if is_structured(field):
             return _structure(field, value)
         if is_automatic(field) and value == AUTO:

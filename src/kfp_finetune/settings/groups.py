@@ -59,6 +59,9 @@ class DatasetSettings(SettingsGroup):
     dataset_split: str = Field(
         default="train", description="The split of an hf:// dataset to learn from."
     )
+    eval_subset: str = Field(
+        default="", description="The subset to evaluate on, where it is not dataset_subset."
+    )
     eval_split: str = Field(
         default="",
         description="The split to evaluate on, of an hf:// eval_dataset or else of the dataset.",
@@ -70,7 +73,8 @@ class DatasetSettings(SettingsGroup):
         if self.eval_dataset:
             evaluated = parse_location(self.eval_dataset, "eval_dataset")
         for name, location in (
-            ("dataset_subset", learned if isinstance(learned, HubLocation) else evaluated),
+            ("dataset_subset", learned),
+            ("eval_subset", evaluated),
             ("dataset_split", learned),
             ("eval_split", evaluated),
         ):
@@ -82,19 +86,12 @@ class DatasetSettings(SettingsGroup):
                 )
         if not self.dataset_split:
             raise SettingsError("dataset_split is empty; name a split, such as train.")
-        if self.has_eval_set and learned == evaluated:
-            whole = isinstance(learned, HubLocation) and not learned.path
-            if not whole or self.eval_split == self.dataset_split:
-                raise SettingsError(
-                    "The evaluation set is the training set, so it cannot show what was learned. "
-                    "Name other rows, or remove eval_dataset and eval_split to hold some out."
-                )
         return self
 
     @property
     def has_eval_set(self) -> bool:
         """Whether the evaluation rows are named, not held out."""
-        return bool(self.eval_dataset or self.eval_split)
+        return bool(self.eval_dataset or self.eval_subset or self.eval_split)
 
 
 class DataSettings(SettingsGroup):
@@ -426,8 +423,12 @@ class Settings(
         return self
 
 
-SAME_RESULT = {*ComputeSettings.model_fields, "checkpoint_steps"} - {"dtype"}
-"""Settings that change no result, and so may differ when a run is continued or reused."""
+def result_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, object]:
+    """The settings that shape a result. The others may differ when it is continued or reused."""
+    key = settings.model_dump(exclude={*ComputeSettings.model_fields, "checkpoint_steps"})
+    on_gpus = settings.dtype == "auto" and launch.gpus_per_node
+    return key | {"dtype": "auto on GPUs" if on_gpus else settings.dtype}
+
 
 GROUPS: tuple[type[SettingsGroup], ...] = (
     ModelSettings,

@@ -1,13 +1,17 @@
 """Getting a dataset's files, as they are."""
 
+import re
 from pathlib import Path
 
-from kfp_finetune.errors import SourceError
+from kfp_finetune.errors import SourceError, suggestion
 from kfp_finetune.locations import HubLocation, parse_location
+from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
 from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Store
+
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 def download_dataset(
@@ -22,7 +26,8 @@ def download_dataset(
     return dataset, fetch_dataset(
         settings.eval_dataset or settings.dataset,
         store,
-        subset=subset,
+        subset=settings.eval_subset
+        or (subset if settings.eval_dataset in ("", settings.dataset) else ""),
         split=settings.eval_split or None,
     )
 
@@ -37,8 +42,6 @@ def fetch_dataset(
     else:
         remote = open_files(location, store, "dataset")
         in_place = usable_in_place(location, store)
-        if in_place and in_place.is_file():
-            return describe(in_place, remote.names, store)
         names = _data_files(remote.names, str(location))
         if in_place:
             return describe(in_place, names, store)
@@ -54,10 +57,15 @@ def _from_hub(location: HubLocation, store: Store, subset: str, split: str | Non
     repository = HubRepository(location, "dataset")
     if location.path:
         named = [name for name in repository.names if f"{name}/".startswith(f"{location.path}/")]
+        if not named:
+            advice = suggestion(location.path, repository.names) or " Check the path."
+            raise SourceError(f"{location} is not in that repository.{advice}")
         names = _data_files(named, str(location))
     else:
         visible = _data_files(repository.names, str(location))
         names = split_files(str(location), visible, repository.card, subset, split)
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        log.info("Taking from %s: %s%s", location, ", ".join(names[:5]), more)
     return store_files(repository, names, store, "datasets")
 
 
@@ -67,8 +75,10 @@ def _data_files(names: list[str], uri: str) -> list[str]:
         name
         for name in names
         if not any(part.startswith(("_", ".")) for part in name.split("/"))
-        and not Path(name).name.upper().startswith(("README", "LICENSE"))
+        and not _NOTES.fullmatch(Path(name).name)
     ]
+    if len(names) == 1 and uri.endswith(f"/{names[0]}"):  # A file that was asked for by name.
+        return names
     if not kept:
         raise SourceError(
             f"{uri} has no data files (names that start with _ or . do not count). "

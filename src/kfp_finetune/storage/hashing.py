@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kfp_finetune.errors import SourceError
+
 _REMEMBER_FROM_BYTES = 1 << 20
 # A file written this recently could change again without its timestamps moving.
 _SETTLE_SECONDS = 2
@@ -39,6 +41,8 @@ class FileHasher:
             return dict(zip(ordered, found, strict=True))
 
     def _hash(self, path: Path) -> str:
+        if not path.is_file():
+            raise SourceError(f"{path} is gone, or is a link to nothing. Mend or remove it.")
         stat = path.stat()
         if stat.st_size < _REMEMBER_FROM_BYTES:
             return sha256_of(path)

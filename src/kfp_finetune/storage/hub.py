@@ -87,6 +87,10 @@ class HubRepository(Remote):
                 f"{subject} has no revision {self._location.revision}. Name a branch, tag or "
                 "commit that it has, or leave out the @ part for main."
             ) from None
+        except UnicodeEncodeError:
+            raise SourceError(
+                "HF_TOKEN has a character that no token has. Copy it again."
+            ) from None
         except errors.HFValidationError as error:
             raise SourceError(f"{subject} cannot exist: {error}") from None
         except errors.HfHubHTTPError as error:

@@ -43,6 +43,14 @@ def split_files(
             f"{uri} has no split {split}; it has: {', '.join(splits)}. "
             f"Name one in dataset_split or eval_split.{suggestion(split, splits)}"
         )
+    formats = sorted(
+        {match[1].lower() for name in splits[split] if (match := _DATA_FILE.search(name))}
+    )
+    if len(formats) > 1:
+        raise SourceError(
+            f"The split {split} of {uri} has {' and '.join(formats)} files, which may be copies of "
+            f"each other. Name the file or folder that you want, such as {uri}/{splits[split][0]}."
+        )
     return splits[split]
 
 

@@ -1,6 +1,7 @@
 """Getting a model: its configuration, tokenizer and safetensors weights, and nothing else."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from kfp_finetune.errors import ModelError, TransferError
@@ -10,6 +11,8 @@ from kfp_finetune.storage.hashing import digest, list_files
 from kfp_finetune.storage.remote import Remote, copy_files
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Store
+
+Check = Callable[[Path], object] | None
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -27,23 +30,27 @@ TOKENIZER_FILES = (
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 
 
-def download_model(model: str | Path, store: Store | None = None) -> Source:
+def download_model(model: str | Path, store: Store | None = None, *, check: Check = None) -> Source:
     """Make a model available to every step, downloading it at most once per store.
 
     Args:
         model: ``hf://org/name[@revision]``, ``s3://``, ``pvc://claim/path`` or a folder.
         store: The store; by default that of this machine or pod.
+        check: Sees a folder with ``config.json``, and may refuse it before any weights are fetched.
     """
     store = store or Store()
     location = parse_location(str(model), "model")
     if isinstance(location, HubLocation):
-        folder = _from_hub(location, store)
+        folder = _from_hub(location, store, check)
     else:
         remote = open_files(location, store, "model")
-        folder = usable_in_place(location, store) or _store(remote, str(location), store)
+        folder = usable_in_place(location, store) or _store(remote, str(location), store, check)
     if not folder.is_dir():
         raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
-    return describe(folder, _needed(_candidates(list_files(folder), str(folder)), folder), store)
+    names = _needed(_candidates(list_files(folder), str(folder)), folder)
+    if check:
+        check(folder)
+    return describe(folder, names, store)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -56,7 +63,7 @@ def weight_files(folder: Path) -> list[str]:
         raise ModelError(f"{folder / WEIGHT_INDEX} is damaged; save the model again.") from None
 
 
-def _from_hub(location: HubLocation, store: Store) -> Path:
+def _from_hub(location: HubLocation, store: Store, check: Check) -> Path:
     from kfp_finetune.storage.hub import HubRepository  # Slow to import, and often not needed.
 
     stored = [key for key in store.keys("models") if key["uri"] == f"hf://{location.repo}"]
@@ -76,16 +83,19 @@ def _from_hub(location: HubLocation, store: Store) -> Path:
             raise
         log.warning("The Hub cannot be reached; using the stored commit %s.", note.read_text())
         return folder
-    folder = _store(repository, str(location), store)
+    folder = _store(repository, str(location), store, check)
     note.parent.mkdir(exist_ok=True)
     note.write_text(repository.commit)
     return folder
 
 
-def _store(remote: Remote, uri: str, store: Store) -> Path:
+def _store(remote: Remote, uri: str, store: Store, check: Check) -> Path:
     names = _candidates(remote.names, uri)
 
     def narrow(folder: Path) -> list[str]:
+        if check:
+            copy_files(remote, ["config.json"], folder)
+            check(folder)
         if WEIGHT_INDEX not in names:
             return names
         copy_files(remote, [WEIGHT_INDEX], folder)

@@ -10,7 +10,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import OutputError
-from kfp_finetune.locations import OTHER_CLAIMS, in_step_pod
+from kfp_finetune.locations import OTHER_CLAIMS, VolumeLocation, in_step_pod, parse_location
 from kfp_finetune.records import Record
 from kfp_finetune.settings import Settings
 from kfp_finetune.storage.hashing import digest
@@ -32,11 +32,35 @@ class Marker(Record):
 
 def output_folder(settings: Settings, store: Store) -> Path:
     """The folder that ``output`` names, or the place in the store that stands in for it."""
-    if not settings.output:
+    if settings.output:
+        folder = named_output(settings.output, store)
+    else:
         inputs = [settings.model, settings.dataset]
         words = (re.sub(r"\W+", "-", Path(uri).name, flags=re.ASCII)[:40] for uri in inputs)
-        return store.root / "outputs" / "-".join([*words, digest(inputs)[:8]]).lower()
-    return named_output(settings.output, store)
+        folder = store.root / "outputs" / "-".join([*words, digest(inputs)[:8]]).lower()
+    _require_apart(folder.resolve(), settings, store)
+    return folder
+
+
+def _require_apart(folder: Path, settings: Settings, store: Store) -> None:
+    """A run replaces what its output folder holds, and reads all that a dataset folder holds."""
+    places = {"the store": store.root}
+    for name in ("model", "dataset", "eval_dataset"):
+        if text := getattr(settings, name):
+            location = parse_location(text, name)
+            if isinstance(location, Path | VolumeLocation):
+                places[name] = store.local_path(location)
+    for name, place in places.items():
+        if place.resolve().is_relative_to(folder):
+            raise OutputError(
+                f"{name} ({place}) lies in the output folder, whose contents a run replaces. "
+                "Choose another output folder."
+            )
+        if name.endswith("dataset") and folder.is_relative_to(place.resolve()):
+            raise OutputError(
+                f"The output folder lies in {name} ({place}), so its files would be read as data. "
+                "Choose another output folder."
+            )
 
 
 def named_output(output: str, store: Store) -> Path:

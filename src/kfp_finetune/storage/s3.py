@@ -8,7 +8,13 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import s3fs
-from botocore.exceptions import BotoCoreError, NoCredentialsError, PartialCredentialsError
+from botocore.exceptions import (
+    BotoCoreError,
+    NoCredentialsError,
+    ParamValidationError,
+    PartialCredentialsError,
+    ProfileNotFound,
+)
 
 from kfp_finetune.errors import SourceError, TransferError
 from kfp_finetune.locations import S3Location
@@ -94,6 +100,11 @@ class S3Objects(Remote):
             raise SourceError(
                 f"{problem} for {self._location}. Set {_CREDENTIALS_ADVICE} to a key that may "
                 "list and read it, and check s3_endpoint and s3_region."
+            ) from None
+        except (ValueError, ProfileNotFound, ParamValidationError) as error:
+            raise SourceError(
+                f"Cannot ask for {self._location} ({error}). Check s3_endpoint and s3_region, "
+                "and the AWS_* variables that stand in for them."
             ) from None
         except (BotoCoreError, OSError) as error:
             number = getattr(error, "errno", None)

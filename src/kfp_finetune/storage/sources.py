@@ -1,6 +1,7 @@
 """A model or dataset whose files are at hand, and where they came from."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,6 +76,17 @@ def store_files(
         copy_files(remote, narrow(folder) if narrow else names, folder)
 
     return store.entry(kind, key, build, resume=True)
+
+
+def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard: Path) -> None:
+    """Throw away what was made from files that someone changed meanwhile: its key would lie."""
+    for source in filter(None, sources):
+        if store.hasher.hashes(source.folder, source.files) != source.files:
+            shutil.rmtree(discard)
+            raise SourceError(
+                f"{source.path} changed while it was being used, so the result is not kept. "
+                "Run again when nothing is writing to it."
+            )
 
 
 def describe(path: Path, names: list[str], store: Store) -> Source:

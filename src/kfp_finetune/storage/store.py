@@ -8,13 +8,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from kfp_finetune.errors import SourceError, StoreError
+from kfp_finetune.errors import FinetuneError, SourceError, StoreError
 from kfp_finetune.locations import (
     OTHER_CLAIMS,
     STORE_MOUNT,
@@ -128,7 +128,7 @@ class Store:
         entry = self._path(kind, key)
         with self._unless_built(kind, key) as needed:
             if not needed:
-                log.info("Reusing %s", entry)
+                log.info("Reusing %s from an earlier run.", entry)
                 return entry
             if entry.exists():
                 log.warning("%s was changed after it was stored; making it again.", entry)
@@ -147,7 +147,13 @@ class Store:
         """The keys of one kind of entry, newest first."""
         manifests = (self.root / kind).glob(f"*[0-9a-f]/{Manifest.file_name}")
         newest_first = sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True)
-        return [Manifest.read(path.parent).key for path in newest_first]
+        found = []
+        for path in newest_first:
+            with suppress(
+                FinetuneError, ValueError, KeyError
+            ):  # One damaged entry blocks no other.
+                found.append(Manifest.read(path.parent).key)
+        return found
 
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]

@@ -14,10 +14,11 @@ from kfp_finetune.logs import log
 from kfp_finetune.models.architecture import read_architecture
 from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
-from kfp_finetune.settings.groups import SAME_RESULT
+from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Store, download_model
 from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.output import METRICS_FILE, claim, named_output
+from kfp_finetune.storage.sources import require_unchanged
 from kfp_finetune.tasks import CHECKPOINTS, TrainTask, run_task
 from kfp_finetune.training.schedule import steps_per_epoch
 
@@ -86,6 +87,7 @@ def train(
             live_metrics=[p for p in live if runs_locally(where) or p.is_relative_to(store.root)],
         )
         run_task(task, folder, where, store, run_id)
+        require_unchanged([base], store, discard=folder)
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         (folder / _KEY_FILE).unlink()
 
@@ -93,7 +95,7 @@ def train(
         "recipe": RECIPE,
         "model": base.origin.model_dump(),
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
-        "settings": resolved.model_dump(exclude=SAME_RESULT),
+        "settings": result_key(resolved, where),
     }
     trained = TrainedModel(store.entry("trainings", key, build, resume=True))
     for path in live:

@@ -23,19 +23,14 @@ def _since_2_2(job: Job, pod: Object) -> Object:
 
 
 def _in_2_1(job: Job, pod: Object) -> Object:
-    override = {"targetJobs": [{"name": CONTAINER}], **pod, "spec": _without_grace(pod)}
+    override = {"targetJobs": [{"name": CONTAINER}], **pod}
     return {"podTemplateOverrides": [override]}
 
 
 def _in_2_0(job: Job, pod: Object) -> Object:
     # Pods cannot be labelled here; the nearest is to label their Jobs.
-    override = {"targetJobs": [{"name": CONTAINER}], **_without_grace(pod)}
+    override = {"targetJobs": [{"name": CONTAINER}], **pod["spec"]}
     return {"podSpecOverrides": [override], **pod.get("metadata", {})}
-
-
-def _without_grace(pod: Object) -> Object:
-    """Before 2.2, only the runtime can set the time that a deleted pod gets."""
-    return {k: v for k, v in pod["spec"].items() if k != "terminationGracePeriodSeconds"}
 
 
 class TrainJob(Kind):
@@ -56,7 +51,8 @@ class TrainJob(Kind):
                 f"Run kubectl apply -k manifests/trainer -n {api.namespace}."
             )
         pod = copy.deepcopy(template)
-        del pod["spec"]["restartPolicy"]
+        for set_by_the_runtime in ("restartPolicy", "terminationGracePeriodSeconds"):
+            pod["spec"].pop(set_by_the_runtime, None)
         container = pod["spec"]["containers"][0]
         trainer = {
             "numNodes": job.settings.num_nodes,
