@@ -57,6 +57,17 @@ def test_two_ranks_train_as_one_does(odd_model, data, other_store, messages, set
     assert any(line.startswith(f"Using {settings['parallelism']}") for line in messages)
 
 
+def test_one_rank_can_offload_and_resume(model, data, other_store, interrupt):
+    settings = {"cpu_offload": True, "learning_rate": 1e-3}
+    interrupt(5)
+    with pytest.raises(StoppedError):
+        run(model, data, **settings)
+
+    resumed = run(model, data, **settings)
+
+    assert_same_training(resumed, run(model, data, other_store, learning_rate=1e-3), data)
+
+
 def test_two_ranks_stop_early_together_in_bf16(model, overfitting):
     settings = {"max_steps": 300, "eval_steps": 4, "dtype": "bf16", "parallelism": "fsdp"}
 

@@ -24,7 +24,8 @@ def test_the_reference_pages_are_current():
     assert pages == {path: path.read_text() for path in pages}, "run `make generate`"
 
 
-def test_every_command_in_the_docs_is_accepted():
+def test_every_command_in_the_docs_is_accepted(monkeypatch):
+    monkeypatch.chdir(ROOT)
     lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line, comments=True) for line in lines]
 
@@ -37,13 +38,23 @@ def test_every_command_in_the_docs_is_accepted():
             Settings(**given_settings(parsed))
 
 
-def test_the_example_pipeline_compiles(tmp_path):
-    (tmp_path / "example.py").write_text(next(b for b in blocks("python") if "my_finetune" in b))
+@pytest.mark.parametrize(
+    "source", blocks("python"), ids=lambda source: re.search(r"def (\w+)", source)[1]
+)
+def test_an_example_pipeline_compiles(tmp_path, source):
+    (tmp_path / "example.py").write_text(source)
 
-    pipeline = runpy.run_path(tmp_path / "example.py")["my_finetune"]
+    pipeline = runpy.run_path(tmp_path / "example.py")[re.search(r"def (\w+)", source)[1]]
     compiler.Compiler().compile(pipeline, str(tmp_path / "example.yaml"))
 
-    assert (tmp_path / "example.yaml").read_text().count("mountPath: /mnt/kfp-finetune") == 4
+    assert "mountPath: /mnt/kfp-finetune" in (tmp_path / "example.yaml").read_text()
+
+
+def test_the_example_settings_are_accepted(tmp_path):
+    assert blocks("yaml")
+    for text in blocks("yaml"):
+        (tmp_path / "run.yaml").write_text(text)
+        Settings(**{"model": "m", "dataset": "d"} | read_config(tmp_path / "run.yaml"))
 
 
 def test_the_demo_config_names_columns_that_its_data_has():

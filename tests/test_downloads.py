@@ -9,10 +9,10 @@ from support import tiny
 from support.processes import wait_until
 
 from kfp_finetune.errors import ModelError, SourceError, TransferError
+from kfp_finetune.hashing import list_files
 from kfp_finetune.models.architecture import read_architecture
 from kfp_finetune.settings import DatasetSettings, StorageSettings
 from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset
-from kfp_finetune.storage.hashing import list_files
 
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors": b"weights"}
 DOWNLOAD = "from kfp_finetune.storage import download_model as d; print(d('hf://org/m').path)"

@@ -7,9 +7,10 @@ import pytest
 from support.processes import wait_until
 from support.tiny import edit_json
 
+from kfp_finetune import hashing
 from kfp_finetune.errors import OutputError, StoreError
 from kfp_finetune.settings import Settings
-from kfp_finetune.storage import Store, hashing
+from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import (
     claim,
     named_output,

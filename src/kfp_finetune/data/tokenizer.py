@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.hashing import digest
 from kfp_finetune.records import DataReport, Value
-from kfp_finetune.storage.hashing import digest
 
 Tokenizer = Any
 """A fast Transformers tokenizer. Its class is not imported, because that takes seconds."""

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.hashing import digest, list_files
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation, Subjects
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings
 from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Source, Store, download_model
-from kfp_finetune.storage.hashing import digest, list_files
 from kfp_finetune.storage.models import ADAPTER_FILES
 from kfp_finetune.storage.sources import describe, require_unchanged
 from kfp_finetune.tasks import EvaluateTask, run_task

@@ -1,10 +1,9 @@
 """A job on Kubernetes. It is polled, not watched, so there is no watch to expire."""
 
 import dataclasses
-import hashlib
-import json
 import time
 
+from kfp_finetune.hashing import digest
 from kfp_finetune.launch.api import EVENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.job import Backend, Job, Status
@@ -27,13 +26,17 @@ class ClusterBackend(Backend):
         for note in plan.notes:
             log.info("%s", note)
         self._kind, self._manifest = plan.kind, plan.manifest
-        self._spec_hash = hashlib.sha256(json.dumps(plan.manifest["spec"]).encode()).hexdigest()
+        # Another run's job is replaced, not followed: our exit handler would not find it.
+        self._spec_hash = digest([job.run_id, plan.manifest["spec"]])
         self._manifest["metadata"]["annotations"][SPEC_ANNOTATION] = self._spec_hash
         self._pods: dict[str, Object] = {}
         self._shown: dict[str, tuple[str, int]] = {}
         self._abandoned: set[str] = set()
 
     def attach(self) -> bool:
+        for other in KINDS.values():  # An earlier run may have left the job as another kind.
+            if other is not self._kind and self._api.may("delete", other.resource):
+                self._api.delete(other.resource, self._job.name)
         found = self._api.get(self._kind.resource, self._job.name)
         if (
             not found
@@ -62,10 +65,14 @@ class ClusterBackend(Backend):
         job = self._api.get(self._kind.resource, self._job.name)
         if job is None:
             return Status("failed", f"The {self._kind.name} {self._job.name} was deleted.", "lost")
-        vanished = [pod["metadata"]["name"] for uid, pod in self._pods.items() if uid not in pods]
+        vanished = [
+            pod["metadata"]["name"]
+            for uid, pod in self._pods.items()
+            if uid not in pods and pod["status"]["phase"] != "Succeeded"
+        ]
         self._pods |= pods
         expected = self._job.settings.num_nodes + self._kind.extra_pods
-        status = read_status(job, list(pods.values()), expected, vanished)
+        status = read_status(job, list(self._pods.values()), expected, vanished)
         if status.phase == "starting" and not status.detail:
             return dataclasses.replace(status, detail=self._latest_warning([job, *pods.values()]))
         return status

@@ -6,12 +6,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from kfp_finetune.errors import SettingsError
+from kfp_finetune.hashing import digest
 from kfp_finetune.launch.follow import run_job
 from kfp_finetune.launch.job import Job
 from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import JobSettings, SecretSettings
 from kfp_finetune.storage import Store
-from kfp_finetune.storage.hashing import digest
 
 
 def launch_job(

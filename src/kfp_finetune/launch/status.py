@@ -40,6 +40,8 @@ def _true_conditions(item: Object) -> dict[str, Object]:
 
 def _faults(pod: Object) -> Iterator[Status]:
     name, status = pod["metadata"]["name"], pod["status"]
+    if status["phase"] == "Succeeded":
+        return
     disruption = _true_conditions(pod).get("DisruptionTarget")
     # A pod that failed with a reason of its own was ended by its node, not by its command.
     taken = disruption or (status if status["phase"] == "Failed" and status.get("reason") else None)

@@ -10,12 +10,12 @@ import jinja2
 from kfp_finetune.errors import SourceError
 from kfp_finetune.evaluation.plan import open_tuned
 from kfp_finetune.evaluation.verdict import judge
+from kfp_finetune.hashing import digest
 from kfp_finetune.logs import duration
 from kfp_finetune.records import Evaluation, Result, Training
 from kfp_finetune.report import chart
 from kfp_finetune.settings import VerdictSettings
 from kfp_finetune.storage import Store
-from kfp_finetune.storage.hashing import digest
 from kfp_finetune.storage.output import METRICS_FILE, REPORT_FILE
 from kfp_finetune.training import TrainedModel
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from kfp_finetune.errors import SourceError, suggestion
+from kfp_finetune.hashing import list_files
 from kfp_finetune.locations import HubLocation, parse_location
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
-from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Store
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kfp_finetune.errors import ModelError, TransferError
+from kfp_finetune.hashing import digest, list_files
 from kfp_finetune.locations import HubLocation, parse_location
 from kfp_finetune.logs import log
-from kfp_finetune.storage.hashing import digest, list_files
 from kfp_finetune.storage.remote import Remote, copy_files
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Store

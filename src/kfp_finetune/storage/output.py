@@ -10,10 +10,10 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import OutputError
+from kfp_finetune.hashing import digest
 from kfp_finetune.locations import OTHER_CLAIMS, VolumeLocation, in_step_pod, parse_location
 from kfp_finetune.records import Record
 from kfp_finetune.settings import Settings
-from kfp_finetune.storage.hashing import digest
 from kfp_finetune.storage.store import Store
 
 METRICS_FILE = "metrics.jsonl"

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, TypeVar
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from kfp_finetune.errors import SourceError, TransferError
+from kfp_finetune.hashing import FileHasher, list_files, sha256_of
 from kfp_finetune.logs import log
-from kfp_finetune.storage.hashing import FileHasher, list_files, sha256_of
 
 T = TypeVar("T")
 

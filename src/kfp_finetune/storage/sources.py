@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_finetune.errors import SourceError
+from kfp_finetune.hashing import digest
 from kfp_finetune.locations import HubLocation, Location, S3Location, VolumeLocation, in_step_pod
 from kfp_finetune.logs import log
 from kfp_finetune.records import Origin
-from kfp_finetune.storage.hashing import digest
 from kfp_finetune.storage.remote import LocalFiles, Remote, copy_files
 from kfp_finetune.storage.store import Manifest, Store
 

@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import FinetuneError, SourceError, StoreError
+from kfp_finetune.hashing import FileHasher, digest, list_files
 from kfp_finetune.locations import (
     OTHER_CLAIMS,
     STORE_MOUNT,
@@ -27,7 +28,6 @@ from kfp_finetune.locations import (
 from kfp_finetune.logs import log
 from kfp_finetune.records import Record
 from kfp_finetune.settings import StorageSettings
-from kfp_finetune.storage.hashing import FileHasher, digest, list_files
 
 
 class Manifest(Record):

@@ -16,9 +16,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from kfp_finetune.errors import SourceError, TrainingError
+from kfp_finetune.hashing import sha256_of
 from kfp_finetune.logs import log
 from kfp_finetune.records import Record
-from kfp_finetune.storage.hashing import sha256_of
 from kfp_finetune.training.ranks import Ranks
 from kfp_finetune.training.stopping import EarlyStopper
 

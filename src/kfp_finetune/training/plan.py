@@ -9,6 +9,7 @@ from typing import Any
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.hashing import list_files
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
 from kfp_finetune.models.architecture import read_architecture
@@ -16,7 +17,6 @@ from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Store, download_model
-from kfp_finetune.storage.hashing import list_files
 from kfp_finetune.storage.output import METRICS_FILE, claim, named_output
 from kfp_finetune.storage.sources import require_unchanged
 from kfp_finetune.tasks import CHECKPOINTS, TrainTask, run_task
