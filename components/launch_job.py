@@ -17,6 +17,7 @@ def launch_job(
     secrets: SecretSettings,
     model: str = "",
     data: str = "",
+    output: str = "",
     run_id: str = "",
 ) -> Outputs:
     """Run your own image and command on one or many nodes, followed, restarted and cleaned up.
@@ -25,6 +26,7 @@ def launch_job(
         command: The program and its arguments, such as ["torchrun", "/app/train.py"].
         model: The output of download_model. The command finds it in KFP_FINETUNE_MODEL.
         data: The output of download_dataset or prepare_dataset, in KFP_FINETUNE_DATA.
+        output: A pvc://claim/path that a later run can continue in. Empty: a new folder.
 
     Returns:
         output: The folder that the command found in KFP_FINETUNE_OUTPUT.
@@ -35,6 +37,13 @@ def launch_job(
     store = Store(storage)
     return Outputs(
         launch_job(
-            command, settings, model=model, data=data, secrets=secrets, run_id=run_id, store=store
+            command,
+            settings,
+            model=model,
+            data=data,
+            output=output,
+            secrets=secrets,
+            run_id=run_id,
+            store=store,
         )
     )

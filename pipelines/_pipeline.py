@@ -23,7 +23,9 @@ class Run:
         """Add a task on the store. It gets the settings that it takes, unless given here."""
         takes = component.component_spec.inputs
         settings = {name: value for name, value in self.parameters.items() if name in takes}
-        return use_store(component(**settings | inputs), self.parameters["pvc_name"])
+        # Without requests, a pod is the first that its node evicts.
+        task = component(**settings | inputs).set_cpu_request("250m").set_memory_request("1Gi")
+        return use_store(task, self.parameters["pvc_name"])
 
 
 def pipeline(draw: Callable[[Run], None]) -> Component:

@@ -1,4 +1,4 @@
-from kfp import dsl
+from kfp import dsl, kubernetes
 
 from kfp_finetune import components
 from kfp_finetune.pipelines._pipeline import Run, pipeline
@@ -22,6 +22,12 @@ def _steps(run: Run) -> None:
     evaluated = run.task(
         components.evaluate, model=model, tuned_model=trained.outputs["tuned_model"], data=data
     )
+    for follower in (trained, evaluated):
+        # These pods live as long as their jobs. One that is evicted comes back, and carries on.
+        follower.set_retry(3, backoff_duration="10s")
+        kubernetes.add_pod_annotation(
+            follower, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false"
+        )
     # A failed step's artifacts are not uploaded, so the page is made before a rejection.
     reported = run.task(
         components.report,

@@ -1205,6 +1205,11 @@ components:
                 taskOutputParameter:
                   outputParameterKey: tuned_model
                   producerTask: train
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 3600s
+            maxRetryCount: 3
           taskInfo:
             name: evaluate
         prepare-dataset:
@@ -1409,6 +1414,11 @@ components:
                 componentInputParameter: pipelinechannel--tolerations
               training_runtime:
                 componentInputParameter: pipelinechannel--training_runtime
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 3600s
+            maxRetryCount: 3
           taskInfo:
             name: train
     inputDefinitions:
@@ -2056,6 +2066,11 @@ deploymentSpec:
           \    arguments = dict(locals())\n    from kfp_finetune.components import\
           \ run_step\n\n    return run_step('check_settings', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-clean-up:
       container:
         args:
@@ -2106,6 +2121,11 @@ deploymentSpec:
           \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
           \    return run_step('deliver', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-download-dataset:
       container:
         args:
@@ -2134,6 +2154,11 @@ deploymentSpec:
           \    arguments = dict(locals())\n    from kfp_finetune.components import\
           \ run_step\n\n    return run_step('download_dataset', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-download-model:
       container:
         args:
@@ -2160,6 +2185,11 @@ deploymentSpec:
           \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
           \    return run_step('download_model', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-evaluate:
       container:
         args:
@@ -2202,6 +2232,11 @@ deploymentSpec:
           \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
           \ import run_step\n\n    return run_step('evaluate', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-prepare-dataset:
       container:
         args:
@@ -2232,6 +2267,11 @@ deploymentSpec:
           \ import run_step\n\n    return run_step('prepare_dataset', arguments)\n\
           \n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-report:
       container:
         args:
@@ -2259,6 +2299,11 @@ deploymentSpec:
           \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
           \ import run_step\n\n    return run_step('report', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-train:
       container:
         args:
@@ -2305,6 +2350,11 @@ deploymentSpec:
           \ ('tuned_model', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
           \ import run_step\n\n    return run_step('train', arguments)\n\n"
         image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
 pipelineInfo:
   description: Fine-tune a language model on a dataset, and compare the best checkpoint
     with its base.
@@ -2939,6 +2989,9 @@ platforms:
             secretNameParameter:
               componentInputParameter: pipelinechannel--s3_secret
         exec-evaluate:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           pvcMount:
           - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
@@ -2957,6 +3010,9 @@ platforms:
             pvcNameParameter:
               componentInputParameter: pipelinechannel--pvc_name
         exec-train:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
           pvcMount:
           - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune

@@ -13,7 +13,9 @@ from support.training import curve, plain_loss, run, scores
 
 from kfp_finetune.errors import JobError, SettingsError, StoppedError
 from kfp_finetune.models.architecture import read_architecture
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.training import train
 from kfp_finetune.training.layout import choose_layout
 
 
@@ -125,12 +127,17 @@ def test_a_run_moves_from_one_rank_to_two_sharded_and_back_and_ends_the_same(
     assert_same_training(resumed, run(odd_model, data, other_store, **settings), data, 1e-3)
 
 
-def test_a_ranks_own_error_reaches_the_user_and_is_not_retried(model, data, messages):
+def test_a_ranks_own_error_reaches_the_user_and_neither_we_nor_kfp_retry_it(model, data, messages):
+    settings = TrainingSettings(learning_rate=1e30, patience=0)
+    options = {"launch": LaunchSettings(procs_per_node=2), "run_id": "one run"}
+
     with pytest.raises(JobError, match=r"diverged. Lower learning_rate") as failure:
-        run(model, data, learning_rate=1e30, patience=0, procs_per_node=2)
+        train(model, data.folder, settings, **options)
+    with pytest.raises(JobError, match=r"Not tried again: .*diverged"):
+        train(model, data.folder, settings, **options)
 
     assert "Traceback" not in str(failure.value)
-    assert not any("Restart" in line for line in messages)
+    assert sum(line.startswith("Training") for line in messages) == 1
 
 
 def test_under_fsdp_no_rank_holds_the_whole_model(model, tmp_path):

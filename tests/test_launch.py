@@ -81,6 +81,15 @@ def test_a_local_job_ends_with_its_step_and_saves_if_there_is_time(store, number
     assert bool(list(store.root.glob("outputs/*/saved"))) == (number == signal.SIGTERM)
 
 
+def test_a_program_under_a_shell_gets_its_time_to_save(store):
+    slow = 'trap "sleep 2; touch saved; exit" TERM; sleep 600 & wait'
+
+    with pytest.raises(JobError, match="deadline_hours"):
+        shell(f"{COUNT} sh -c '{slow}'; echo never", deadline_hours=0.0005)
+
+    assert len(list(store.root.glob("outputs/*/saved"))) == 1
+
+
 def test_a_job_runs_while_it_is_followed_and_then_stops_by_itself(tmp_path):
     settings = JobSettings(orphan_minutes=2 / 60)
     job = Job(

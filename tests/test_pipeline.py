@@ -59,6 +59,7 @@ def test_an_exit_handler_cleans_up_under_the_id_that_labels_the_jobs():
     clean_up = pipeline["root"]["dag"]["tasks"]["clean-up"]
 
     assert clean_up["triggerPolicy"] == {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
+    assert steps["train"]["retryPolicy"]["maxRetryCount"] == 3
     for task in (clean_up, steps["train"], steps["evaluate"]):
         run_id = task["inputs"]["parameters"]["run_id"]
         assert run_id == {"runtimeValue": {"constant": dsl.PIPELINE_JOB_ID_PLACEHOLDER}}

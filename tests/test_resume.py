@@ -4,6 +4,7 @@ import subprocess
 import pytest
 from support.training import curve, plain_loss, run
 
+from kfp_finetune.control import Control, Failure
 from kfp_finetune.errors import StoppedError, TrainingError
 from kfp_finetune.storage import Store
 from kfp_finetune.training import loop
@@ -110,6 +111,22 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     assert_undisturbed(resumed)
 
 
+def test_a_best_checkpoint_that_is_damaged_during_the_run_is_never_exported(
+    model, data, store, monkeypatch
+):
+    real = loop.Loop.run
+
+    def run_then_damage(self):
+        real(self)
+        flip_a_bit(checkpoints(store)[self.stopper.best_step] / "__0_0.distcp")
+
+    monkeypatch.setattr(loop.Loop, "run", run_then_damage)
+
+    with pytest.raises(TrainingError, match="damaged after it was written"):
+        run(model, data, **RUN)
+    assert list(store.root.glob("trainings/*/model")) == []
+
+
 def test_changed_settings_or_data_start_anew_and_say_so(
     model, data, overfitting, interrupt, messages
 ):
@@ -130,6 +147,16 @@ def small_disk(tmp_path):
         pytest.skip("mounting a small file system needs root")
     yield Store(root=tmp_path)
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_rank_can_still_say_that_the_disk_is_full(small_disk):
+    control = Control(small_disk.root)
+    control.reset()
+    (small_disk.root / "filler").write_bytes(bytes(shutil.disk_usage(small_disk.root).free))
+
+    control.record_failure(Failure(message="The disk is full"))
+
+    assert control.failure().message == "The disk is full"
 
 
 def test_a_full_disk_is_named_and_loses_no_checkpoint(

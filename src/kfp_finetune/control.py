@@ -40,6 +40,7 @@ class Control:
         """Forget the last attempt."""
         for name in ("stop", "watching", "progress", Failure.file_name):
             (self.folder / name).unlink(missing_ok=True)
+        (self.folder / "reserve").write_bytes(bytes(1 << 16))
 
     @contextlib.contextmanager
     def beating(self, seconds: float) -> Iterator[None]:
@@ -89,6 +90,8 @@ class Control:
 
     def record_failure(self, failure: Failure) -> None:
         """Leave an error, unless another rank was first."""
+        with contextlib.suppress(OSError):  # Makes room to say that the disk is full.
+            (self.folder / "reserve").unlink()
         self._write_first(Failure.file_name, failure.model_dump_json())
 
     def failure(self) -> Failure | None:

@@ -1,12 +1,16 @@
 """The work that runs the model, and handing it to a job. This needs no torch."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from kfp_finetune.control import Failure
 from kfp_finetune.data.tokenizer import TokenFacts
+from kfp_finetune.errors import JobError
+from kfp_finetune.hashing import digest
 from kfp_finetune.launch import run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
@@ -78,11 +82,22 @@ def run_task(
         work(assignment)
         return
     # Named by content, so that a retried step finds the job of its first attempt.
-    name = f"ft-{task.kind}-{folder.stem[:12]}"
+    name = f"ft-{task.kind}-{digest([store.settings.pvc_name, folder.stem])[:12]}"
     job = worker_job(
         name, settings, store.root, store.settings.pvc_name, locally=runs_locally(settings)
     )
     job = dataclasses.replace(job, run_id=run_id, result=assignment.result)
     job.folder.mkdir(parents=True, exist_ok=True)
     assignment.write(job.folder)
-    run_job(job)
+    # KFP retries a step whose pod was lost, and cannot tell that from a job that has failed.
+    failed = job.folder / f"failed-in-{digest(run_id)[:12]}"
+    if run_id and (failed / Failure.file_name).exists():
+        failure = Failure.read(failed)
+        raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
+    try:
+        run_job(job)
+    except JobError as error:
+        with contextlib.suppress(OSError):
+            failed.mkdir()
+            Failure(message=str(error), exit_status=error.exit_status).write(failed)
+        raise

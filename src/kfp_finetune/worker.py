@@ -79,4 +79,6 @@ def _end_with_parent(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    status = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(status)  # A tidy exit would wait for collectives that a lost peer never finishes.

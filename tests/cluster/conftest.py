@@ -36,7 +36,6 @@ def node(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     options = ["-f", ROOT / "images/Dockerfile", "--build-arg", "TORCH_INDEX_URL="]
     script("images.sh", "build", IMAGE, ROOT, *options)
-    script("images.sh", "buildah", "rmi", "--prune")
     folder = tmp_path_factory.mktemp("node")
     kubeconfig = script("node.sh", folder)
     try:

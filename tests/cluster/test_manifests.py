@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -229,6 +230,27 @@ def test_a_job_that_cannot_make_pods_says_why_and_is_given_up(cluster, job):
         run_job(ours, ClusterBackend(ours, api))
 
     assert space.all("jobs") == []
+
+
+def test_log_lines_come_once_each_from_a_node_in_any_time_zone(cluster, job, monkeypatch):
+    space, api = cluster()
+    backend, log = ClusterBackend(job(), api), []
+    backend.submit()
+    wait_until(lambda: space.all("pods") and backend.status())
+
+    def read(pod, sinceTime, **options):
+        since = datetime.fromisoformat(sinceTime)
+        return "".join(f"{t} {text}\n" for t, text in log if datetime.fromisoformat(t) >= since)
+
+    monkeypatch.setattr(api, "log", read)
+    log += [
+        ("2026-01-01T08:00:00.100000000+08:00", "a"),
+        ("2026-01-01T08:00:00.200000000+08:00", "b"),
+    ]
+    first = backend.new_lines()
+    log += [(log[-1][0], "c"), ("2026-01-01T08:00:05.000000000+08:00", "d")]
+
+    assert [first, backend.new_lines(), backend.new_lines()] == [["a", "b"], ["c", "d"], []]
 
 
 class Relay:

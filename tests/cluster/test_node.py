@@ -1,19 +1,20 @@
 """Real pods, from the image that images/ builds."""
 
 import copy
+import re
 import subprocess
 
 import pytest
 from kfp import dsl
-from support.processes import wait_until
+from support.processes import ROOT, wait_until
 from support.steps import MOUNT, Run
 from support.training import run as train_here
 
 from kfp_finetune import components
 from kfp_finetune.pipelines import finetune
 
-TRAINING = {"learning_rate": 1e-3, "max_steps": 500, "eval_steps": 100, "patience": 0}
-TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 50}
+TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}
+TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20}
 TRAINING_PODS = "--selector=kfp-finetune/job"
 
 
@@ -64,10 +65,10 @@ def test_the_compiled_pipeline_fine_tunes_to_the_end_in_a_two_pod_job(run, undis
     run.step("clean-up")
 
     result = run.volume.json("out/result.json")
-    assert (result["status"], result["steps"], record(run)["ranks"]) == ("succeeded", 500, 2)
+    assert (result["status"], result["steps"], record(run)["ranks"]) == ("succeeded", 250, 2)
     assert result["tuned"]["loss"] == undisturbed
     assert "Using fsdp on 2 ranks" in log
-    assert [log.count(f"step {step:3}/500  held-out") for step in range(0, 501, 100)] == [1] * 6
+    assert [log.count(f"step {step:3}/250  held-out") for step in range(0, 251, 50)] == [1] * 6
     assert "model.safetensors" in run.volume.shell("ls out/model")
     assert_nothing_is_left(run.space)
 
@@ -83,7 +84,7 @@ def test_a_worker_deleted_mid_run_ends_at_the_same_loss(run, undisturbed):
 
     log = run.succeeded(step)
     assert "Restart 1 of 3" in log
-    assert 0 < record(run)["resumed_from_step"] < 500
+    assert 0 < record(run)["resumed_from_step"] < 250
     assert record(run)["best_loss"] == undisturbed
     assert_nothing_is_left(run.space)
 
@@ -147,6 +148,30 @@ def test_a_retried_step_attaches_to_its_job(volume):
     run.succeeded(second)
     assert volume.shell("cat outputs/*/up-0") == "\n"
     assert_nothing_is_left(run.space)
+
+
+def test_a_preempted_job_keeps_its_place_and_starts_again_when_admitted(volume):
+    run = custom(volume, WAITS, max_restarts=0)
+    step = started(run)
+    (job,) = (f"job/{each['metadata']['name']}" for each in run.space.all("jobs"))
+
+    run.space.kubectl("patch", job, "--patch", '{"spec": {"suspend": true}}')
+    wait_until(
+        lambda: not run.space.all("pods", TRAINING_PODS) and not volume.shell("ls jobs/*/stop"),
+        pause=0.5,
+    )
+    volume.shell("cd outputs/*/ && touch go")
+    run.space.kubectl("patch", job, "--patch", '{"spec": {"suspend": false}}')
+
+    assert run.succeeded(step).count("Started the Job") == 1
+    assert volume.shell("cat outputs/*/up-0") == "\n\n"
+
+
+def test_a_job_is_not_stalled_while_any_node_prints(volume):
+    last_prints = "for i in $(seq 12); do sleep 1; [ $PET_NODE_RANK = 0 ] || echo $i; done"
+    run = custom(volume, last_prints, num_nodes=2, stall_minutes=0.07, max_restarts=0)
+
+    assert "no progress" not in run.step("launch-job")
 
 
 def test_sigterm_to_the_step_deletes_its_job(volume):
@@ -217,7 +242,13 @@ def test_a_volume_that_the_steps_cannot_write_to_fails_the_first_step(volume):
     status, log = run.ended(run.start("check-settings"))
 
     assert status == 1
-    assert "user 1000 can write to" in log
+    assert "kubectl create -f manifests/own-volume.yaml" in log
+    remedy = re.sub(
+        r"image: .*", f"image: {volume.image}", (ROOT / "manifests/own-volume.yaml").read_text()
+    )
+    volume.space.kubectl("create", "--filename=-", stdin=remedy.encode())
+    volume.space.kubectl("wait", "--for=condition=Complete", "--timeout=120s", "job", "--all")
+    run.step("check-settings")
 
 
 def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
@@ -282,6 +313,6 @@ def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
     wait_until(lambda: space.all("mpijobs") == [], pause=0.5)
     space.kubectl("delete", "pods", "--now", "launcher", "worker-0", "worker-1")
 
-    assert "step 500/500  held-out" in run.succeeded(step)
+    assert "step 250/250  held-out" in run.succeeded(step)
     assert (record(run)["ranks"], record(run)["best_loss"]) == (2, undisturbed)
     space.kubectl("delete", "--filename", crd)

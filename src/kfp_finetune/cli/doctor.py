@@ -13,7 +13,7 @@ def examine(
     """Say what a run would launch, or raise what would stop it."""
     api = Api(namespace, account="" if in_step_pod() else account, patience=0)
     if settings.job_kind == "local":
-        return "job_kind is local, so training needs nothing from the cluster but its claim."
+        return "job_kind is local, so no job would be started, and nothing is checked."
     # Only a step knows its own image, and no check here depends on it.
     settings = settings.model_copy(update={"image": settings.image or "kfp-finetune"})
     plan = plan_job(worker_job("ft-doctor", settings, STORE_MOUNT, storage.pvc_name), api)

@@ -33,6 +33,10 @@ def main() -> int:
 
     # KFP pastes this path into a shell command as it is, spaces and all.
     sys.executable = shlex.quote(sys.executable)
+    # The retries are for steps whose pod is lost. Here a killed step is better told to the user.
+    for component in finetune.pipeline_spec.components.values():
+        for task in component.dag.tasks.values():
+            task.ClearField("retry_policy")
     try:
         local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=tempfile.mkdtemp())
         finetune(**parameters)

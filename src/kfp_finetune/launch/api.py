@@ -96,12 +96,12 @@ class Api:
         query = {"propagationPolicy": "Background"}
         self._unless_missing("DELETE", f"{self._path(resource)}/{name}", query)
 
-    def log(self, pod: str, **options: object) -> str:
-        """A pod's log; empty if it has none yet, or its node cannot be reached."""
+    def log(self, pod: str, **options: object) -> str | None:
+        """A pod's log; None if it has none yet, or its node cannot be reached."""
         try:
             found = self._request("GET", f"{self._path(PODS)}/{pod}/log", options, None)
         except (Refused, urllib3.exceptions.HTTPError):
-            return ""
+            return None
         return found.decode(errors="replace")
 
     def serves(self, resource: Resource) -> bool:

@@ -8,6 +8,7 @@ from kfp_finetune.launch.api import CLAIMS, EVENTS, PODS, Api, Object, Refused, 
 from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds import KINDS, Kind, Unusable
 from kfp_finetune.launch.pods import Inherited, job_metadata, pod_template
+from kfp_finetune.launch.status import is_suspended
 
 Rights = dict[Resource, tuple[str, ...]]
 
@@ -45,11 +46,13 @@ def plan_job(job: Job, api: Api) -> Plan:
     notes = []
     if one_node_only:
         notes.append(f"The claim {job.claim} is ReadWriteOnce, so the job runs on its step's node.")
+        if job.settings.gpus_per_node or job.settings.node_selector:
+            notes.append("That node may not be one that the job can use: prefer ReadWriteMany.")
     *preferred, last = _candidates(job)
     for kind in preferred:
         try:
             if api.serves(kind.resource):
-                return Plan(kind, _manifest(kind, job, template, api), notes)
+                return Plan(kind, _manifest(kind, job, template, api, notes), notes)
         except Unusable as reason:
             notes.append(f"Not a {kind.name}: {reason}")
     if not api.serves(last.resource):
@@ -57,7 +60,7 @@ def plan_job(job: Job, api: Api) -> Plan:
             f"This cluster has no {last.name}. Install {last.provider}, or use job_kind=job "
             "with launcher=torchrun."
         )
-    return Plan(last, _manifest(last, job, template, api), notes)
+    return Plan(last, _manifest(last, job, template, api, notes), notes)
 
 
 def _candidates(job: Job) -> list[Kind]:
@@ -70,7 +73,7 @@ def _candidates(job: Job) -> list[Kind]:
     return [KINDS[name] for name in names]
 
 
-def _manifest(kind: Kind, job: Job, template: Object, api: Api) -> Object:
+def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]) -> Object:
     _require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.further_rights)
     manifest = {
         "apiVersion": kind.resource.api_version,
@@ -79,7 +82,11 @@ def _manifest(kind: Kind, job: Job, template: Object, api: Api) -> Object:
         "spec": kind.spec(job, template, api),
     }
     try:
-        api.create(kind.resource, manifest, dry_run=True)
+        admitted = api.create(kind.resource, manifest, dry_run=True)
+        if job.settings.queue and not is_suspended(admitted):
+            notes.append(
+                f"queue is set, but Kueue does not hold {kind.name}s here: it will not wait."
+            )
     except Refused as refusal:
         if refusal.status != 409:  # It passed validation, and exists already.
             other = "" if kind is KINDS["job"] else ", or use job_kind=job, which takes any pod"

@@ -1,7 +1,9 @@
 """A job on Kubernetes. It is polled, not watched, so there is no watch to expire."""
 
 import dataclasses
+import math
 import time
+from datetime import UTC, datetime
 
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch.api import EVENTS, PODS, Api, Object, Refused
@@ -13,6 +15,7 @@ from kfp_finetune.launch.status import read_status
 from kfp_finetune.logs import log
 
 SPEC_ANNOTATION = "kfp-finetune/spec"
+_LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 class ClusterBackend(Backend):
@@ -24,13 +27,13 @@ class ClusterBackend(Backend):
         self._job, self._api = job, api or Api()
         plan = plan_job(job, self._api)
         for note in plan.notes:
-            log.info("%s", note)
+            log.warning("%s", note)
         self._kind, self._manifest = plan.kind, plan.manifest
         # Another run's job is replaced, not followed: our exit handler would not find it.
         self._spec_hash = digest([job.run_id, plan.manifest["spec"]])
         self._manifest["metadata"]["annotations"][SPEC_ANNOTATION] = self._spec_hash
         self._pods: dict[str, Object] = {}
-        self._shown: dict[str, tuple[str, int]] = {}
+        self._shown: dict[str, tuple[datetime, int]] = {}
         self._abandoned: set[str] = set()
 
     def attach(self) -> bool:
@@ -73,6 +76,8 @@ class ClusterBackend(Backend):
         self._pods |= pods
         expected = self._job.settings.num_nodes + self._kind.extra_pods
         status = read_status(job, list(self._pods.values()), expected, vanished)
+        if status.phase == "queued":
+            self._pods = pods  # Those of before a preemption are not missed afterwards.
         if status.phase == "starting" and not status.detail:
             return dataclasses.replace(status, detail=self._latest_warning([job, *pods.values()]))
         return status
@@ -81,23 +86,30 @@ class ClusterBackend(Backend):
         if not (leader := self._pod("")):
             return []
         uid = leader["metadata"]["uid"]
-        last_time, seen_at_last_time = self._shown.get(uid, ("", 0))
-        since = {"sinceTime": f"{last_time[:19]}Z"} if last_time else {}
+        last_time, seen_at_last_time = self._shown.get(uid, (_LONG_AGO, 0))
+        since = last_time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         lines, repeats = [], 0
-        for line in self._log(leader, timestamps="true", **since).split("\n")[:-1]:
+        for line in (self._log(leader, timestamps="true", sinceTime=since) or "").split("\n")[:-1]:
             stamp, _, text = line.partition(" ")
-            if not stamp[:4].isdigit() or stamp < last_time:
+            try:
+                when = datetime.fromisoformat(stamp)  # In the node's own time zone.
+            except ValueError:
                 continue
-            repeats = repeats + 1 if stamp == last_time else 1
-            if stamp > last_time or repeats > seen_at_last_time:
+            repeats = repeats + 1 if when == last_time else 1
+            if when > last_time or (when == last_time and repeats > seen_at_last_time):
                 lines.append(text)
-                last_time, seen_at_last_time = stamp, repeats
+                last_time, seen_at_last_time = when, repeats
         self._shown[uid] = (last_time, seen_at_last_time)
         return lines
 
+    def printed_within(self, seconds: float) -> bool:
+        # A log that cannot be read is no proof of silence.
+        options = {"sinceSeconds": math.ceil(seconds), "limitBytes": 1}
+        return any(self._log(pod, **options) != "" for pod in self._list_pods())
+
     def last_lines(self, host: str) -> str:
         pod = self._pod(host) or self._pod("")
-        return self._log(pod, tailLines=30).rstrip() if pod else ""
+        return (self._log(pod, tailLines=30) or "").rstrip() if pod else ""
 
     def remove(self, *, wait: bool) -> None:
         self._api.delete(self._kind.resource, self._job.name)
@@ -126,7 +138,7 @@ class ClusterBackend(Backend):
                 return pod
         return None
 
-    def _log(self, pod: Object, **options: object) -> str:
+    def _log(self, pod: Object, **options: object) -> str | None:
         container = pod["spec"]["containers"][0]["name"]
         return self._api.log(pod["metadata"]["name"], container=container, **options)
 

@@ -12,6 +12,7 @@ from kfp_finetune.launch.job import Job
 from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import JobSettings, SecretSettings
 from kfp_finetune.storage import Store
+from kfp_finetune.storage.output import named_output
 
 
 def launch_job(
@@ -20,6 +21,7 @@ def launch_job(
     *,
     model: str | Path = "",
     data: str | Path = "",
+    output: str | Path = "",
     secrets: SecretSettings | None = None,
     run_id: str = "",
     store: Store | None = None,
@@ -35,6 +37,7 @@ def launch_job(
         settings: The image, the nodes and their resources.
         model: A folder in the store, or ``pvc://claim/path``.
         data: The same for the data.
+        output: The same for the output, for a later run to continue in. Empty: a new folder.
         secrets: The Secrets whose tokens the command gets.
         run_id: The label by which ``clean_up`` finds the job.
         store: The store; by default that of this machine or pod.
@@ -47,10 +50,11 @@ def launch_job(
         f"KFP_FINETUNE_{name.upper()}": str(store.folder(str(location), name)) if location else ""
         for name, location in (("model", model), ("data", data))
     }
-    name = f"ft-custom-{digest([run_id, list(command), inputs, chosen.image, chosen.env])[:12]}"
+    identity = [run_id, list(command), inputs, str(output), chosen.model_dump()]
+    name = f"ft-custom-{digest(identity)[:12]}"
     store.require_writable()
-    output = store.root / "outputs" / name
-    output.mkdir(parents=True, exist_ok=True)
+    folder = named_output(str(output), store) if output else store.root / "outputs" / name
+    folder.mkdir(parents=True, exist_ok=True)
     job = Job(
         name=name,
         run_id=run_id,
@@ -59,10 +63,10 @@ def launch_job(
         claim=store.settings.pvc_name,
         command=list(command),
         settings=chosen,
-        env=inputs | {"KFP_FINETUNE_OUTPUT": str(output)},
+        env=inputs | {"KFP_FINETUNE_OUTPUT": str(folder)},
         secret_env=dict.fromkeys(HF_SECRETS, secrets.hf_secret)
         | dict.fromkeys(S3_KEYS, secrets.s3_secret),
     )
-    with FileLock(output.with_suffix(".lock")):
+    with FileLock(folder / ".job.lock"):
         run_job(job)
-    return output
+    return folder

@@ -104,7 +104,10 @@ class _Follower:
             lines += self._relay()
             if status.phase == "succeeded":
                 return None
-            if status.phase == "failed" or self.control.stop_reason():
+            if status.phase == "queued":
+                if not status.has_pods:  # It keeps its place, and starts afresh when admitted.
+                    self.control.reset()
+            elif status.phase == "failed" or self.control.stop_reason() or self.control.failure():
                 return self._diagnose(status)
             if status.detail and status.detail != said:
                 log.info("Waiting: %s", said := status.detail)
@@ -115,6 +118,9 @@ class _Follower:
                 seen, since = now, time.monotonic()
             waited = time.monotonic() - since
             if status.phase == "running" and waited > settings.stall_minutes * 60:
+                if not self.job.is_ours and self.backend.printed_within(waited):
+                    since = time.monotonic()
+                    continue
                 message = f"The job made no progress for {duration(waited)} (stall_minutes)."
                 return Failure(message=message, may_pass=True)
             if status.phase == "starting" and waited > settings.start_minutes * 60:
@@ -129,16 +135,22 @@ class _Follower:
         word, _, rest = (self.control.stop_reason() or "").partition(" ")
         exit_status, _, host = rest.partition(" ")
         patience = time.monotonic() + _SETTLE_SECONDS
-        while word == "exit" and status.phase != "failed" and time.monotonic() < patience:
+        while word in ("exit", "") and status.phase == "running" and time.monotonic() < patience:
             time.sleep(self.backend.poll_seconds)
             status = self.backend.status()
         self._relay()
 
         own = self.control.failure()
-        if status.cause in ("final", "input"):
-            return Failure(message=status.detail, exit_status=2 if status.cause == "input" else 1)
+        if status.cause == "final":
+            return Failure(message=status.detail)
+        if status.cause == "input":
+            return Failure(
+                message=f"{status.detail}\n{self.backend.last_lines(host)}".strip(), exit_status=2
+            )
         if own and not own.may_pass:
             return own
+        if status.cause == "taken":
+            return Failure(message=status.detail, may_pass=True)
         if word in _STOP_REASONS or (status.cause == "lost" and word != "exit"):
             return Failure(message=_STOP_REASONS.get(word, status.detail), may_pass=True)
         if own:

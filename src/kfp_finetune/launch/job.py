@@ -48,9 +48,14 @@ class Job:
     @property
     def environment(self) -> dict[str, str]:
         """The variables of every node, apart from those that say which node it is."""
-        chosen = {"PYTHONUNBUFFERED": "1", **self.settings.env, **self.env}
-        # mpirun hands a rank on another node only the variables that it is told to.
-        return chosen | {"KFP_FINETUNE_FORWARDED": ",".join([*chosen, *self.secret_env])}
+        return {
+            "PYTHONUNBUFFERED": "1",
+            # torchrun would wait 15 minutes for a late node, and give its ranks 30 seconds to save.
+            "PET_RDZV_CONF": f"timeout={math.ceil(self.settings.start_minutes * 60) + 600}",
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self.settings.stop_seconds),
+            **self.settings.env,
+            **self.env,
+        }
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,10 @@ class Status:
 
     phase: Literal["queued", "starting", "running", "succeeded", "failed"]
     detail: str = ""
-    cause: Literal["", "lost", "final", "input"] = ""
-    """Of a failure: a pod was taken away; a restart cannot help; the settings are at fault."""
+    cause: Literal["", "lost", "taken", "final", "input"] = ""
+    """Of a failure. lost: a pod is gone, perhaps only because another failed. taken: the cluster
+    took a pod away. final: a restart cannot help. input: the settings are at fault."""
+    has_pods: bool = True
 
 
 class Backend(ABC):
@@ -83,6 +90,10 @@ class Backend(ABC):
     @abstractmethod
     def new_lines(self) -> list[str]:
         """What the first node has printed since the last call."""
+
+    def printed_within(self, seconds: float) -> bool:
+        """Whether any other node may have printed something lately."""
+        return False
 
     @abstractmethod
     def last_lines(self, host: str) -> str:

@@ -65,6 +65,7 @@ def command(launcher: str, folder: str, env: dict[str, str], hosts: list[str]) -
             f"--num_machines={nodes}", f"--num_processes={nodes * processes}",
             f"--machine_rank={env['PET_NODE_RANK']}",
             f"--main_process_ip={address}", f"--main_process_port={port}",
+            f"--rdzv_conf={env['PET_RDZV_CONF']}",
             "--mixed_precision=no", "--dynamo_backend=no", "--module", WORKER, folder,
         ]  # fmt: skip
 

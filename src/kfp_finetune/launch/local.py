@@ -11,9 +11,6 @@ from collections import deque
 
 from kfp_finetune.launch.job import Backend, Job, Status
 
-# Standard input closes when this process dies, however it dies, and takes the job with it.
-_LIFELINE = 'exec 3<&0; (trap "" TERM; read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@"'
-
 
 class LocalBackend(Backend):
     """A child process, in a process group of its own."""
@@ -38,11 +35,12 @@ class LocalBackend(Backend):
             "PET_NPROC_PER_NODE": str(self._job.settings.processes),
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": str(port),
+            "KFP_FINETUNE_STEP": str(os.getpid()),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         }
         self._process = process = subprocess.Popen(
-            ["sh", "-c", _LIFELINE, "lifeline", *self._job.supervised_command],
-            stdin=subprocess.PIPE,
+            self._job.supervised_command,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -64,7 +62,7 @@ class LocalBackend(Backend):
             return Status("failed", "The job is not running.", "lost")
         if (status := self._process.poll()) is None:
             return Status("running")
-        self._reader.join(1)
+        self._reader.join(0.2)
         if status:
             return Status("failed", f"The command ended with status {status}.")
         return Status("succeeded")
@@ -84,6 +82,4 @@ class LocalBackend(Backend):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             self._reader.join(5)
-            if process.stdin:
-                process.stdin.close()
             self._process = None

@@ -1,11 +1,13 @@
 """What a job's object and its pods say about it."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from kfp_finetune.launch.api import Object
 from kfp_finetune.launch.job import DEADLINE_PASSED, Status
 
-_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+_NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
+_CANNOT_RUN = (126, 127)
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
 
 
@@ -17,20 +19,27 @@ def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: l
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if failed and "DeadlineExceeded" in failed.get("reason", ""):
         return Status("failed", DEADLINE_PASSED, "final")
+    if is_suspended(job) and not failed:  # Also again, when Kueue has preempted it.
+        alive = any(pod["metadata"]["name"] not in vanished for pod in pods)
+        return Status("queued", "the job is suspended until its queue admits it.", has_pods=alive)
     if faults := [fault for pod in pods for fault in _faults(pod)]:
-        return min(faults, key=lambda fault: ("final", "input", "", "lost").index(fault.cause))
+        return min(
+            faults, key=lambda fault: ("final", "input", "taken", "", "lost").index(fault.cause)
+        )
     if vanished:
         return Status("failed", f"The pod {vanished[0]} is gone.", "lost")
     if failed:
         return Status("failed", f"The job failed: {failed.get('message', failed.get('reason'))}")
 
-    spec = job["spec"]
-    if spec.get("suspend") or spec.get("runPolicy", {}).get("suspend"):
-        return Status("queued", "the job is suspended until its queue admits it.")
     pending = [pod for pod in pods if pod["status"]["phase"] not in ("Running", "Succeeded")]
     if pending or len(pods) < expected_pods:
         return Status("starting", next(filter(None, map(_why_pending, pending)), ""))
     return Status("running")
+
+
+def is_suspended(job: Object) -> bool:
+    """Whether a job is held back, as Kueue does."""
+    return bool(job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"))
 
 
 def _true_conditions(item: Object) -> dict[str, Object]:
@@ -48,7 +57,7 @@ def _faults(pod: Object) -> Iterator[Status]:
     is_lost = taken or "deletionTimestamp" in pod["metadata"]
     if is_lost:
         why = f"{taken.get('reason')}: {taken.get('message', '')}" if taken else "deleted"
-        yield Status("failed", f"The pod {name} was lost ({why}).", "lost")
+        yield Status("failed", f"The pod {name} was lost ({why}).", "taken" if taken else "lost")
     for container in status.get("containerStatuses", []):
         ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
         if ended.get("reason") == "OOMKilled":
@@ -59,7 +68,8 @@ def _faults(pod: Object) -> Iterator[Status]:
             advice = "Check image, which needs sh, and pod_patch."
             yield Status("failed", f"The pod {name} cannot start: {message}. {advice}", "input")
         elif ended.get("exitCode") and not is_lost:
-            yield Status("failed", f"The pod {name} ended with status {ended['exitCode']}.")
+            cause: Literal["input", ""] = "input" if ended["exitCode"] in _CANNOT_RUN else ""
+            yield Status("failed", f"The pod {name} ended with status {ended['exitCode']}.", cause)
 
 
 def _why_pending(pod: Object) -> str:

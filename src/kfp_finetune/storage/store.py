@@ -72,7 +72,7 @@ class Store:
         except OSError as error:
             fix = f"choose another with {STORE_VARIABLE}"
             if in_step_pod():
-                fix = "chown the volume once; steps do not run as root"
+                fix = "run kubectl create -f manifests/own-volume.yaml once"
             raise StoreError(
                 f"Cannot write to the store {self.root}: {error.strerror}. Make it a folder that "
                 f"user {os.getuid()} can write to: {fix}."

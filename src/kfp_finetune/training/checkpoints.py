@@ -4,6 +4,7 @@ A checkpoint is written under a temporary name, gets the SHA-256 of its files, a
 place. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
 """
 
+import errno
 import functools
 import shutil
 import warnings
@@ -60,7 +61,8 @@ class Checkpoints:
             shutil.rmtree(writing, ignore_errors=True)
         ranks.wait()
         try:
-            dcp.save(tensors, checkpoint_id=writing, no_dist=ranks.size == 1)
+            with ranks.noting_progress():
+                dcp.save(tensors, checkpoint_id=writing, no_dist=ranks.size == 1)
         except dcp.CheckpointException as error:  # Raised on every rank.
             raise self._cannot_write(writing, next(iter(error.failures.values()))[0]) from None
         files = self._hashes(writing, sorted(path.name for path in writing.iterdir()))
@@ -81,17 +83,29 @@ class Checkpoints:
             state = intact(step)
             if state and (not state.stopper.best_step or intact(state.stopper.best_step)):
                 return state
-            log.warning("The checkpoint of step %d is damaged; going back further.", step)
+            damaged = state.stopper.best_step if state else step
+            if damaged == step:
+                log.warning("The checkpoint of step %d is damaged; going back further.", step)
+            else:
+                log.warning(
+                    "Step %d is of no use without its damaged best, step %d.", step, damaged
+                )
             if self._ranks.leads:
                 shutil.rmtree(self._path(step))
         return None
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
         """Fill tensors, however they are sharded now."""
-        dcp.load(tensors, checkpoint_id=self._path(step), no_dist=self._ranks.size == 1)
+        with self._ranks.noting_progress():
+            dcp.load(tensors, checkpoint_id=self._path(step), no_dist=self._ranks.size == 1)
 
     def weights(self, step: int) -> Mapping[str, Tensor]:
         """A checkpoint's trained weights, each read whole when it is asked for."""
+        if not self._intact(step):
+            raise TrainingError(
+                f"The best checkpoint, {self._path(step)}, was damaged after it was written. "
+                "Check the volume; the same run again goes back to before it."
+            )
         return _SavedWeights(self._path(step))
 
     def _path(self, step: int) -> Path:
@@ -128,14 +142,15 @@ class Checkpoints:
         for step in set(steps[KEPT:]) - best:
             shutil.rmtree(self._path(step))
 
-    def _cannot_write(self, writing: Path, error: BaseException) -> TrainingError:
+    def _cannot_write(self, writing: Path, error: BaseException) -> Exception:
         free = shutil.disk_usage(self._folder.parent).free
         shutil.rmtree(writing, ignore_errors=True)
         while not isinstance(error, OSError) and error.__context__:
             error = error.__context__
-        cause = "the disk is full" if free < 1 << 20 else f"{error}; {free / 1e6:,.0f} MB are free"
+        if free >= 1 << 20 and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            return error if isinstance(error, Exception) else RuntimeError(error)  # It may pass.
         return TrainingError(
-            f"Cannot write a checkpoint to {self._folder}: {cause}. Earlier checkpoints are "
+            f"Cannot write a checkpoint to {self._folder}: the disk is full. Earlier ones are "
             "unharmed: free some space or enlarge the volume, and the same run continues from them."
         )
 

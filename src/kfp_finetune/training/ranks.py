@@ -5,6 +5,7 @@ given to all ranks alike, so no rank can go one way while another waits.
 """
 
 import os
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +66,25 @@ class Ranks:
         """Show the step that the job has not stalled."""
         if self.control and self.leads:
             self.control.note_progress()
+
+    @contextmanager
+    def noting_progress(self) -> Iterator[None]:
+        """Through one long call, such as a write, count it as progress that this rank computes."""
+        done = threading.Event()
+
+        def watch(control: Control) -> None:
+            used = time.process_time()
+            while not done.wait(2):
+                if time.process_time() - used > 0.02:
+                    control.note_progress()
+                used = time.process_time()
+
+        if self.control:
+            threading.Thread(target=watch, args=(self.control,), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def want_to_stop(self, signal_number: int) -> None:
         """Ask all ranks to stop at their next :meth:`check_in`. Safe in a signal handler."""

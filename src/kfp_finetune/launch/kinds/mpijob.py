@@ -24,8 +24,11 @@ class MPIJob(Kind):
 
     def spec(self, job: Job, template: Object, api: Api) -> Object:
         nodes, processes = job.settings.num_nodes, job.settings.processes
-        shape = variables({"PET_NNODES": str(nodes), "PET_NPROC_PER_NODE": str(processes)})
-        launcher = with_container(template, env=shape, resources=None)
+        shape = {"PET_NNODES": str(nodes), "PET_NPROC_PER_NODE": str(processes)}
+        # A rank that is started over SSH gets only the variables that mpirun is told to pass on.
+        names = (variable["name"] for variable in template["spec"]["containers"][0]["env"])
+        env = variables(shape | {"KFP_FINETUNE_FORWARDED": ",".join(names)})
+        launcher = with_container(template, env=env, resources=None)
         worker = with_container(template, command=SSHD if job.is_ours else None)
         return {
             **({"sshAuthMountPath": SSH_FOLDER} if job.is_ours else {}),
