@@ -95,8 +95,10 @@ class ClusterBackend(Backend):
                 when = datetime.fromisoformat(stamp)  # In the node's own time zone.
             except ValueError:
                 continue
+            if when < last_time:
+                continue
             repeats = repeats + 1 if when == last_time else 1
-            if when > last_time or (when == last_time and repeats > seen_at_last_time):
+            if when > last_time or repeats > seen_at_last_time:
                 lines.append(text)
                 last_time, seen_at_last_time = when, repeats
         self._shown[uid] = (last_time, seen_at_last_time)
