@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full test-cluster check generate tools
+.PHONY: demo test test-full test-cluster bench-data check generate tools
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
@@ -16,6 +16,11 @@ test-full: .venv/dev.installed tools
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
 test-cluster: .venv/dev.installed
 	$(BIN)/pytest -m cluster --verbose
+
+# TRL needs nothing that .venv lacks, and is kept out of it.
+bench-data: .venv/dev.installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .tools/peers trl==1.20.0
+	PYTHONPATH=.tools/peers $(BIN)/python benchmarks/prepare_data.py
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@
 #    activation_checkpointing: str [Default: 'auto']
 #    annotations: str [Default: '']
 #    batch_size: int [Default: 8.0]
+#    chat_template: str [Default: 'model']
 #    checkpoint_steps: str [Default: 'auto']
 #    cpu: str [Default: '']
 #    cpu_offload: str [Default: 'auto']
@@ -13,6 +14,7 @@
 #    dataset_subset: str [Default: '']
 #    deadline_hours: float [Default: 72.0]
 #    dtype: str [Default: 'auto']
+#    encoding: str [Default: '']
 #    env: str [Default: '']
 #    epochs: int [Default: 3.0]
 #    eval_dataset: str [Default: '']
@@ -26,6 +28,7 @@
 #    generate_samples: int [Default: 32.0]
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
+#    header: str [Default: 'auto']
 #    hf_secret: str [Default: 'kfp-finetune-hf']
 #    image: str [Default: '']
 #    image_pull_secrets: str [Default: '']
@@ -58,19 +61,24 @@
 #    priority_class: str [Default: '']
 #    procs_per_node: str [Default: 'auto']
 #    prompt_column: str [Default: '']
+#    prompt_template: str [Default: '']
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
 #    response_column: str [Default: '']
+#    response_template: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    s3_secret: str [Default: 'kfp-finetune-s3']
 #    seed: int [Default: 0.0]
 #    service_account: str [Default: '']
+#    sheet: str [Default: '']
 #    shm_size: str [Default: '8Gi']
 #    stall_minutes: float [Default: 30.0]
 #    start_minutes: float [Default: 60.0]
 #    stop_seconds: int [Default: 120.0]
 #    system_prompt: str [Default: '']
+#    text_column: str [Default: '']
+#    text_unit: str [Default: 'auto']
 #    tolerations: str [Default: '']
 #    training_runtime: str [Default: 'kfp-finetune']
 components:
@@ -95,6 +103,12 @@ components:
           description: Rows per optimiser step, over all processes.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        chat_template:
+          defaultValue: model
+          description: 'The model''s own template, or ours, which can write tools
+            and system messages. One of: model, default.'
+          isOptional: true
+          parameterType: STRING
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
@@ -113,8 +127,9 @@ components:
           isOptional: true
           parameterType: STRING
         dataset:
-          description: 'The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key,
-            hf://org/name[@revision], pvc://claim/path, a file or a folder.'
+          description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
           parameterType: STRING
         dataset_split:
           defaultValue: train
@@ -135,6 +150,11 @@ components:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
             a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          isOptional: true
+          parameterType: STRING
+        encoding:
+          defaultValue: ''
+          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
           isOptional: true
           parameterType: STRING
         env:
@@ -208,6 +228,12 @@ components:
           defaultValue: auto
           description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
             that are found.'
+          isOptional: true
+          parameterType: STRING
+        header:
+          defaultValue: auto
+          description: 'Whether a table has a header: true or false. Without one,
+            its columns are 1, 2 and so on.'
           isOptional: true
           parameterType: STRING
         hf_secret:
@@ -391,6 +417,12 @@ components:
             usual names.'
           isOptional: true
           parameterType: STRING
+        prompt_template:
+          defaultValue: ''
+          description: 'In place of prompt_column, text with columns in braces: {title}:
+            {body}.'
+          isOptional: true
+          parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
@@ -404,6 +436,11 @@ components:
         response_column:
           defaultValue: ''
           description: The column with the answer to learn. Goes with prompt_column.
+          isOptional: true
+          parameterType: STRING
+        response_template:
+          defaultValue: ''
+          description: In place of response_column, text with columns in braces.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
@@ -433,6 +470,11 @@ components:
           description: The pods' ServiceAccount. They need no rights.
           isOptional: true
           parameterType: STRING
+        sheet:
+          defaultValue: ''
+          description: The sheet of an xlsx file that has several.
+          isOptional: true
+          parameterType: STRING
         shm_size:
           defaultValue: 8Gi
           description: Size of /dev/shm, through which a node's GPUs talk.
@@ -458,6 +500,17 @@ components:
           defaultValue: ''
           description: A system message for every conversation, put before a row's
             own.
+          isOptional: true
+          parameterType: STRING
+        text_column:
+          defaultValue: ''
+          description: A column to learn whole as plain text, where there are others.
+          isOptional: true
+          parameterType: STRING
+        text_unit:
+          defaultValue: auto
+          description: 'What makes a row of a plain text file. auto: paragraphs if
+            it has any. One of: auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
         tolerations:
@@ -532,8 +585,9 @@ components:
     inputDefinitions:
       parameters:
         dataset:
-          description: 'The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key,
-            hf://org/name[@revision], pvc://claim/path, a file or a folder.'
+          description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
           parameterType: STRING
         dataset_split:
           defaultValue: train
@@ -885,6 +939,8 @@ components:
                 componentInputParameter: pipelinechannel--annotations
               batch_size:
                 componentInputParameter: pipelinechannel--batch_size
+              chat_template:
+                componentInputParameter: pipelinechannel--chat_template
               checkpoint_steps:
                 componentInputParameter: pipelinechannel--checkpoint_steps
               cpu:
@@ -901,6 +957,8 @@ components:
                 componentInputParameter: pipelinechannel--deadline_hours
               dtype:
                 componentInputParameter: pipelinechannel--dtype
+              encoding:
+                componentInputParameter: pipelinechannel--encoding
               env:
                 componentInputParameter: pipelinechannel--env
               epochs:
@@ -927,6 +985,8 @@ components:
                 componentInputParameter: pipelinechannel--gpu_resource
               gpus_per_node:
                 componentInputParameter: pipelinechannel--gpus_per_node
+              header:
+                componentInputParameter: pipelinechannel--header
               hf_secret:
                 componentInputParameter: pipelinechannel--hf_secret
               image:
@@ -991,12 +1051,16 @@ components:
                 componentInputParameter: pipelinechannel--procs_per_node
               prompt_column:
                 componentInputParameter: pipelinechannel--prompt_column
+              prompt_template:
+                componentInputParameter: pipelinechannel--prompt_template
               pvc_name:
                 componentInputParameter: pipelinechannel--pvc_name
               queue:
                 componentInputParameter: pipelinechannel--queue
               response_column:
                 componentInputParameter: pipelinechannel--response_column
+              response_template:
+                componentInputParameter: pipelinechannel--response_template
               s3_endpoint:
                 componentInputParameter: pipelinechannel--s3_endpoint
               s3_region:
@@ -1007,6 +1071,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               service_account:
                 componentInputParameter: pipelinechannel--service_account
+              sheet:
+                componentInputParameter: pipelinechannel--sheet
               shm_size:
                 componentInputParameter: pipelinechannel--shm_size
               stall_minutes:
@@ -1017,6 +1083,10 @@ components:
                 componentInputParameter: pipelinechannel--stop_seconds
               system_prompt:
                 componentInputParameter: pipelinechannel--system_prompt
+              text_column:
+                componentInputParameter: pipelinechannel--text_column
+              text_unit:
+                componentInputParameter: pipelinechannel--text_unit
               tolerations:
                 componentInputParameter: pipelinechannel--tolerations
               training_runtime:
@@ -1221,16 +1291,22 @@ components:
           - download-model
           inputs:
             parameters:
+              chat_template:
+                componentInputParameter: pipelinechannel--chat_template
               dataset:
                 taskOutputParameter:
                   outputParameterKey: dataset
                   producerTask: download-dataset
+              encoding:
+                componentInputParameter: pipelinechannel--encoding
               eval_dataset:
                 taskOutputParameter:
                   outputParameterKey: eval_dataset
                   producerTask: download-dataset
               eval_fraction:
                 componentInputParameter: pipelinechannel--eval_fraction
+              header:
+                componentInputParameter: pipelinechannel--header
               max_length:
                 componentInputParameter: pipelinechannel--max_length
               model:
@@ -1241,16 +1317,26 @@ components:
                 componentInputParameter: pipelinechannel--on_bad_row
               prompt_column:
                 componentInputParameter: pipelinechannel--prompt_column
+              prompt_template:
+                componentInputParameter: pipelinechannel--prompt_template
               pvc_name:
                 componentInputParameter: pipelinechannel--pvc_name
               response_column:
                 componentInputParameter: pipelinechannel--response_column
+              response_template:
+                componentInputParameter: pipelinechannel--response_template
               s3_endpoint:
                 componentInputParameter: pipelinechannel--s3_endpoint
               s3_region:
                 componentInputParameter: pipelinechannel--s3_region
+              sheet:
+                componentInputParameter: pipelinechannel--sheet
               system_prompt:
                 componentInputParameter: pipelinechannel--system_prompt
+              text_column:
+                componentInputParameter: pipelinechannel--text_column
+              text_unit:
+                componentInputParameter: pipelinechannel--text_unit
           taskInfo:
             name: prepare-dataset
         report:
@@ -1429,6 +1515,8 @@ components:
           parameterType: STRING
         pipelinechannel--batch_size:
           parameterType: NUMBER_INTEGER
+        pipelinechannel--chat_template:
+          parameterType: STRING
         pipelinechannel--checkpoint_steps:
           parameterType: STRING
         pipelinechannel--cpu:
@@ -1444,6 +1532,8 @@ components:
         pipelinechannel--deadline_hours:
           parameterType: NUMBER_DOUBLE
         pipelinechannel--dtype:
+          parameterType: STRING
+        pipelinechannel--encoding:
           parameterType: STRING
         pipelinechannel--env:
           parameterType: STRING
@@ -1470,6 +1560,8 @@ components:
         pipelinechannel--gpu_resource:
           parameterType: STRING
         pipelinechannel--gpus_per_node:
+          parameterType: STRING
+        pipelinechannel--header:
           parameterType: STRING
         pipelinechannel--hf_secret:
           parameterType: STRING
@@ -1535,11 +1627,15 @@ components:
           parameterType: STRING
         pipelinechannel--prompt_column:
           parameterType: STRING
+        pipelinechannel--prompt_template:
+          parameterType: STRING
         pipelinechannel--pvc_name:
           parameterType: STRING
         pipelinechannel--queue:
           parameterType: STRING
         pipelinechannel--response_column:
+          parameterType: STRING
+        pipelinechannel--response_template:
           parameterType: STRING
         pipelinechannel--s3_endpoint:
           parameterType: STRING
@@ -1551,6 +1647,8 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--service_account:
           parameterType: STRING
+        pipelinechannel--sheet:
+          parameterType: STRING
         pipelinechannel--shm_size:
           parameterType: STRING
         pipelinechannel--stall_minutes:
@@ -1561,6 +1659,10 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--system_prompt:
           parameterType: STRING
+        pipelinechannel--text_column:
+          parameterType: STRING
+        pipelinechannel--text_unit:
+          parameterType: STRING
         pipelinechannel--tolerations:
           parameterType: STRING
         pipelinechannel--training_runtime:
@@ -1569,8 +1671,19 @@ components:
     executorLabel: exec-prepare-dataset
     inputDefinitions:
       parameters:
+        chat_template:
+          defaultValue: model
+          description: 'The model''s own template, or ours, which can write tools
+            and system messages. One of: model, default.'
+          isOptional: true
+          parameterType: STRING
         dataset:
           description: The output of download_dataset, or any dataset location.
+          parameterType: STRING
+        encoding:
+          defaultValue: ''
+          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          isOptional: true
           parameterType: STRING
         eval_dataset:
           defaultValue: ''
@@ -1584,6 +1697,12 @@ components:
             set.
           isOptional: true
           parameterType: NUMBER_DOUBLE
+        header:
+          defaultValue: auto
+          description: 'Whether a table has a header: true or false. Without one,
+            its columns are 1, 2 and so on.'
+          isOptional: true
+          parameterType: STRING
         max_length:
           defaultValue: auto
           description: 'Most tokens in a row. auto: the longest row, up to the model''s
@@ -1605,6 +1724,12 @@ components:
             usual names.'
           isOptional: true
           parameterType: STRING
+        prompt_template:
+          defaultValue: ''
+          description: 'In place of prompt_column, text with columns in braces: {title}:
+            {body}.'
+          isOptional: true
+          parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
           description: The PersistentVolumeClaim that holds the store.
@@ -1613,6 +1738,11 @@ components:
         response_column:
           defaultValue: ''
           description: The column with the answer to learn. Goes with prompt_column.
+          isOptional: true
+          parameterType: STRING
+        response_template:
+          defaultValue: ''
+          description: In place of response_column, text with columns in braces.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
@@ -1626,10 +1756,26 @@ components:
           description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
           isOptional: true
           parameterType: STRING
+        sheet:
+          defaultValue: ''
+          description: The sheet of an xlsx file that has several.
+          isOptional: true
+          parameterType: STRING
         system_prompt:
           defaultValue: ''
           description: A system message for every conversation, put before a row's
             own.
+          isOptional: true
+          parameterType: STRING
+        text_column:
+          defaultValue: ''
+          description: A column to learn whole as plain text, where there are others.
+          isOptional: true
+          parameterType: STRING
+        text_unit:
+          defaultValue: auto
+          description: 'What makes a row of a plain text file. auto: paragraphs if
+            it has any. One of: auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -2036,35 +2182,39 @@ deploymentSpec:
           \ *\n\ndef check_settings(\n    model: str,\n    dataset: str,\n    eval_dataset:\
           \ str = '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
           \    eval_subset: str = '',\n    eval_split: str = '',\n    prompt_column:\
-          \ str = '',\n    response_column: str = '',\n    system_prompt: str = '',\n\
-          \    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n    eval_fraction:\
-          \ float = 0.05,\n    generate_samples: int = 32,\n    max_new_tokens: str\
-          \ = 'auto',\n    method: str = 'lora',\n    lora_rank: int = 16,\n    lora_alpha:\
-          \ str = 'auto',\n    lora_dropout: float = 0.0,\n    lora_targets: str =\
-          \ 'all',\n    export: str = 'both',\n    learning_rate: str = 'auto',\n\
-          \    epochs: int = 3,\n    max_steps: str = 'auto',\n    batch_size: int\
-          \ = 8,\n    seed: int = 0,\n    eval_steps: str = 'auto',\n    patience:\
-          \ int = 3,\n    min_delta: float = 0.0,\n    checkpoint_steps: str = 'auto',\n\
-          \    dtype: str = 'auto',\n    micro_batch_tokens: str = 'auto',\n    parallelism:\
-          \ str = 'auto',\n    activation_checkpointing: str = 'auto',\n    cpu_offload:\
-          \ str = 'auto',\n    min_improvement: float = 0.0,\n    output: str = '',\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    hf_secret: str = 'kfp-finetune-hf',\n    s3_secret: str\
-          \ = 'kfp-finetune-s3',\n    launcher: str = 'torchrun',\n    num_nodes:\
-          \ int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node: str =\
-          \ 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n    cpu: str\
-          \ = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n    gpu_resource:\
-          \ str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n    image_pull_secrets:\
-          \ str = '',\n    node_selector: str = '',\n    tolerations: str = '',\n\
-          \    service_account: str = '',\n    labels: str = '',\n    annotations:\
-          \ str = '',\n    env: str = '',\n    priority_class: str = '',\n    fs_group:\
-          \ str = 'auto',\n    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n\
-          \    pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes:\
-          \ float = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float\
-          \ = 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          ) -> NamedTuple(\"Outputs\", [('output', str), ('run_settings', str)]):\n\
-          \    arguments = dict(locals())\n    from kfp_finetune.components import\
-          \ run_step\n\n    return run_step('check_settings', arguments)\n\n"
+          \ str = '',\n    response_column: str = '',\n    prompt_template: str =\
+          \ '',\n    response_template: str = '',\n    text_column: str = '',\n  \
+          \  system_prompt: str = '',\n    chat_template: str = 'model',\n    on_bad_row:\
+          \ str = 'fail',\n    max_length: str = 'auto',\n    eval_fraction: float\
+          \ = 0.05,\n    encoding: str = '',\n    header: str = 'auto',\n    sheet:\
+          \ str = '',\n    text_unit: str = 'auto',\n    generate_samples: int = 32,\n\
+          \    max_new_tokens: str = 'auto',\n    method: str = 'lora',\n    lora_rank:\
+          \ int = 16,\n    lora_alpha: str = 'auto',\n    lora_dropout: float = 0.0,\n\
+          \    lora_targets: str = 'all',\n    export: str = 'both',\n    learning_rate:\
+          \ str = 'auto',\n    epochs: int = 3,\n    max_steps: str = 'auto',\n  \
+          \  batch_size: int = 8,\n    seed: int = 0,\n    eval_steps: str = 'auto',\n\
+          \    patience: int = 3,\n    min_delta: float = 0.0,\n    checkpoint_steps:\
+          \ str = 'auto',\n    dtype: str = 'auto',\n    micro_batch_tokens: str =\
+          \ 'auto',\n    parallelism: str = 'auto',\n    activation_checkpointing:\
+          \ str = 'auto',\n    cpu_offload: str = 'auto',\n    min_improvement: float\
+          \ = 0.0,\n    output: str = '',\n    pvc_name: str = 'kfp-finetune',\n \
+          \   s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
+          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n    launcher:\
+          \ str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n\
+          \    procs_per_node: str = 'auto',\n    job_kind: str = 'auto',\n    image:\
+          \ str = '',\n    cpu: str = '',\n    memory: str = '',\n    shm_size: str\
+          \ = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources:\
+          \ str = '',\n    image_pull_secrets: str = '',\n    node_selector: str =\
+          \ '',\n    tolerations: str = '',\n    service_account: str = '',\n    labels:\
+          \ str = '',\n    annotations: str = '',\n    env: str = '',\n    priority_class:\
+          \ str = '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
+          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
+          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
+          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
+          \    stop_seconds: int = 120,\n) -> NamedTuple(\"Outputs\", [('output',\
+          \ str), ('run_settings', str)]):\n    arguments = dict(locals())\n    from\
+          \ kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
+          \ arguments)\n\n"
         image: kfp-finetune:0.1.0
         resources:
           cpuRequest: 0.25
@@ -2259,10 +2409,13 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef prepare_dataset(\n    dataset: str,\n    model: str,\n    metrics:\
           \ dsl.Output[dsl.Metrics],\n    prompt_column: str = '',\n    response_column:\
-          \ str = '',\n    system_prompt: str = '',\n    on_bad_row: str = 'fail',\n\
-          \    max_length: str = 'auto',\n    eval_fraction: float = 0.05,\n    pvc_name:\
-          \ str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str\
-          \ = '',\n    eval_dataset: str = '',\n) -> NamedTuple(\"Outputs\", [('data',\
+          \ str = '',\n    prompt_template: str = '',\n    response_template: str\
+          \ = '',\n    text_column: str = '',\n    system_prompt: str = '',\n    chat_template:\
+          \ str = 'model',\n    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n\
+          \    eval_fraction: float = 0.05,\n    encoding: str = '',\n    header:\
+          \ str = 'auto',\n    sheet: str = '',\n    text_unit: str = 'auto',\n  \
+          \  pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
+          \ str = '',\n    eval_dataset: str = '',\n) -> NamedTuple(\"Outputs\", [('data',\
           \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
           \ import run_step\n\n    return run_step('prepare_dataset', arguments)\n\
           \n"
@@ -2388,6 +2541,8 @@ root:
               componentInputParameter: annotations
             pipelinechannel--batch_size:
               componentInputParameter: batch_size
+            pipelinechannel--chat_template:
+              componentInputParameter: chat_template
             pipelinechannel--checkpoint_steps:
               componentInputParameter: checkpoint_steps
             pipelinechannel--cpu:
@@ -2404,6 +2559,8 @@ root:
               componentInputParameter: deadline_hours
             pipelinechannel--dtype:
               componentInputParameter: dtype
+            pipelinechannel--encoding:
+              componentInputParameter: encoding
             pipelinechannel--env:
               componentInputParameter: env
             pipelinechannel--epochs:
@@ -2430,6 +2587,8 @@ root:
               componentInputParameter: gpu_resource
             pipelinechannel--gpus_per_node:
               componentInputParameter: gpus_per_node
+            pipelinechannel--header:
+              componentInputParameter: header
             pipelinechannel--hf_secret:
               componentInputParameter: hf_secret
             pipelinechannel--image:
@@ -2494,12 +2653,16 @@ root:
               componentInputParameter: procs_per_node
             pipelinechannel--prompt_column:
               componentInputParameter: prompt_column
+            pipelinechannel--prompt_template:
+              componentInputParameter: prompt_template
             pipelinechannel--pvc_name:
               componentInputParameter: pvc_name
             pipelinechannel--queue:
               componentInputParameter: queue
             pipelinechannel--response_column:
               componentInputParameter: response_column
+            pipelinechannel--response_template:
+              componentInputParameter: response_template
             pipelinechannel--s3_endpoint:
               componentInputParameter: s3_endpoint
             pipelinechannel--s3_region:
@@ -2510,6 +2673,8 @@ root:
               componentInputParameter: seed
             pipelinechannel--service_account:
               componentInputParameter: service_account
+            pipelinechannel--sheet:
+              componentInputParameter: sheet
             pipelinechannel--shm_size:
               componentInputParameter: shm_size
             pipelinechannel--stall_minutes:
@@ -2520,6 +2685,10 @@ root:
               componentInputParameter: stop_seconds
             pipelinechannel--system_prompt:
               componentInputParameter: system_prompt
+            pipelinechannel--text_column:
+              componentInputParameter: text_column
+            pipelinechannel--text_unit:
+              componentInputParameter: text_unit
             pipelinechannel--tolerations:
               componentInputParameter: tolerations
             pipelinechannel--training_runtime:
@@ -2545,6 +2714,12 @@ root:
         description: Rows per optimiser step, over all processes.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      chat_template:
+        defaultValue: model
+        description: 'The model''s own template, or ours, which can write tools and
+          system messages. One of: model, default.'
+        isOptional: true
+        parameterType: STRING
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
@@ -2563,8 +2738,9 @@ root:
         isOptional: true
         parameterType: STRING
       dataset:
-        description: 'The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key,
-          hf://org/name[@revision], pvc://claim/path, a file or a folder.'
+        description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
+          or a glob.'
         parameterType: STRING
       dataset_split:
         defaultValue: train
@@ -2585,6 +2761,11 @@ root:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
           GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+        isOptional: true
+        parameterType: STRING
+      encoding:
+        defaultValue: ''
+        description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
         isOptional: true
         parameterType: STRING
       env:
@@ -2657,6 +2838,12 @@ root:
         defaultValue: auto
         description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
           that are found.'
+        isOptional: true
+        parameterType: STRING
+      header:
+        defaultValue: auto
+        description: 'Whether a table has a header: true or false. Without one, its
+          columns are 1, 2 and so on.'
         isOptional: true
         parameterType: STRING
       hf_secret:
@@ -2837,6 +3024,12 @@ root:
           names.'
         isOptional: true
         parameterType: STRING
+      prompt_template:
+        defaultValue: ''
+        description: 'In place of prompt_column, text with columns in braces: {title}:
+          {body}.'
+        isOptional: true
+        parameterType: STRING
       pvc_name:
         defaultValue: kfp-finetune
         description: The PersistentVolumeClaim that holds the store.
@@ -2850,6 +3043,11 @@ root:
       response_column:
         defaultValue: ''
         description: The column with the answer to learn. Goes with prompt_column.
+        isOptional: true
+        parameterType: STRING
+      response_template:
+        defaultValue: ''
+        description: In place of response_column, text with columns in braces.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
@@ -2879,6 +3077,11 @@ root:
         description: The pods' ServiceAccount. They need no rights.
         isOptional: true
         parameterType: STRING
+      sheet:
+        defaultValue: ''
+        description: The sheet of an xlsx file that has several.
+        isOptional: true
+        parameterType: STRING
       shm_size:
         defaultValue: 8Gi
         description: Size of /dev/shm, through which a node's GPUs talk.
@@ -2903,6 +3106,17 @@ root:
       system_prompt:
         defaultValue: ''
         description: A system message for every conversation, put before a row's own.
+        isOptional: true
+        parameterType: STRING
+      text_column:
+        defaultValue: ''
+        description: A column to learn whole as plain text, where there are others.
+        isOptional: true
+        parameterType: STRING
+      text_unit:
+        defaultValue: auto
+        description: 'What makes a row of a plain text file. auto: paragraphs if it
+          has any. One of: auto, paragraph, line, file.'
         isOptional: true
         parameterType: STRING
       tolerations:

@@ -1,4 +1,5 @@
 import itertools
+import json
 import logging
 import os
 import signal
@@ -17,6 +18,7 @@ from support.hub import Hub
 from support.processes import ROOT, free_port, program, wait_until
 
 from kfp_finetune import logs
+from kfp_finetune.cli import main
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Store, download_model, remote
@@ -193,3 +195,15 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(Progress, "step", step)
 
     return arrange
+
+
+@pytest.fixture
+def show(capsys):
+    """Run `data show`, and give its exit status, its rows and what else it said."""
+
+    def run(*arguments):
+        status = main(["data", "show", *map(str, arguments)])
+        printed = capsys.readouterr()
+        return status, [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+    return run

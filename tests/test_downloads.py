@@ -223,7 +223,7 @@ def test_a_hub_dataset_gives_only_its_subset_and_split(hub, card, files, setting
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"dataset": "hf://org/d/main/c.csv"}, "not in that repository"),
+        ({"dataset": "hf://org/d/main/c.csv"}, "No file matches"),
         ({"dataset": "hf://org/twice"}, "csv and jsonl files"),
         ({}, "several subsets.*main, hard"),
         ({"dataset_subset": "mian"}, "Did you mean main"),

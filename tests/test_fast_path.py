@@ -6,18 +6,17 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from support import reference, tiny
+from support import reference, tiny, tokens
 from support.networks import load_replica
 
 from kfp_finetune.data import TokenRow
-from kfp_finetune.data.encoding import Encoder
+from kfp_finetune.data.trie import build_trie, group_rows, share_rows
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.models.network import Lora
 from kfp_finetune.settings.groups import LINEAR_LAYERS
 from kfp_finetune.training import loss
-from kfp_finetune.training.trie import build_trie, group_rows, share_rows
 
-ENCODER = Encoder(tiny.make_tokenizer())
+TOKENIZER = tiny.make_tokenizer()
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
 TEXT = st.sampled_from(["sky", "sky blue", "sky green", "coal", "x" * 70, "x" * 150 + " sky"])
 
@@ -37,7 +36,7 @@ def conversations(draw):
 def encode(texts):
     roles = ("user", "assistant")
     turns = [[{"role": roles[i % 2], "content": t} for i, t in enumerate(row)] for row in texts]
-    return ENCODER.encode([ENCODER.render(row) for row in turns])
+    return [tokens.encode(TOKENIZER, row) for row in turns]
 
 
 @pytest.fixture(scope="module", params=["lora", "full", "full-tied"])

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.networks import load_replica
 
+from kfp_finetune.data.trie import build_trie
 from kfp_finetune.errors import ModelError
 from kfp_finetune.training.attention import TrieAttention
-from kfp_finetune.training.trie import build_trie
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

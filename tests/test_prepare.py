@@ -1,4 +1,3 @@
-import itertools
 import json
 
 import pyarrow as pa
@@ -6,11 +5,11 @@ import pytest
 from support import tiny
 from support.processes import flags, read_jsonl
 from support.tiny import colour_rows, write_jsonl
+from support.tokens import encode, learned_texts
 from transformers import AutoTokenizer
 
 from kfp_finetune.cli import main
 from kfp_finetune.data import TokenRows, prepare, prepare_dataset, shards
-from kfp_finetune.data.encoding import Encoder
 from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, last_message
 from kfp_finetune.errors import DataError, ModelError, SettingsError, SourceError
@@ -31,16 +30,6 @@ CONVERSATION = [
     {"role": "user", "content": "And {{ sky }}?"},
     {"role": "assistant", "content": "Blue, 青い 🙂\n"},
 ]
-
-
-def encode(tokenizer, content):
-    encoder = Encoder(tokenizer)
-    return encoder.encode([encoder.render(content)])[0]
-
-
-def learned_texts(tokenizer, row):
-    runs = itertools.groupby(zip(row.ids, row.learned, strict=True), lambda pair: pair[1])
-    return [tokenizer.decode([token for token, _ in run]) for learned, run in runs if learned]
 
 
 def as_set(rows):
@@ -91,7 +80,7 @@ def test_a_real_tokenizer_gives_its_templates_ids_on_real_conversations(smollm, 
     ("template", "error", "words"),
     [
         (tiny.CHATML.replace("in messages", "in messages[1:]"), BadRow, r"turn 1 \(system\)"),
-        (tiny.CHATML.replace("m.content", "m.content.replace('Blue', '')"), BadRow, "rewrites"),
+        (tiny.CHATML.replace("m.content", "m.content if loop.index != 3"), BadRow, "drops turn 3"),
         ("{{ raise_exception('No system role') }}", BadRow, "No system role"),
         (tiny.CHATML.replace("<|im_end|>", "."), ModelError, "could not learn to stop"),
     ],
@@ -150,10 +139,33 @@ def test_rows_on_both_sides_and_spelled_out_tokens_are_counted(model, dataset, t
     assert "3 evaluation rows are in the training set too" in messages[-2]
 
 
+def test_the_report_describes_the_data(model, tmp_path):
+    rows = [*colour_rows(20), *colour_rows(3), {"prompt": "a"}, {"prompt": "b", "completion": ""}]
+    rows += [{"prompt": "x" * 200, "completion": "a"}, {"prompt": "c", "completion": " "}]
+    settings = DataSettings(on_bad_row="skip", max_length=150, system_prompt="y" * 80)
+
+    data = prepare_dataset(write_jsonl(tmp_path / "a", rows), model, settings)
+
+    report = data.report
+    assert (report.rows_read, report.train_rows + report.eval_rows, report.duplicate_rows) == (
+        27,
+        23,
+        3,
+    )
+    assert report.dropped == {
+        "the response is empty": 2,
+        "the columns are not ones that are recognised": 1,
+        "no answer starts within the first 150 tokens": 1,
+    }
+    assert report.length_histogram == {128: report.train_rows}
+    assert 7 / 8 * 80 / report.longest_row < report.prefix_share < 7 / 8
+    assert [piece.text for piece in report.examples[0] if piece.learned] == ["green<|im_end|>"]
+
+
 def test_a_file_that_changes_while_it_is_read_is_not_stored(model, tmp_path, store, monkeypatch):
     path, real = write_jsonl(tmp_path / "a", colour_rows(9)), prepare.load_tokenizer
     monkeypatch.setattr(
-        prepare, "load_tokenizer", lambda m: write_jsonl(path, colour_rows(7)) and real(m)
+        prepare, "load_tokenizer", lambda *m: write_jsonl(path, colour_rows(7)) and real(*m)
     )
 
     with pytest.raises(SourceError, match="changed while"):

@@ -42,6 +42,8 @@ def test_in_a_browser_users_text_stays_text_and_the_page_needs_nothing_else(mode
         assert MARKUP in page.inner_text("#settings")
         assert str(path) in page.inner_text("#inputs")
         assert result.inputs["model"].fingerprint in page.inner_text("#inputs")
+        assert page.locator(".example mark").first.inner_text() == f"{MARKUP}<|im_end|>"
+        assert "Rows read\t8" in page.inner_text("#data")
         assert result.verdict in page.inner_text("#verdict")
         assert f"{result.base.loss:.4f}\t{result.tuned.loss:.4f}" in page.inner_text("#scores")
         assert page.text_content("#best text") == f"best: step {result.best_step}"

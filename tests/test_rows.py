@@ -1,78 +1,26 @@
-import csv
 import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from support.processes import ROOT
+from support.rows import exchange, turn
 from support.tiny import write_jsonl
 
-from kfp_finetune.cli import main
-
 CASES = sorted(path.parent for path in (ROOT / "tests/inputs").glob("*/case.json"))
-UNSUPPORTED = {
-    "cp1252-csv",
-    "data-wrapper",
-    "title-row-above-header",
-    "tool-arguments-string-or-object",
-    "tool-calls-without-content",
-}
-
-
-@pytest.fixture
-def show(capsys):
-    def run(*arguments):
-        status = main(["data", "show", *map(str, arguments)])
-        printed = capsys.readouterr()
-        return status, [json.loads(line) for line in printed.out.splitlines()], printed.err
-
-    return run
-
-
-def exchange(prompt, answer):
-    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
-    return {"messages": turns}
 
 
 @pytest.mark.parametrize("folder", CASES, ids=lambda folder: folder.name)
-def test_an_input_case_is_read_rightly_or_refused_and_never_misread(folder, show):
+def test_an_input_case_gives_its_right_result(folder, show):
     case = json.loads((folder / "case.json").read_bytes())
 
     status, rows, errors = show(next(folder.glob("input*")), *case["args"])
 
-    if folder.name in UNSUPPORTED:
-        assert (status, rows) == (2, [])
-    elif "expect" in case:
+    if "expect" in case:
         assert (status, rows) == (0, case["expect"])
     else:
         assert status == 2
         assert [word for word in case["error"] if word not in errors.lower()] == []
-
-
-def write_csv(path, rows):
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-
-
-WRITERS = {
-    "csv": write_csv,
-    "jsonl": write_jsonl,
-    "json": lambda path, rows: path.write_text(json.dumps(rows, indent=1)),
-    "parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
-}
-PIECES = ["a", "007", "NA", ",", ";", "\t", '"', "\n", " ", "é", "\u2028", "{", "]", "\\"]
-CELL = st.lists(st.sampled_from(PIECES)).map("".join).filter(str.strip)
-
-
-@pytest.mark.parametrize("format_", WRITERS)
-@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(pairs=st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4))
-def test_rows_read_back_as_they_were_written(format_, pairs, tmp_path, show):
-    WRITERS[format_](tmp_path / "rows", [{"prompt": p, "completion": c} for p, c in pairs])
-
-    assert show(tmp_path / "rows")[:2] == (0, [exchange(*pair) for pair in pairs])
 
 
 @pytest.mark.parametrize(
@@ -89,12 +37,10 @@ def test_rows_read_back_as_they_were_written(format_, pairs, tmp_path, show):
         ('{"prompt": "a", "completion": "\\ud83d"}\n', [], "not valid Unicode"),
         ('[{"prompt": "a", "completion": "b"},\n{"prompt"', [], "line 2: the JSON is broken"),
         ('{"prompt": "a", "completion": NaN}\n', [], "is empty"),
-        ('{\n "data": []\n}', [], "spans lines"),
-        ('prompt\tcompletion\n"open\tA\nb\tB\n5"\tC\n', [], "line 2: a quote opens here"),
         ("text,b\na,b\n", ["--prompt-column=text", "--response-column=Text"], "both mean text"),
         ('{"messages": [{"role": "user", "text": "a"}]}', [], "the user's, has no content"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', [], "only assistant turns"),
-        ('{"messages": [{"role": "assistant", "content": "a", "train": false}]}', [], "sets train"),
+        ('{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', [], "0 or 1"),
         ("PAR1" + "\1" * 20 + "\x08\0\0\0PAR1", [], "damaged or cut off"),
         ("PAR1 cut off", [], "damaged or cut off"),
         ("text\nplain\n", ["--system-prompt=Hi"], "no place for system_prompt"),
@@ -136,7 +82,15 @@ def test_system_prompt_goes_before_a_rows_own(tmp_path, show):
     ("name", "arguments", "count"),
     [
         ("banking77/train.csv", ["--prompt-column=text", "--response-column=category"], 10003),
+        ("banking77/test.csv", ["--prompt-column=text", "--response-column=category"], 3080),
         ("gsm8k/train.jsonl", [], 7473),
+        ("gsm8k/test.jsonl", [], 1319),
+        ("self-instruct/seed_tasks.jsonl", [], 175),
+        ("stock-tool-calls/stock_toolcall_training.jsonl", [], 86),
+        ("stock-function-calls/stock-train-hallucination.jsonl", [], 96),
+        ("mgsm/mgsm_ja.tsv", [], 250),
+        ("parquet-testing/delta_length_byte_array.parquet", ["--text-column=fruit"], 1000),
+        ("parquet-testing/alltypes_plain.parquet", ["--text-column=date_string_col"], 8),
         ("fastchat/dummy_conversation.json", [], 500),
         ("llama-factory/identity.json", [], 91),
         ("tinker-cookbook/conversations.jsonl", [], 128),
@@ -146,3 +100,121 @@ def test_public_datasets_are_read_whole(shared, show, name, arguments, count):
     status, rows, _ = show(shared / "data" / name, *arguments)
 
     assert (status, len(rows)) == (0, count)
+
+
+def test_the_older_form_of_a_public_tool_set_reads_as_the_newer_does(shared, show):
+    old = show(shared / "data/stock-function-calls/stock-train-hallucination.jsonl")[1]
+    new = show(shared / "data/stock-tool-calls/stock_toolcall_training.jsonl")[1]
+
+    assert sum("tool_calls" in row["messages"][-1] for row in new) == 36
+    assert [row for row in new if row["messages"] not in [each["messages"] for each in old]] == []
+
+
+CALL = {"name": "f", "arguments": {"n": 1}}
+ASKED = turn("user", "q")
+
+
+@pytest.mark.parametrize(
+    ("record", "arguments", "expected"),
+    [
+        (
+            {"title": "T", "body": "B", "answers": {"text": ["A"]}},
+            [
+                '--prompt-template={Title}: {body} {{x}} {"a": 1}',
+                "--response-column=answers.text.0",
+            ],
+            [exchange('T: B {x} {"a": 1}', "A")],
+        ),
+        (
+            {"a": "{b}", "b": "x"},
+            ["--prompt-template={a}", "--response-template={b}!"],
+            [exchange("{b}", "x!")],
+        ),
+        ({"text": "t", "url": "u"}, ["--text-column=text"], [{"text": "t"}]),
+        (
+            {
+                "instruction": "i",
+                "instances": [{"input": "", "output": "a"}, {"input": "x", "output": "b"}],
+            },
+            [],
+            [exchange("i", "a"), exchange("i\n\nx", "b")],
+        ),
+        (
+            {"instruction": "i", "output": "o", "history": [["q", "a"]]},
+            [],
+            [{"messages": exchange("q", "a")["messages"] + exchange("i", "o")["messages"]}],
+        ),
+        (
+            {
+                "prompt": [ASKED, turn("assistant", "shown"), ASKED],
+                "completion": [turn("assistant", "a")],
+            },
+            [],
+            [
+                {
+                    "messages": [
+                        ASKED,
+                        turn("assistant", "shown", weight=0),
+                        ASKED,
+                        turn("assistant", "a"),
+                    ]
+                }
+            ],
+        ),
+        (
+            {
+                "messages": [
+                    ASKED,
+                    {"role": "assistant", "function_call": CALL},
+                    turn("function", "r"),
+                ],
+                "functions": [{"name": "f"}],
+            },
+            [],
+            [
+                {
+                    "messages": [
+                        ASKED,
+                        turn("assistant", "", tool_calls=[CALL]),
+                        turn("tool", "r"),
+                    ],
+                    "tools": [{"type": "function", "function": {"name": "f"}}],
+                }
+            ],
+        ),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "q"},
+                    {"from": "function_call", "value": json.dumps(CALL)},
+                ]
+            },
+            [],
+            [{"messages": [ASKED, turn("assistant", "", tool_calls=[CALL])]}],
+        ),
+        ({"messages": repr(exchange("it's", "a")["messages"])}, [], [exchange("it's", "a")]),
+        (exchange("q", "a")["messages"], [], [exchange("q", "a")]),
+    ],
+    ids=[
+        "templates",
+        "braces-in-a-cell",
+        "text-column",
+        "instances",
+        "history",
+        "turns-as-prompt",
+        "function-call",
+        "sharegpt-call",
+        "python-repr",
+        "bare-list",
+    ],
+)
+def test_layouts(tmp_path, show, record, arguments, expected):
+    assert show(write_jsonl(tmp_path / "rows", [record]), *arguments)[:2] == (0, expected)
+
+
+def test_parquet_does_not_pad_one_tools_arguments_with_anothers(tmp_path, show):
+    calls = [{"name": "f", "arguments": {"n": 1}}, {"name": "g", "arguments": {"s": "x"}}]
+    rows = [{"messages": [ASKED, turn("assistant", "", tool_calls=[call])]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
+
+    assert show(tmp_path / "rows")[1] == rows

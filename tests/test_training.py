@@ -11,7 +11,7 @@ from support.training import curve, plain_loss, run, scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.errors import ModelError, TrainingError
+from kfp_finetune.errors import DataError, ModelError, TrainingError
 from kfp_finetune.models import export
 from kfp_finetune.settings import DataSettings, TrainingSettings
 from kfp_finetune.training.plan import resolve
@@ -235,6 +235,29 @@ def test_the_export_answers_and_stops_in_plain_transformers_as_evaluated(
         answer = reference.answer(plain, prompt, max_new_tokens=20)
         expected = tiny.COLOURS[sample.question.split()[-1]]
         assert tokenizer.decode(answer[:-1]) == sample.tuned == sample.reference == expected
+
+
+def test_tool_calls_train_under_the_default_template_which_the_export_then_has(model, tmp_path):
+    tools = [{"type": "function", "function": {"name": "paint"}}]
+    call = {"role": "assistant", "tool_calls": [{"name": "paint", "arguments": {"coats": 2}}]}
+    rows = [
+        {"messages": [{"role": "user", "content": f"wall {i}"}, call], "tools": tools}
+        for i in range(9)
+    ]
+    path = tiny.write_jsonl(tmp_path / "a", rows)
+    with pytest.raises(DataError, match=r"drops the tools \(chat_template=default"):
+        prepare_dataset(path, model)
+    data = prepare_dataset(path, model, DataSettings(chat_template="default"))
+
+    trained = run(model, data)
+
+    (sample,) = scores(model, trained.model, data, generate_samples=1).samples
+    tokenizer = AutoTokenizer.from_pretrained(trained.model)
+    asked = [{"role": "user", "content": sample.question}]
+    assert sample.reference == '{"name": "paint", "arguments": {"coats": 2}}'
+    assert sample.prompt == tokenizer.apply_chat_template(
+        asked, tools=tools, add_generation_prompt=True, tokenize=False
+    )
 
 
 def test_an_adapter_names_the_commit_of_its_base(hub, model, data):

@@ -60,6 +60,13 @@ class Origin(Value):
     """SHA-256 over the names and contents of the files."""
 
 
+class Piece(Value):
+    """A stretch of a row's text."""
+
+    text: str
+    learned: bool
+
+
 class DataReport(Record):
     """What ``prepare_dataset`` made of the rows."""
 
@@ -77,7 +84,7 @@ class DataReport(Record):
     shared_rows: int
     """Rows of a separate evaluation set that are in the training set too."""
     control_token_rows: int
-    """Conversations whose own text spells a special token, and so is tokenised as one."""
+    """Rows whose own text spells a special token, and so is tokenised as one."""
     train_tokens: int
     learned_tokens: int
     longest_row: int
@@ -87,6 +94,18 @@ class DataReport(Record):
     dataset: Origin
     eval_dataset: Origin | None
     settings: dict[str, Any]
+    chat_template: Literal["model", "default"] = "model"
+    dropped: dict[str, int] = {}
+    """The bad and the too long rows, by cause."""
+    duplicate_rows: int = 0
+    """Rows of the dataset that repeat an earlier one. They are kept."""
+    rewritten_rows: int = 0
+    """Conversations in which the template changed an answer, as by removing its reasoning."""
+    length_histogram: dict[int, int] = {}
+    """Training rows by the longest length of their bucket."""
+    prefix_share: float = 0.0
+    """Of the tokens in steps of 8 random rows, those that common prefixes save."""
+    examples: list[list[Piece]] = []
 
 
 class Training(Record):

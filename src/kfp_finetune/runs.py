@@ -32,8 +32,9 @@ def start_run(settings: Settings, store: Store | None = None) -> Path:
         if text and not isinstance(
             location := parse_location(text, name), HubLocation | S3Location
         ):
-            existing_path(location, store, name)
-            if name != "model":
+            if name == "model":
+                existing_path(location, store, name)
+            else:
                 next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
     folder = output_folder(settings, store)
     claim(folder)

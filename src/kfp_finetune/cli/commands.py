@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs only when it runs, so that ``--help`` is quick."""
 
 import argparse
+import io
 import itertools
 import json
 import os
@@ -111,6 +112,8 @@ def _show(arguments: argparse.Namespace) -> None:
 
     reader = RowReader(settings, lambda where, why: logs.log.warning("Skipped %s: %s.", where, why))
     dataset, _ = download_dataset(source, Store(storage))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale.
     for row in itertools.islice(reader.rows(dataset), arguments.limit):
         line = json.dumps(row.as_json(), ensure_ascii=False)
         # Valid JSON as they are, but many readers of lines would break a line at them.

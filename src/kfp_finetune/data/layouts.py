@@ -1,192 +1,268 @@
 """What a record's columns mean: a conversation, a prompt and its answer, or plain text."""
 
-import math
+import dataclasses
+import re
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from kfp_finetune.data.files import BadRow, parse_json
+from kfp_finetune.data.conversations import (
+    Conversation,
+    Turn,
+    is_turns,
+    read_text,
+    read_tools,
+    read_turns,
+    require_something_to_learn,
+)
+from kfp_finetune.data.files.source import BadRow, WrongColumns
 from kfp_finetune.errors import suggestion
-from kfp_finetune.logs import log
-
-Message = dict[str, str]
+from kfp_finetune.settings import DataSettings
+from kfp_finetune.settings.groups import PLACEHOLDER
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"), ("input", "output"))
-_ROLES = {
-    "system": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
-_TURN_KEYS = {"role", "from", "content", "value", "weight", "train", "loss"}
-_NO_TOOLS = "the row has tools or tool calls, which cannot be trained on"
+_EXTRAS = ("system", "tools", "functions", "history")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column, or a path into one, such as ``answers.text.0``."""
+
+    column: str
+    path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return ".".join((self.column, *self.path))
+
+    def value(self, cells: dict[str, Any]) -> Any:
+        """What a record has there."""
+        value = cells.get(self.column)
+        for step in self.path:
+            if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                value = value[int(step)]
+            elif isinstance(value, dict) and step in value:
+                value = value[step]
+            else:
+                raise BadRow(f"the row has no {self}")
+        return value
+
+
+@dataclass(frozen=True)
+class Template:
+    """Text made of fields. Without text between them, those that are filled become paragraphs."""
+
+    parts: tuple[Field | str, ...]
+
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.fields))
+
+    @property
+    def fields(self) -> list[Field]:
+        """The fields in it."""
+        return [part for part in self.parts if isinstance(part, Field)]
+
+    def turns(self, cells: dict[str, Any], role: str) -> list[Turn]:
+        """The one turn that it makes, or the turns that its one field holds."""
+        values = [part.value(cells) if isinstance(part, Field) else part for part in self.parts]
+        if len(values) == 1 and is_turns(values[0]):
+            return read_turns(values[0], str(self))
+        texts = [
+            read_text(value, str(part)) for value, part in zip(values, self.parts, strict=True)
+        ]
+        filled = [
+            t for t, p in zip(texts, self.parts, strict=True) if isinstance(p, Field) and t.strip()
+        ]
+        if not filled:
+            raise BadRow(f"the {'prompt' if role == 'user' else 'response'} ({self}) is empty")
+        return [
+            Turn(role, "\n\n".join(filled) if len(self.fields) == len(texts) else "".join(texts))
+        ]
 
 
 @dataclass(frozen=True)
 class Layout:
     """The columns that make up a row, by their names in the file."""
 
+    text: Field | None = None
     messages: str | None = None
-    text: str | None = None
+    prompt: Template | None = None
+    response: Template | None = None
+    instances: str | None = None
+    """A list of objects, each of which makes a row together with the record's own cells."""
     system: str | None = None
-    prompt: tuple[str, ...] = ()
-    """Joined by a blank line where not empty."""
-    response: str | None = None
     tools: str | None = None
+    functions: str | None = None
+    history: str | None = None
     ignored: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        parts = {
-            "conversations": self.messages,
-            "plain text": self.text,
-            "system message": self.system,
-            "prompt": " + ".join(self.prompt),
-            "response": self.response,
-        }
-        used = ", ".join(f"{what} from {column}" for what, column in parts.items() if column)
+        parts = {name: value for name, value in vars(self).items() if value and name != "ignored"}
+        used = ", ".join(f"{name} from {column}" for name, column in parts.items())
         return used + (f"; not used: {', '.join(self.ignored)}" if self.ignored else "")
 
-    def read(self, cells: dict[str, Any]) -> list[Message] | str:
-        """The conversation in a record, or its plain text."""
-        if self.text is not None:
-            return _text(cells[self.text], self.text)
-        if self.tools is not None and cells[self.tools] not in (None, "", [], "[]"):
-            raise BadRow(_NO_TOOLS)
-        if self.messages is not None:
-            messages = _conversation(cells[self.messages], self.messages)
+    def read(self, cells: dict[str, Any]) -> list[Conversation | str]:
+        """The rows in a record: almost always one."""
+        if self.text:
+            if not (text := read_text(self.text.value(cells), str(self.text))).strip():
+                raise BadRow(f"the text ({self.text}) is empty")
+            return [text]
+        if not self.instances:
+            return [self._conversation(cells)]
+        instances = cells[self.instances]
+        if (
+            not isinstance(instances, list)
+            or not instances
+            or not all(isinstance(i, dict) for i in instances)
+        ):
+            raise BadRow(f"{self.instances} is not a list of objects with an input and an output")
+        return [self._conversation(cells | instance) for instance in instances]
+
+    def _conversation(self, cells: dict[str, Any]) -> Conversation:
+        if self.prompt and self.response:
+            response = self.response.turns(cells, "assistant")
+            # Answers inside a prompt are examples for the model to read, not to learn.
+            prompt = [
+                dataclasses.replace(turn, learned=False) if turn.role == "assistant" else turn
+                for turn in self.prompt.turns(cells, "user")
+            ]
+            turns = [*self._history(cells), *prompt, *response]
         else:
-            parts = (_text(cells[column], column) for column in self.prompt)
-            prompt = "\n\n".join(part for part in parts if part.strip())
-            response = _text(cells[str(self.response)], str(self.response))
-            if not response.strip():
-                raise BadRow(f"the response ({self.response}) is empty")
-            if not prompt:
-                raise BadRow(f"the prompt ({self.prompt[0]}) is empty")
-            messages = [_message("user", prompt), _message("assistant", response)]
-        if self.system is not None:
-            return with_system(messages, _text(cells[self.system], self.system))
-        return messages
+            turns = read_turns(cells[str(self.messages)], str(self.messages))
+        require_something_to_learn(turns)
+        tools = read_tools(cells[self.tools], bare=False) if self.tools else None
+        functions = read_tools(cells[self.functions], bare=True) if self.functions else None
+        system = read_text(cells[self.system], self.system) if self.system else ""
+        return Conversation(turns, tools or functions).with_system(system)
+
+    def _history(self, cells: dict[str, Any]) -> list[Turn]:
+        """Alpaca's earlier exchanges: a list of pairs."""
+        pairs = cells[self.history] if self.history else None
+        if pairs in (None, "", "[]"):
+            return []
+        if not isinstance(pairs, list) or any(
+            not isinstance(p, list) or len(p) != 2 for p in pairs
+        ):
+            raise BadRow(f"{self.history} is not a list of [prompt, answer] pairs")
+        roles = ("user", "assistant")
+        turns = [
+            {"role": r, "content": text}
+            for pair in pairs
+            for r, text in zip(roles, pair, strict=True)
+        ]
+        return read_turns(turns, str(self.history))
 
 
-def with_system(messages: list[Message], system: str) -> list[Message]:
-    """A conversation with a system message in front, joined to any that it has."""
-    if not system.strip():
-        return messages
-    if messages[0]["role"] != "system":
-        return [_message("system", system), *messages]
-    return [_message("system", f"{system}\n\n{messages[0]['content']}"), *messages[1:]]
+def find_layout(
+    columns: tuple[str, ...], settings: DataSettings, optional: tuple[str, ...] = ()
+) -> Layout:
+    """Recognise columns, in any letter case and with spaces round their names.
 
-
-@lru_cache(maxsize=256)
-def find_layout(columns: tuple[str, ...], prompt_column: str, response_column: str) -> Layout:
-    """Recognise columns, in any letter case and with spaces round their names."""
-    found = {column.strip().lower(): column for column in reversed(columns) if column.strip()}
-
-    def named(setting: str, name: str) -> str:
-        column = name if name in columns else found.get(name.strip().lower())
-        if column is None:
-            raise BadRow(
-                f"{setting} is {name!r}, but the columns are: {_listed(columns)}."
-                f"{suggestion(name, columns)} Correct {setting}"
+    Args:
+        columns: The record's own.
+        settings: The columns that the user has named, if any.
+        optional: Columns from folder names, which never make a lone text column ambiguous.
+    """
+    names = _Names((*columns, *optional))
+    found = names.by_key
+    if settings.text_column:
+        layout = Layout(text=names.field("text_column", settings.text_column))
+    elif settings.names_columns:
+        layout = Layout(
+            prompt=names.template("prompt", settings), response=names.template("response", settings)
+        )
+        if layout.prompt == layout.response:
+            raise WrongColumns(
+                f"prompt_column and response_column both mean {layout.prompt}. Correct one"
             )
-        return column
-
-    roles: dict[str, Any]
-    if prompt_column:
-        prompt = named("prompt_column", prompt_column)
-        roles = {"prompt": (prompt,), "response": named("response_column", response_column)}
-        if roles["response"] == prompt:
-            raise BadRow(f"prompt_column and response_column both mean {prompt}. Correct one")
     elif column := found.get("messages") or found.get("conversations"):
-        roles = {"messages": column}
-    elif "instruction" in found and "output" in found:
-        parts = tuple(found[name] for name in ("instruction", "input") if name in found)
-        roles = {"prompt": parts, "response": found["output"]}
+        layout = Layout(messages=column)
+    elif "instruction" in found and ("output" in found or "instances" in found):
+        nested = None if "output" in found else found["instances"]
+        inputs = ["input"] if nested else [found[key] for key in ("input",) if key in found]
+        layout = _pair([found["instruction"], *inputs], found.get("output", "output"), nested)
     elif pair := next((pair for pair in _PAIRS if set(pair) <= set(found)), None):
-        roles = {"prompt": (found[pair[0]],), "response": found[pair[1]]}
-    elif set(found) == {"text"}:
-        return Layout(text=found["text"])
+        layout = _pair([found[pair[0]]], found[pair[1]])
+    elif "text" in found and set(columns) - {found["text"]} <= set(optional):
+        layout = Layout(text=Field(found["text"]))
     else:
-        raise BadRow(
-            f"the columns ({_listed(columns)}) do not show which is the prompt and which the "
-            "answer. Name them with --prompt-column and --response-column (prompt_column and "
-            "response_column in a pipeline)"
+        doubt = "are ambiguous" if "text" in found else "are not ones that are recognised"
+        raise WrongColumns(
+            f"the columns ({names}) {doubt}. Name the prompt and the answer with --prompt-column "
+            "and --response-column, or give --text-column to learn one column as plain text"
         )
-    used = {*roles.get("prompt", ()), roles.get("response"), roles.get("messages")}
-    spare = {name: column for name, column in found.items() if column not in used}
-    system = spare.pop("system", None)
-    tools = spare.pop("tools", None) or spare.pop("functions", None)
-    return Layout(**roles, system=system, tools=tools, ignored=tuple(sorted(spare.values())))
+
+    templates = filter(None, (layout.prompt, layout.response))
+    used = {field.column for template in templates for field in template.fields}
+    used |= {
+        layout.text.column if layout.text else "",
+        layout.messages or "",
+        layout.instances or "",
+    }
+    for key in found:
+        twins = [column for column in columns if _key(column) == key]
+        if len(twins) > 1 and found[key] in used and not settings.names_columns:
+            raise WrongColumns(
+                f"the columns {twins[0]!r} and {twins[1]!r} have one name. Rename one"
+            )
+    spare = {key: column for key, column in found.items() if column not in used}
+    wanted = (
+        ()
+        if layout.text
+        else _EXTRAS[:-1]
+        if layout.messages or settings.names_columns
+        else _EXTRAS
+    )
+    extras: dict[str, Any] = {key: spare.pop(key) for key in wanted if key in spare}
+    return dataclasses.replace(layout, **extras, ignored=tuple(sorted(spare.values())))
 
 
-def _listed(columns: tuple[str, ...]) -> str:
-    # A file without a header has training text for names; show only enough to recognise it.
-    return ", ".join(name if len(name) <= 40 else f"{name[:20]}..." for name in columns[:30])
+def _pair(prompt: list[str], response: str, instances: str | None = None) -> Layout:
+    return Layout(
+        prompt=Template(tuple(map(Field, prompt))),
+        response=Template((Field(response),)),
+        instances=instances,
+    )
 
 
-def _message(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+def _key(column: str) -> str:
+    return column.strip().strip("\ufeff\u200b").lower()
 
 
-def _text(value: Any, field: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list) and all(_is_text_part(part) for part in value):
-        return "".join(_text(part["text"], field) for part in value)
-    if isinstance(value, list | dict):
-        raise BadRow(f"{field} holds a list or an object, not text")
-    try:
-        text = value.decode() if isinstance(value, bytes) else str(value)
-        text.encode()
-    except UnicodeError:
-        raise BadRow(f"{field} is not valid Unicode text") from None
-    return text
+class _Names:
+    """A record's columns, to look the user's names up in."""
 
+    def __init__(self, columns: tuple[str, ...]) -> None:
+        self._columns = columns
+        self.by_key = {_key(column): column for column in reversed(columns) if _key(column)}
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and "text" in part
-
-
-def _conversation(value: Any, field: str) -> list[Message]:
-    turns = parse_json(value) if isinstance(value, str) else value
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise BadRow(f"{field} is not a list of turns, each with a role and a content")
-    messages = [_turn(turn, number) for number, turn in enumerate(turns, 1)]
-    messages = [turn for turn in messages if turn["role"] != "system" or turn["content"].strip()]
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles:
-        raise BadRow(
-            "the conversation has no assistant turn, so there is nothing to learn from it "
-            f"(roles found: {', '.join(dict.fromkeys(roles)) or 'none'})"
+    def __str__(self) -> str:
+        # A file without a header has training text for names; show only enough to recognise it.
+        return ", ".join(
+            name if len(name) <= 40 else f"{name[:20]}..." for name in self._columns[:30]
         )
-    if set(roles) == {"assistant"}:
-        raise BadRow("the conversation has only assistant turns, so they answer nothing")
-    return messages
 
+    def field(self, setting: str, name: str) -> Field:
+        first, *path = name.split(".")
+        for wanted, rest in ((name, []), (first, path)):
+            if column := wanted if wanted in self._columns else self.by_key.get(_key(wanted)):
+                return Field(column, tuple(rest))
+        raise WrongColumns(
+            f"{setting} names {name!r}, but the columns are: {self}."
+            f"{suggestion(name, self._columns)} Correct {setting}"
+        )
 
-def _turn(turn: dict[str, Any], number: int) -> Message:
-    speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
-    if speaker not in _ROLES:
-        raise BadRow(f"turn {number} has the role {speaker[:20]!r}, not one of {', '.join(_ROLES)}")
-    if turn.get("tool_calls") or turn.get("function_call"):
-        raise BadRow(_NO_TOOLS)
-    for name in ("weight", "train", "loss"):
-        if _ROLES[speaker] == "assistant" and turn.get(name) not in (None, 1, "1", "1.0"):
-            raise BadRow(f"turn {number} sets {name}, but every assistant turn is learned in full")
-    for name in turn.keys() - _TURN_KEYS:
-        if turn[name]:
-            _mention_unused(name)
-    content = turn["content"] if turn.get("content") is not None else turn.get("value")
-    message = _message(_ROLES[speaker], _text(content, f"turn {number}"))
-    if message["role"] in ("user", "assistant") and not message["content"].strip():
-        raise BadRow(f"turn {number}, the {message['role']}'s, has no content")
-    return message
-
-
-@lru_cache(maxsize=256)
-def _mention_unused(name: str) -> None:
-    log.warning("Some turns have the field %s, which is not used.", name[:40])
+    def template(self, side: str, settings: DataSettings) -> Template:
+        if column := getattr(settings, f"{side}_column"):
+            return Template((self.field(f"{side}_column", column),))
+        # The split alternates between text and what a placeholder holds: a name, or a brace.
+        pieces = re.split(PLACEHOLDER, getattr(settings, f"{side}_template"))
+        parts: list[Field | str] = []
+        for index, piece in enumerate(pieces):
+            is_field = index % 2 and piece not in ("{{", "}}")
+            parts.append(
+                self.field(f"{side}_template", piece[1:-1])
+                if is_field
+                else piece[0]
+                if index % 2
+                else piece
+            )
+        return Template(tuple(parts))

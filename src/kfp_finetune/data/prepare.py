@@ -1,18 +1,24 @@
 """From a dataset's files to training and held-out token shards."""
 
+import array
 import itertools
 import json
 import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kfp_finetune.data.encoding import Encoder, Rendered
+import numpy as np
+
+from kfp_finetune.data import profile
+from kfp_finetune.data.encoding import Encoder
 from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.rows import Row, RowReader
-from kfp_finetune.data.shards import PreparedData, ShardWriter, TokenRow
+from kfp_finetune.data.shards import PreparedData, ShardWriter, TokenRow, TokenRows
+from kfp_finetune.data.templating import Rendered, Renderer
 from kfp_finetune.data.tokenizer import (
     DEFAULT_TEMPLATE,
     Tokenizer,
@@ -29,10 +35,11 @@ from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
 from kfp_finetune.storage.models import TOKENIZER_FILES
 from kfp_finetune.storage.sources import require_unchanged
 
-RECIPE = 1
+RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other tokens."""
 REJECTS_FILE = "rejects.jsonl"
-_BATCH_ROWS = 256
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 1 << 20
 
 
 def prepare_dataset(
@@ -70,9 +77,9 @@ def prepare_dataset(
     limit = settings.max_length or context
 
     def build(folder: Path) -> None:
-        tokenizer = load_tokenizer(base.path)
+        tokenizer = load_tokenizer(base.path, settings.chat_template)
         if tokenizer.chat_template == DEFAULT_TEMPLATE:
-            log.info("The model has no chat template; conversations get the default one.")
+            log.info("Conversations get the default chat template, which the export will have too.")
         _Preparation(tokenizer, settings, limit, learned, held_out).write(folder)
         require_unchanged([learned, held_out], store, discard=folder)
 
@@ -100,7 +107,7 @@ class _Preparation:
     def write(self, folder: Path) -> None:
         """Write the shards and the report."""
         report = self._pass(folder, 0 if self.eval_dataset else self.settings.eval_fraction)
-        low, high = self._draws
+        low, high = min(self._draws, default=0), max(self._draws, default=0)
         if not self.eval_dataset and low < high and not (report.train_rows and report.eval_rows):
             # So few rows that chance left a side empty: move the line just past the nearest row.
             shutil.rmtree(folder / "train")
@@ -108,11 +115,16 @@ class _Preparation:
             report = self._pass(folder, math.nextafter(low, 1) if report.train_rows else high)
         if not (report.train_rows and report.eval_rows):
             raise DataError(self._nothing_to_learn(report))
-        report.write(folder)
+        rows = TokenRows(folder / "train")
+        looks = {
+            "prefix_share": profile.prefix_share(rows),
+            "examples": profile.examples(rows, self.tokenizer),
+        }
+        report.model_copy(update=looks).write(folder)
 
     def _pass(self, folder: Path, held_out_below: float) -> DataReport:
-        self._cut = self._too_long = self._spelled = 0
-        self._draws = (1.0, 0.0)
+        self._cut = self._too_long = self._spelled = self._rewritten = 0
+        self._draws = array.array("d")
         encoder = Encoder(self.tokenizer)
         with (
             ShardWriter(folder / "train") as train,
@@ -123,19 +135,21 @@ class _Preparation:
             def reject(where: str, cause: str) -> None:
                 print(json.dumps({"row": where, "cause": cause}), file=rejects)
 
-            self._reject, self._reader = reject, RowReader(self.settings, reject)
+            self._reader = RowReader(self.settings, reject)
             only_held_out: Counter[float] = Counter()
             for row, tokens in (
                 self._token_rows(self.eval_dataset, encoder) if self.eval_dataset else ()
             ):
                 only_held_out[row.draw] += 1
                 held_out.add(tokens)
-            shared = 0
+            shared, previous = 0, None
             for row, tokens in self._token_rows(self.dataset, encoder):
-                self._draws = (min(self._draws[0], row.draw), max(self._draws[1], row.draw))
+                if row is not previous:  # Long plain text comes in several pieces.
+                    self._draws.append(row.draw)
+                previous = row
                 shared += only_held_out.pop(row.draw, 0)
                 (held_out if row.draw < held_out_below else train).add(tokens)
-        longest = max(train.longest, held_out.longest)
+        longest = max(train.lengths + held_out.lengths, default=0)
         return DataReport(
             rows_read=self._reader.rows_read,
             train_rows=train.rows,
@@ -145,6 +159,11 @@ class _Preparation:
             too_long_rows=self._too_long,
             shared_rows=shared,
             control_token_rows=self._spelled,
+            dropped=dict(self._reader.dropped.most_common()),
+            duplicate_rows=len(self._draws) - len(np.unique(self._draws)),
+            rewritten_rows=self._rewritten,
+            length_histogram=profile.length_histogram(train.lengths) if train.rows else {},
+            chat_template=self.settings.chat_template,
             train_tokens=train.tokens,
             learned_tokens=train.learned_tokens,
             longest_row=longest,
@@ -158,20 +177,34 @@ class _Preparation:
         )
 
     def _token_rows(self, source: Source, encoder: Encoder) -> Iterator[tuple[Row, TokenRow]]:
-        rendered = self._rendered(source, encoder)
-        while batch := list(itertools.islice(rendered, _BATCH_ROWS)):
-            encoded = encoder.encode([text for _, text in batch])
-            for (row, text), tokens in zip(batch, encoded, strict=True):
-                self._spelled += text.spells_control_token
-                for piece in self._fit(tokens, row):
-                    yield row, piece
+        """The tokenizer works on one batch, on all cores, while this thread renders the next."""
+        with ThreadPoolExecutor(1) as pool:
+            jobs = (
+                (rows, pool.submit(encoder.encode, texts)) for rows, texts in self._batches(source)
+            )
+            for (rows, encoded), _ in itertools.pairwise(itertools.chain(jobs, [None])):  # type: ignore[misc]
+                for row, tokens in zip(rows, encoded.result(), strict=True):
+                    for piece in self._fit(tokens, row):
+                        yield row, piece
 
-    def _rendered(self, source: Source, encoder: Encoder) -> Iterator[tuple[Row, Rendered]]:
+    def _batches(self, source: Source) -> Iterator[tuple[list[Row], list[Rendered]]]:
+        renderer, size = Renderer(self.tokenizer), 0
+        rows: list[Row] = []
+        texts: list[Rendered] = []
         for row in self._reader.rows(source):
             try:
-                yield row, encoder.render(row.content)
+                rendered = renderer.render(row.content)
             except BadRow as cause:
                 self._reader.refuse(row.where, cause)
+                continue
+            self._spelled += rendered.spells_control_token
+            self._rewritten += rendered.is_rewritten
+            rows.append(row)
+            texts.append(rendered)
+            if (size := size + len(rendered.text)) > _BATCH_CHARACTERS or len(rows) == _BATCH_ROWS:
+                yield rows, texts
+                rows, texts, size = [], [], 0
+        yield rows, texts
 
     def _fit(self, row: TokenRow, source: Row) -> Iterator[TokenRow]:
         """Split long plain text; cut a long conversation, or drop it if no answer is left."""
@@ -183,7 +216,7 @@ class _Preparation:
                 yield TokenRow(ids, row.learned[: len(ids)])
         elif not row.learned[:limit].any():
             self._too_long += 1
-            self._reject(source.where, f"no answer starts within the first {limit} tokens")
+            self._reader.drop(source.where, f"no answer starts within the first {limit} tokens")
         else:
             cut = bool(row.learned[limit:].any())
             self._cut += cut
@@ -220,6 +253,11 @@ def _log_report(data: PreparedData, limit: int | None) -> None:
         log.warning(
             "%d evaluation rows are in the training set too, which flatters the tuned model.",
             report.shared_rows,
+        )
+    if report.rewritten_rows:
+        log.warning(
+            "In %d rows the chat template changes an answer; it is learned as the template has it.",
+            report.rewritten_rows,
         )
     if report.control_token_rows:
         log.warning(

@@ -1,17 +1,25 @@
 """A dataset as a stream of rows, with the unusable ones refused or counted."""
 
+import functools
 import hashlib
 import json
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kfp_finetune.data.files import BadRow, RawRecord, read_records
-from kfp_finetune.data.layouts import Layout, Message, find_layout, with_system
+from kfp_finetune.data.conversations import Conversation
+from kfp_finetune.data.files import read_records
+from kfp_finetune.data.files.source import MAX_ROW_CHARACTERS, BadRow, RawRecord, WrongColumns
+from kfp_finetune.data.layouts import Layout, find_layout
 from kfp_finetune.errors import DataError
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source
+
+_MOST_CAUSES = 20
+_MOST_LAYOUTS = 5
 
 
 @dataclass(frozen=True)
@@ -19,13 +27,13 @@ class Row:
     """A conversation or a plain text."""
 
     where: str
-    content: list[Message] | str
+    content: Conversation | str
     draw: float
     """A number in [0, 1) from the row's own content, which decides whether it is held out."""
 
     def as_json(self) -> dict[str, Any]:
         """The row as ``kfp-finetune data show`` prints it."""
-        return {"text" if isinstance(self.content, str) else "messages": self.content}
+        return {"text": self.content} if isinstance(self.content, str) else self.content.as_json()
 
 
 class RowReader:
@@ -40,25 +48,29 @@ class RowReader:
     ) -> None:
         self.rows_read = 0
         self.bad_rows = 0
+        self.dropped: Counter[str] = Counter()
         self.first_cause = ""
         self._settings, self._on_skip, self._quiet = settings, on_skip, quiet
         self._layouts: set[Layout] = set()
+        self._layout = functools.lru_cache(256)(self._find_layout)
 
     def rows(self, source: Source) -> Iterator[Row]:
         """The usable rows of every file, in path order."""
         read_before, usable = self.rows_read, 0
         for name in source.files:
-            for record in read_records(source.folder / name, name):
+            for record in read_records(
+                source.folder / name, name, self._settings, self._recognises
+            ):
                 if isinstance(record.cells, dict) and all(map(_is_blank, record.cells.values())):
                     continue
-                self.rows_read += 1
                 try:
-                    row = self._row(record)
+                    rows = self._rows(record)
                 except BadRow as cause:
+                    self.rows_read += 1
                     self.refuse(record.where, cause)
                 else:
-                    usable += 1
-                    yield row
+                    self.rows_read, usable = self.rows_read + len(rows), usable + 1
+                    yield from rows
         if self.rows_read == read_before:
             raise DataError(f"{source.origin.uri} is empty: it has no rows. Check the export.")
         if not usable:
@@ -67,34 +79,61 @@ class RowReader:
     def refuse(self, where: str, cause: BadRow) -> None:
         """Stop at a bad row, or count it under ``on_bad_row=skip``."""
         if self._settings.on_bad_row == "fail":
-            # Where the cause is the columns, it ends with its own advice.
-            advice = "Mend the row, or set on_bad_row=skip to drop and count such rows."
-            raise DataError(f"{where}: {cause}. {advice if self._layouts else ''}".strip())
+            advice = " Mend the row, or set on_bad_row=skip to drop and count such rows."
+            is_setup = isinstance(cause, WrongColumns) and not self._layouts
+            raise DataError(f"{where}: {cause}.{'' if is_setup else advice}")
         self.bad_rows += 1
         self.first_cause = self.first_cause or f"{where}: {cause}"
-        if self._on_skip:
-            self._on_skip(where, str(cause))
+        self.drop(where, str(cause))
 
-    def _row(self, record: RawRecord) -> Row:
+    def drop(self, where: str, cause: str) -> None:
+        """Note a row that is left out, under its cause without the particulars."""
+        kind = re.sub(r"turn \d+", "a turn", re.sub(r" \(.*?\)|\. .*", "", cause, flags=re.DOTALL))
+        self.dropped[
+            kind if kind in self.dropped or len(self.dropped) < _MOST_CAUSES else "other"
+        ] += 1
+        if self._on_skip:
+            self._on_skip(where, cause)
+
+    def _find_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> Layout | str:
+        try:
+            return find_layout(columns, self._settings, optional)
+        except WrongColumns as cause:
+            return str(cause)
+
+    def _recognises(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> bool:
+        return isinstance(self._layout(columns, optional), Layout)
+
+    def _rows(self, record: RawRecord) -> list[Row]:
         if isinstance(record.cells, BadRow):
             raise record.cells
-        settings = self._settings
-        layout = find_layout(tuple(record.cells), settings.prompt_column, settings.response_column)
-        if layout not in self._layouts and len(self._layouts) < 5:
+        layout = self._layout(tuple(record.cells), tuple(record.partition))
+        if isinstance(layout, str):
+            raise WrongColumns(layout)
+        if len(self._layouts) < _MOST_LAYOUTS and layout not in self._layouts:
             self._layouts.add(layout)
             if not self._quiet:
                 log.info("Reading %s", layout)
-        content = layout.read(record.cells)
+        return [
+            self._row(record.where, each) for each in layout.read(record.partition | record.cells)
+        ]
+
+    def _row(self, where: str, content: Conversation | str) -> Row:
         # Before system_prompt is added, so that rewording it moves no row across the split.
-        hashed = hashlib.blake2b(json.dumps(content).encode(), digest_size=6).digest()
-        if not isinstance(content, str):
-            content = with_system(content, settings.system_prompt)
-        elif settings.system_prompt:
+        if isinstance(content, str):
+            identity = json.dumps(content)
+        else:
+            identity = json.dumps([turn.as_json() for turn in content.turns])
+            content = content.with_system(self._settings.system_prompt)
+        if len(identity) > 6 * MAX_ROW_CHARACTERS:  # Escapes make a character six at most.
+            raise BadRow(f"the row is longer than {MAX_ROW_CHARACTERS >> 20} MB")
+        if isinstance(content, str) and self._settings.system_prompt:
             raise DataError(
-                f"{record.where} is plain text, which has no place for system_prompt. "
+                f"{where} is plain text, which has no place for system_prompt. "
                 "Remove the setting, or give conversations."
             )
-        return Row(record.where, content, int.from_bytes(hashed) / 2**48)
+        hashed = hashlib.blake2b(identity.encode(), digest_size=6).digest()
+        return Row(where, content, int.from_bytes(hashed) / 2**48)
 
 
 def _is_blank(cell: Any) -> bool:

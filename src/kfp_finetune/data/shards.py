@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,8 +43,9 @@ class ShardWriter:
     """Appends rows to numbered files in a folder, holding one batch in memory."""
 
     def __init__(self, folder: Path) -> None:
-        self.rows = self.tokens = self.learned_tokens = self.longest = self.highest_id = 0
+        self.rows = self.tokens = self.learned_tokens = self.highest_id = 0
         self._folder, self._batches, self._flushed_tokens = folder, 0, 0
+        self.lengths: Counter[int] = Counter()
         self._pending: list[TokenRow] = []
         self._file: pa.ipc.RecordBatchFileWriter | None = None
         folder.mkdir()
@@ -61,9 +63,7 @@ class ShardWriter:
         self._pending.append(row)
         self.rows += 1
         self.tokens += len(row.ids)
-        self.learned_tokens += int(row.learned.sum())
-        self.longest = max(self.longest, len(row.ids))
-        self.highest_id = max(self.highest_id, int(row.ids.max()))
+        self.lengths[len(row.ids)] += 1
         if self.tokens - self._flushed_tokens >= BATCH_TOKENS:
             self._flush()
 
@@ -77,9 +77,15 @@ class ShardWriter:
             path = self._folder / f"{self._batches // SHARD_BATCHES:05}.arrow"
             self._file = pa.ipc.new_file(str(path), SCHEMA)
         offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
+        ids, learned = (
+            np.concatenate([row.ids for row in rows]),
+            np.concatenate([row.learned for row in rows]),
+        )
+        self.learned_tokens += int(learned.sum())
+        self.highest_id = max(self.highest_id, int(ids.max()))
         columns = [
-            pa.ListArray.from_arrays(offsets, np.concatenate([row.ids for row in rows])),
-            pa.ListArray.from_arrays(offsets, np.concatenate([row.learned for row in rows])),
+            pa.ListArray.from_arrays(offsets, ids),
+            pa.ListArray.from_arrays(offsets, learned),
             *(pa.array([row.answer and row.answer[i] for row in rows], pa.int32()) for i in (0, 1)),
         ]
         self._file.write_batch(pa.record_batch(columns, schema=SCHEMA))

@@ -13,14 +13,19 @@ Tokenizer = Any
 """A fast Transformers tokenizer. Its class is not imported, because that takes seconds."""
 
 DEFAULT_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ bos_token or '' }}"
+    "{% if tools %}{{ '### Tools:\\n' + tools | tojson + '\\n\\n' }}{% endif %}"
+    "{% for message in messages %}"
+    "{{ '### ' + message.role | capitalize + ':\\n' + (message.content or '') }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{{ ('\\n' if message.content or not loop.first else '') + call.function | tojson }}"
+    "{% endfor %}"
     "{{ (eos_token if message.role == 'assistant' else '') + '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, chat_template: str = "model") -> Tokenizer:
     """Load a model's tokenizer. One without a chat template gets :data:`DEFAULT_TEMPLATE`."""
     from transformers import AutoTokenizer
 
@@ -37,7 +42,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise ModelError(f"The tokenizer in {folder} needs tokenizer.json and an eos_token.")
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
-    tokenizer.chat_template = template or DEFAULT_TEMPLATE
+    tokenizer.chat_template = (
+        template if template and chat_template == "model" else DEFAULT_TEMPLATE
+    )
     return tokenizer
 
 
@@ -88,7 +95,7 @@ class TokenFacts(Value):
 
 def check_tokenizer(model: Path, report: DataReport) -> TokenFacts:
     """Make sure that prepared data means to a model what it should."""
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_tokenizer(model, report.chat_template)
     config = read_model_config(model)
     fix = "Give prepare_dataset this same model."
     if tokenizer_fingerprint(tokenizer) != report.tokenizer_fingerprint:

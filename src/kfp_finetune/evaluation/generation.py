@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kfp_finetune.data.trie import Ids, Trie, build_trie, group_rows, share_rows
 from kfp_finetune.training.attention import TrieAttention
 from kfp_finetune.training.replica import Replica
-from kfp_finetune.training.trie import Ids, Trie, build_trie, group_rows, share_rows
 
 BATCH_ROWS = 64
 CACHE_BUDGETS = 8

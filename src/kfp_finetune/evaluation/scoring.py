@@ -9,6 +9,7 @@ import numpy as np
 
 from kfp_finetune.data import PreparedData, TokenRows
 from kfp_finetune.data.tokenizer import last_message, load_tokenizer
+from kfp_finetune.data.trie import Ids
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
@@ -16,7 +17,6 @@ from kfp_finetune.records import Evaluation, Sample, Scores
 from kfp_finetune.tasks import EvaluateTask
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks
-from kfp_finetune.training.trie import Ids
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class _Outcome:
 
 def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
     """Score the base model, and the tuned model or the base with its adapter, into a folder."""
-    settings, data, tokenizer = task.settings, PreparedData(task.data), load_tokenizer(task.base)
+    settings, data = task.settings, PreparedData(task.data)
+    tokenizer = load_tokenizer(task.base, data.report.chat_template)
     compute = Compute(settings, ranks, data.report.longest_row)
     questions = _questions(data.eval, settings.generate_samples)
     prompts = [prompt for prompt, _ in questions]

@@ -1,5 +1,6 @@
 """The settings: type, default, help and checks. Each step takes the groups that it needs."""
 
+import codecs
 import json
 import re
 from typing import Literal, Self
@@ -18,6 +19,8 @@ from kfp_finetune.settings.jobs import (
 )
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+PLACEHOLDER = re.compile(r"""({{|}}|{[^{}"':\n]+})""")
+"""In a template: a doubled brace, or a column in braces. Braces round JSON are just text."""
 _KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 # A step gets all its parameters in one command-line argument, which Linux caps at 128 KiB.
 _MAX_SYSTEM_PROMPT_BYTES = 60_000
@@ -46,8 +49,8 @@ class DatasetSettings(SettingsGroup):
     """Dataset"""
 
     dataset: str = Field(
-        description="The rows to learn from, as CSV, JSON Lines or Parquet: s3://bucket/key, "
-        "hf://org/name[@revision], pvc://claim/path, a file or a folder."
+        description="The rows to learn from, as CSV, JSON, Parquet, xlsx or text: s3://bucket/key, "
+        "hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob."
     )
     eval_dataset: str = Field(
         default="",
@@ -94,7 +97,34 @@ class DatasetSettings(SettingsGroup):
         return bool(self.eval_dataset or self.eval_subset or self.eval_split)
 
 
-class DataSettings(SettingsGroup):
+class FileSettings(SettingsGroup):
+    """Files, where the content leaves doubt"""
+
+    encoding: str = Field(
+        default="", description="Of text files, such as cp1250. Empty: Unicode or Windows-1252."
+    )
+    header: bool | None = Field(
+        default=None,
+        description="Whether a table has a header: true or false. Without one, its columns are "
+        "1, 2 and so on.",
+    )
+    sheet: str = Field(default="", description="The sheet of an xlsx file that has several.")
+    text_unit: Literal["auto", "paragraph", "line", "file"] = Field(
+        default="auto",
+        description="What makes a row of a plain text file. auto: paragraphs if it has any.",
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str) -> str:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("it must be a Python codec's name, such as cp1250") from None
+        return value and codecs.lookup(value).name
+
+
+class RowSettings(SettingsGroup):
     """Rows and tokens"""
 
     prompt_column: str = Field(
@@ -104,9 +134,23 @@ class DataSettings(SettingsGroup):
     response_column: str = Field(
         default="", description="The column with the answer to learn. Goes with prompt_column."
     )
+    prompt_template: str = Field(
+        default="",
+        description="In place of prompt_column, text with columns in braces: {title}: {body}.",
+    )
+    response_template: str = Field(
+        default="", description="In place of response_column, text with columns in braces."
+    )
+    text_column: str = Field(
+        default="", description="A column to learn whole as plain text, where there are others."
+    )
     system_prompt: str = Field(
         default="",
         description="A system message for every conversation, put before a row's own.",
+    )
+    chat_template: Literal["model", "default"] = Field(
+        default="model",
+        description="The model's own template, or ours, which can write tools and system messages.",
     )
     on_bad_row: Literal["fail", "skip"] = Field(
         default="fail", description="Stop at an unusable row, or drop and count it."
@@ -125,11 +169,27 @@ class DataSettings(SettingsGroup):
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:
-        if bool(self.prompt_column) != bool(self.response_column):
+        prompt, response = (
+            self.prompt_column or self.prompt_template,
+            self.response_column or self.response_template,
+        )
+        if bool(prompt) != bool(response):
             raise SettingsError(
-                "prompt_column and response_column go together, and only one is set. "
-                "Give both (--prompt-column X --response-column Y) or neither."
+                "prompt_column and response_column, or their templates, go together, and only one "
+                "is set. Give both (--prompt-column X --response-column Y) or neither."
             )
+        if prompt and self.text_column:
+            raise SettingsError(
+                "text_column is for rows without a prompt and a response; remove it or them."
+            )
+        for side in ("prompt", "response"):
+            template = getattr(self, f"{side}_template")
+            if template and getattr(self, f"{side}_column"):
+                raise SettingsError(f"{side}_column and {side}_template are both set; remove one.")
+            if template and all(len(part) == 2 for part in PLACEHOLDER.findall(template)):
+                raise SettingsError(
+                    f"{side}_template names no column. Write one in braces, as {{text}}."
+                )
         if self.prompt_column and self.prompt_column == self.response_column:
             raise SettingsError(
                 f"prompt_column and response_column are both {self.prompt_column!r}; "
@@ -142,6 +202,25 @@ class DataSettings(SettingsGroup):
             )
         return self
 
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the settings name."""
+        templates = f"{self.prompt_template} {self.response_template}"
+        placed = [part[1:-1] for part in PLACEHOLDER.findall(templates) if len(part) > 2]
+        return [
+            *filter(None, (self.prompt_column, self.response_column, self.text_column, *placed))
+        ]
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether the user says which columns to read."""
+        return bool(self.named_columns)
+
+    @property
+    def numbers_columns(self) -> bool:
+        """Whether they are given by their places."""
+        return self.names_columns and all(name.isdecimal() for name in self.named_columns)
+
     def require_held_out_rows(self) -> None:
         """Refuse to hold out nothing, for a run without an evaluation set."""
         if self.eval_fraction == 0:
@@ -149,6 +228,10 @@ class DataSettings(SettingsGroup):
                 "eval_fraction is 0 and there is no eval_dataset, so nothing is left to choose "
                 "the best checkpoint on. Set one of the two."
             )
+
+
+class DataSettings(FileSettings, RowSettings):
+    """All that shapes the tokens."""
 
 
 class MethodSettings(SettingsGroup):
@@ -434,7 +517,8 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     ModelSettings,
     DatasetSettings,
     OutputSettings,
-    DataSettings,
+    RowSettings,
+    FileSettings,
     MethodSettings,
     ScheduleSettings,
     StoppingSettings,

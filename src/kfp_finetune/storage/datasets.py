@@ -3,15 +3,20 @@
 import re
 from pathlib import Path
 
+from fsspec.utils import glob_translate
+
 from kfp_finetune.errors import SourceError, suggestion
 from kfp_finetune.hashing import list_files
-from kfp_finetune.locations import HubLocation, parse_location
+from kfp_finetune.locations import HubLocation, S3Location, VolumeLocation, parse_location
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
-from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.store import Manifest, Store
 
-_NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE
+)
+_BESIDE_SAVED_ROWS = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
 
 
 def download_dataset(
@@ -35,18 +40,62 @@ def download_dataset(
 def fetch_dataset(
     dataset: str | Path, store: Store, *, subset: str = "", split: str | None = "train"
 ) -> Source:
-    """Make one set of files available. ``split=None`` means a Hub dataset's evaluation split."""
+    """Make one set of files available. ``split=None`` means the split meant for evaluation."""
     location = parse_location(str(dataset), "dataset")
     if isinstance(location, HubLocation):
         path = _from_hub(location, store, subset, split)
-    else:
-        remote = open_files(location, store, "dataset")
-        in_place = usable_in_place(location, store)
-        names = _data_files(remote.names, str(location))
-        if in_place:
-            return describe(in_place, names, store)
-        path = store_files(remote, names, store, "datasets")
-    return describe(path, _data_files(list_files(path), str(location)), store)
+        return describe(path, _stored_files(path), store)
+    folder, pattern = _without_glob(location, store)
+    remote = open_files(folder, store, "dataset")
+    names = _data_files(_matching(remote.names, pattern, str(location)), str(location))
+    if "dataset_dict.json" in remote.names and not pattern:
+        return fetch_dataset(f"{location}/{_saved_split(names, split, str(location))}", store)
+    # The next step is given a folder, so a glob's files are copied into one of their own.
+    if not pattern and (in_place := usable_in_place(folder, store)):
+        return describe(in_place, names, store)
+    path = store_files(remote, names, store, "datasets")
+    return describe(path, _stored_files(path), store)
+
+
+def _stored_files(entry: Path) -> list[str]:
+    return [name for name in list_files(entry) if name != Manifest.file_name]
+
+
+def _without_glob(
+    location: Path | S3Location | VolumeLocation, store: Store
+) -> tuple[Path | S3Location | VolumeLocation, str]:
+    """The folder that a glob starts in, and its pattern; a location as it is, if it is no glob."""
+    parts = str(location).split("/")
+    first = next((i for i, part in enumerate(parts) if re.search(r"[*?]", part)), None)
+    if first is None or (
+        not isinstance(location, S3Location) and store.local_path(location).exists()
+    ):
+        return location, ""
+    folder = parse_location("/".join(parts[:first]) or "/", "dataset")
+    assert not isinstance(folder, HubLocation)
+    return folder, "/".join(parts[first:])
+
+
+def _matching(names: list[str], pattern: str, uri: str) -> list[str]:
+    """The files that a pattern names, or that lie in a folder which it names."""
+    if not pattern:
+        return names
+    globs = [re.compile(glob_translate(each)) for each in (pattern, f"{pattern}/**")]
+    if not (found := [name for name in names if any(glob.match(name) for glob in globs)]):
+        raise SourceError(
+            f"No file matches {uri}.{suggestion(pattern, names) or ' Check the path.'}"
+        )
+    return found
+
+
+def _saved_split(names: list[str], split: str | None, uri: str) -> str:
+    """The folder to read of a ``DatasetDict`` that was saved to disk."""
+    splits = sorted({name.partition("/")[0] for name in names if "/" in name})
+    wanted = [split] if split else ["validation", "test"]
+    if not (chosen := next((name for name in wanted if name in splits), None)):
+        raise SourceError(f"{uri} has the splits {', '.join(splits)}. Name the folder of one.")
+    log.info("Taking the split %s of %s.", chosen, uri)
+    return chosen
 
 
 def _from_hub(location: HubLocation, store: Store, subset: str, split: str | None) -> Path:
@@ -56,10 +105,7 @@ def _from_hub(location: HubLocation, store: Store, subset: str, split: str | Non
 
     repository = HubRepository(location, "dataset")
     if location.path:
-        named = [name for name in repository.names if f"{name}/".startswith(f"{location.path}/")]
-        if not named:
-            advice = suggestion(location.path, repository.names) or " Check the path."
-            raise SourceError(f"{location} is not in that repository.{advice}")
+        named = _matching(repository.names, location.path, str(location))
         names = _data_files(named, str(location))
     else:
         visible = _data_files(repository.names, str(location))
@@ -71,11 +117,23 @@ def _from_hub(location: HubLocation, store: Store, subset: str, split: str | Non
 
 def _data_files(names: list[str], uri: str) -> list[str]:
     """Leave out what writers of data put beside it: markers, checksums, notes and leftovers."""
+    tops = {name.partition("/")[0] for name in names}
+    if tops & {"_delta_log", ".hoodie"}:
+        raise SourceError(
+            f"{uri} is a Delta or Hudi table, whose folder also holds rows that were deleted. "
+            "Write its current rows out as Parquet."
+        )
+    if "_temporary" in tops and "_SUCCESS" not in tops:
+        raise SourceError(
+            f"{uri} has _temporary and no _SUCCESS: the job that writes it has not finished."
+        )
+    is_saved = any(Path(name).name == "state.json" for name in names)
     kept = [
         name
         for name in names
         if not any(part.startswith(("_", ".")) for part in name.split("/"))
         and not _NOTES.fullmatch(Path(name).name)
+        and not (is_saved and _BESIDE_SAVED_ROWS.fullmatch(Path(name).name))
     ]
     if len(names) == 1 and uri.endswith(f"/{names[0]}"):  # A file that was asked for by name.
         return names

@@ -11,7 +11,9 @@ from fsspec.utils import glob_translate
 
 from kfp_finetune.errors import SourceError, suggestion
 
-_DATA_FILE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow)(\.gz)?$", re.IGNORECASE)
+_DATA_FILE = re.compile(
+    r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx)(\.gz|\.zst)?$", re.IGNORECASE
+)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SPLIT_WORDS = {
     "train": "train|training",

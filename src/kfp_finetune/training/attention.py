@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfp_finetune.training.trie import Trie
+from kfp_finetune.data.trie import Trie
 
 BLOCK_TOKENS = 128
 """Short rows share a block up to this size: below it, a call costs more than the masked pairs."""

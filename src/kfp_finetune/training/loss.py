@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from kfp_finetune.data import TokenRow
+from kfp_finetune.data.trie import Ids, build_trie
 from kfp_finetune.training.attention import TrieAttention
-from kfp_finetune.training.trie import Ids, build_trie
 
 CHUNK_LOGITS = 1 << 25
 """Logits alive at once: 128 MB in fp32."""

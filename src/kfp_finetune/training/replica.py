@@ -22,10 +22,10 @@ from torch.distributed.fsdp import (
 from torch.nn.parallel import DistributedDataParallel
 
 from kfp_finetune.data import TokenRow
+from kfp_finetune.data.trie import group_rows, share_rows
 from kfp_finetune.models.network import Network, local_part
 from kfp_finetune.training.loss import inputs, summed_loss
 from kfp_finetune.training.ranks import Ranks
-from kfp_finetune.training.trie import group_rows, share_rows
 
 _SORTED_TOGETHER = 4096
 _IDLE = [TokenRow(np.zeros(2, np.int32), np.array([False, True]))]

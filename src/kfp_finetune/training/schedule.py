@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from kfp_finetune.training.trie import Indices
+from kfp_finetune.data.trie import Indices
 
 WARMUP_SHARE = 0.05
 

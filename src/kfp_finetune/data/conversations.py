@@ -1,0 +1,222 @@
+"""Turns, tool calls and tools, from the many forms that files have them in to one."""
+
+import ast
+import contextlib
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from kfp_finetune.data.files import BadRow
+from kfp_finetune.data.files.json_values import parse_json, plain_json
+from kfp_finetune.logs import log
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_WEIGHTS = ("weight", "train", "loss")
+_TURN_KEYS = {
+    "role",
+    "from",
+    "content",
+    "value",
+    "tool_calls",
+    "function_call",
+    "tool_call_id",
+    "name",
+    *_WEIGHTS,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One message."""
+
+    role: str
+    content: str
+    calls: tuple[dict[str, Any], ...] = ()
+    """Each a ``name`` and its ``arguments``."""
+    learned: bool = True
+    """False for an assistant's turn of weight 0."""
+    links: dict[str, Any] = field(default_factory=dict)
+    """Ids and names that tie calls to their results. Only some templates use them."""
+
+    def as_json(self) -> dict[str, Any]:
+        """The turn as it is understood."""
+        extras = ({"tool_calls": list(self.calls)} if self.calls else {}) | (
+            {} if self.learned else {"weight": 0}
+        )
+        return {"role": self.role, "content": self.content, **extras}
+
+    def for_template(self) -> dict[str, Any]:
+        """The turn as Transformers' chat templates expect it."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if not self.calls:
+            return message | self.links
+        ids = self.links["ids"]
+        calls = [
+            {"type": "function", "function": call} | ({"id": id_} if id_ else {})
+            for call, id_ in zip(self.calls, ids, strict=True)
+        ]
+        return message | {"tool_calls": calls}
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Turns, and the tools that the assistant may call in them."""
+
+    turns: list[Turn]
+    tools: list[dict[str, Any]] | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """The conversation as it is understood."""
+        tools = {"tools": self.tools} if self.tools else {}
+        return {"messages": [turn.as_json() for turn in self.turns], **tools}
+
+    def with_system(self, text: str) -> "Conversation":
+        """The same with a system message in front, joined to any that it has."""
+        if not text.strip():
+            return self
+        first, *rest = self.turns
+        if first.role != "system":
+            return Conversation([Turn("system", text), first, *rest], self.tools)
+        if first.content == text:
+            return self
+        return Conversation([Turn("system", f"{text}\n\n{first.content}"), *rest], self.tools)
+
+
+def read_text(value: Any, name: str) -> str:
+    """A cell or a turn's content as text. ``name`` is what a refusal calls it."""
+    if type(value) is str and value.isascii():
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list) and all(_is_text_part(part) for part in value):
+        return "".join(read_text(part["text"], name) for part in value)
+    if isinstance(value, list | dict):
+        raise BadRow(f"{name} holds a list or an object, not text")
+    try:
+        text = value.decode() if isinstance(value, bytes) else str(value)
+        text.encode()
+    except UnicodeError:
+        raise BadRow(f"{name} is not valid Unicode text") from None
+    return text
+
+
+def is_turns(value: Any) -> bool:
+    """Whether a cell holds a list of turns."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in value)
+    )
+
+
+def read_turns(value: Any, name: str) -> list[Turn]:
+    """A list of turns, which a CSV cell has as JSON text."""
+    turns = _decoded(value)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise BadRow(f"{name} is not a list of turns, each with a role and a content")
+    read = (_turn(turn, number) for number, turn in enumerate(turns, 1))
+    return [turn for turn in read if turn.role != "system" or turn.content.strip()]
+
+
+def require_something_to_learn(turns: list[Turn]) -> None:
+    """Refuse a conversation without an answer, or without anything that it answers."""
+    roles = list(dict.fromkeys(turn.role for turn in turns))
+    if "assistant" not in roles:
+        raise BadRow(
+            "the conversation has no assistant turn, so there is nothing to learn from it "
+            f"(roles found: {', '.join(roles) or 'none'})"
+        )
+    if roles == ["assistant"]:
+        raise BadRow("the conversation has only assistant turns, so they answer nothing")
+    if not any(turn.learned for turn in turns if turn.role == "assistant"):
+        raise BadRow("every assistant turn has weight 0, so there is nothing to learn")
+
+
+def read_tools(value: Any, *, bare: bool) -> list[dict[str, Any]] | None:
+    """A row's tools as given. The older ``functions`` are ``bare``, and get today's wrapping."""
+    tools = plain_json(_decoded(value)) if value else None
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("the tools are not a list of objects")
+    return [{"type": "function", "function": tool} for tool in tools] if bare else tools
+
+
+def _decoded(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if re.match(r"\[?{'", value):  # pandas writes a list into a CSV cell as Python prints it.
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(value)
+    return parse_json(value)
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and "text" in part and str(part.get("type", "text")).endswith("text")
+    )
+
+
+def _turn(given: dict[str, Any], number: int) -> Turn:
+    turn = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
+    speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
+    if speaker not in _ROLES:
+        raise BadRow(
+            f"turn {number} has an unknown role ({speaker[:20]!r}; known are {', '.join(_ROLES)})"
+        )
+    for name in turn.keys() - _TURN_KEYS:
+        _mention_unused(name)
+    role, content = _ROLES[speaker], turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        content, calls = "", content
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(plain_json(content), ensure_ascii=False)
+    text = read_text(content, f"turn {number}")
+    if calls and role != "assistant":
+        raise BadRow(f"turn {number} calls a tool, but is not the assistant's")
+    if role in ("user", "assistant") and not text.strip() and not calls:
+        raise BadRow(f"turn {number}, the {role}'s, has no content")
+    if role != "assistant":
+        links: dict[str, Any] = {
+            key: str(turn[key])
+            for key in ("tool_call_id", "name")
+            if key in turn and role == "tool"
+        }
+        return Turn(role, text, links=links)
+
+    weight = str(next((turn[name] for name in _WEIGHTS if name in turn), 1)).lower()
+    if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
+        raise BadRow(f"turn {number} has a weight other than 0 or 1")
+    learned = weight[0] in "1t"
+    if not calls:
+        return Turn(role, text, learned=learned)
+    decoded = _decoded(calls)
+    listed = decoded if isinstance(decoded, list) else [decoded]
+    read = tuple(_call(call, number) for call in listed)
+    return Turn(role, text, read, learned, {"ids": [call.get("id") for call in listed]})
+
+
+def _call(given: Any, number: int) -> dict[str, Any]:
+    call = given.get("function", given) if isinstance(given, dict) else None
+    if not isinstance(call, dict) or not call.get("name"):
+        raise BadRow(f"turn {number} has a tool call without a name")
+    arguments = plain_json(_decoded(call.get("arguments") or call.get("parameters") or {}))
+    if not isinstance(arguments, dict):
+        raise BadRow(f"turn {number} has a tool call whose arguments are not a JSON object")
+    return {"name": str(call["name"]), "arguments": arguments}
+
+
+@lru_cache(maxsize=256)
+def _mention_unused(name: str) -> None:
+    log.warning("Some turns have the field %s, which is not used.", name[:40])

@@ -1,0 +1,92 @@
+"""A data file as a stream of records, each with the place where it starts.
+
+The format is found from the content. Text formats go through Python's own parsers, because a
+refusal must name a line of the file and a cell must stay as it was typed: PyArrow's readers count
+rows, not lines, and its JSON reader makes a timestamp of "2024-01-02".
+"""
+
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from kfp_finetune.data.files import columnar, delimited, json_values, plain_text, workbook
+from kfp_finetune.data.files.source import FORMATS, BadRow, Columns, DataFile, RawRecord
+from kfp_finetune.errors import DataError
+from kfp_finetune.settings import DataSettings
+
+__all__ = ["BadRow", "RawRecord", "read_records"]
+
+_NOT_DATA = {
+    r"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
+    r"(<!--.*?-->\s*)?<(!doctype html|html|head|body)\b": "an HTML page. Download the raw file",
+    r"<\?xml": f"XML, perhaps a server's error message. Save the data as {FORMATS}",
+    r"%pdf-|{\\rtf": f"a document, not data. Save its text as {FORMATS}",
+}
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+
+
+def read_records(
+    path: Path, name: str, settings: DataSettings, recognises: Callable[[Columns, Columns], bool]
+) -> Iterator[RawRecord]:
+    """Read a file. ``name`` is its path in the dataset, which messages call it by.
+
+    ``recognises`` says whether a file's own columns, and those of its folders, make up a row.
+    """
+    # Spark leaves a partition's columns out of its files, and names the folders after them.
+    folders = (part.partition("=") for part in name.split("/")[:-1])
+    partition = {
+        column: "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for column, is_partition, value in folders
+        if is_partition
+    }
+    file = DataFile(path, name, settings, lambda columns: recognises(columns, tuple(partition)))
+    try:
+        for record in _by_content(file):
+            if partition and isinstance(record.cells, dict):
+                yield RawRecord(record.where, record.cells, partition)
+            else:
+                yield record
+    except UnicodeError:
+        raise DataError(
+            f"{name} is cut off, or is not {file.encoding} text. Set encoding."
+        ) from None
+    except (
+        pa.ArrowException,
+        OSError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+    ) as error:
+        if getattr(error, "errno", None):  # The disk's fault, not the file's.
+            raise
+        raise DataError(f"{name} is damaged or cut off ({error}). Write it again.") from None
+
+
+def _by_content(file: DataFile) -> Iterator[RawRecord]:
+    if file.start.startswith(columnar.MAGIC):
+        return columnar.read(file)
+    if file.start.startswith(b"PK\x03\x04"):
+        return workbook.read(file)
+    if file.start.startswith(_OLD_OFFICE):
+        raise DataError(f"{file.name} is an old or encrypted Office file. Save it as xlsx or CSV.")
+    head = file.head.lstrip()
+    for start, what in _NOT_DATA.items():
+        if re.match(start, head[:2000], re.IGNORECASE | re.DOTALL):
+            raise DataError(f"{file.name} is {what}.")
+    if head[:4096].count("\0") > 4:
+        raise DataError(f"{file.name} is a binary file of another kind. Save it as {FORMATS}.")
+    if not head:
+        return iter(())
+    if (
+        re.match(r'\[\s*[\[{"\]]|{\s*["}]', json_values.without_preamble(head))
+        or file.suffix in json_values.SUFFIXES
+    ):
+        return json_values.read(file)
+    return delimited.read(file) or plain_text.read(file)

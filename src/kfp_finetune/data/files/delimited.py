@@ -1,0 +1,182 @@
+"""CSV and TSV, with the separator and the way of quoting found from the content."""
+
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from kfp_finetune.data.files import tables
+from kfp_finetune.data.files.source import MAX_ROW_CHARACTERS, DataFile, RawRecord
+from kfp_finetune.data.files.tables import Cells
+from kfp_finetune.errors import DataError
+
+Parser = Callable[[Iterable[str], str], Iterator[Cells]]
+
+_DELIMITERS = ("\t", ",", ";", "|")
+_ONE_COLUMN = "\x1f"
+_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+
+
+class _Unpaired(Exception):
+    """Quotes that this way of quoting cannot explain."""
+
+    def __init__(self, line: int) -> None:
+        self.line = line
+
+
+def read(file: DataFile) -> Iterator[RawRecord] | None:
+    """The rows, or None if the file is not a table."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    samples = {delimiter: _sample(file, delimiter) for delimiter in _DELIMITERS}
+    known = {
+        d: header for d, rows in samples.items() if (header := tables.known_header(file, rows))
+    }
+    if known:
+        delimiter = max(known, key=lambda d: len(known[d].names))
+        header = known[delimiter]
+        # A file of prose may well have a line that says only "text".
+        if len(header.names) == 1 and header.row > 1 and file.suffix not in _SUFFIXES:
+            return None
+    else:
+        delimiter = max(samples, key=lambda d: _regularity(samples[d]))
+        regular = (
+            _regularity(samples[delimiter])[0] == 1 and len(tables.filled(samples[delimiter])) > 1
+        )
+        is_prose = file.suffix in (".txt", ".md", ".text") and delimiter != "\t"
+        claimed = file.suffix in _SUFFIXES or file.settings.names_columns
+        if not tables.filled(samples[delimiter]) or not (claimed or (regular and not is_prose)):
+            return None
+        header = tables.assumed_header(file, samples[delimiter])
+    if len(header.names) == 1:
+        delimiter = _ONE_COLUMN
+    # Some people type a space after each comma, in the header as in the rows.
+    spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+    spaced = spaced and all(
+        c[:1] in ("", " ") for _, cells in tables.filled(samples[delimiter]) for c in cells[1:2]
+    )
+    parse = _after_spaces if spaced else _parser(file, delimiter)
+    return tables.records(file, header, _explained(file, parse(file.lines(), delimiter)), "line")
+
+
+def _sample(file: DataFile, delimiter: str) -> list[Cells]:
+    """The first rows, read leniently: this only has to show the shape of the table."""
+    if _is_sparks(file):
+        with contextlib.suppress(_Unpaired):
+            return list(itertools.islice(_backslashes(file.lines(), delimiter), tables.SAMPLE_ROWS))
+    reader = csv.reader(io.StringIO(file.head, newline="\n"), delimiter=delimiter)
+    rows: list[Cells] = []
+    line = 1
+    for cells in itertools.islice(reader, tables.SAMPLE_ROWS):
+        rows.append((line, cells))
+        line = reader.line_num + 1
+    return rows
+
+
+def _is_sparks(file: DataFile) -> bool:
+    return bool(re.search(r"(^|/)part-\d+", file.name))
+
+
+def _regularity(sample: list[Cells]) -> tuple[float, bool]:
+    """The share of rows that have the usual number of cells, if that is more than one."""
+    widths = Counter(len(cells) for _, cells in tables.filled(sample))
+    width, count = widths.most_common(1)[0] if widths else (0, 0)
+    return (count / widths.total() if width > 1 else 0, width > 1)
+
+
+def _parser(file: DataFile, delimiter: str) -> Parser:
+    """The first way of quoting under which the whole file makes sense."""
+    if not any('"' in line for line in file.lines()):
+        return _doubled_quotes
+    parsers = (
+        [_backslashes, _doubled_quotes] if _is_sparks(file) else [_doubled_quotes, _backslashes]
+    )
+    # Many writers of TSV give quotes no meaning. Then every line has all its tabs.
+    counts = {line.count(delimiter) for line in file.lines() if line.strip()}
+    may_be_bare = delimiter in ("\t", _ONE_COLUMN) and len(counts) == 1
+    for parse in parsers:
+        try:
+            spanning = [
+                n
+                for n, cells in parse(file.lines(), delimiter)
+                if may_be_bare and _spans_rows(cells)
+            ]
+        except _Unpaired:
+            continue
+        if spanning:
+            raise DataError(
+                f"{file.name}, line {spanning[0]}: a quote opens here and closes in what looks "
+                "like a later row. Save the file as CSV, where quotes leave no doubt."
+            )
+        return parse
+    return _no_quotes if may_be_bare else _doubled_quotes
+
+
+def _explained(file: DataFile, rows: Iterator[Cells]) -> Iterator[Cells]:
+    try:
+        yield from rows
+    except _Unpaired as error:
+        raise DataError(
+            f"{file.name}, line {error.line}: the quotes do not pair up. Put quotes round the "
+            'whole cell, and write a quote inside it as "".'
+        ) from None
+
+
+def _doubled_quotes(
+    lines: Iterable[str], delimiter: str, *, spaced: bool = False
+) -> Iterator[Cells]:
+    # Without strict, a quote that is never closed swallows the rest of the file in silence.
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error:
+        raise _Unpaired(line) from None
+
+
+def _after_spaces(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+    return _doubled_quotes(lines, delimiter, spaced=True)
+
+
+def _spans_rows(cells: list[str]) -> bool:
+    return len(cells) > 1 and any("\n" in cell for cell in cells)
+
+
+def _no_quotes(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+    for number, line in enumerate(lines, 1):
+        yield number, line.removesuffix("\n").split(delimiter)
+
+
+def _backslashes(lines: Iterable[str], delimiter: str) -> Iterator[Cells]:
+    """Spark's way. The csv module would also take backslashes out of cells without quotes."""
+    mark = re.escape(delimiter)
+    cell = re.compile(rf'(?:"((?:[^"\\]|\\.)*+)"|(?!")([^{mark}\n]*+))({mark}|\n?\Z)', re.DOTALL)
+    unclosed = re.compile(r'"(?:[^"\\]|\\.)*+\Z', re.DOTALL)
+    numbered = enumerate(lines, 1)
+    for number, text in numbered:
+        cells, position = [], 0
+        while True:
+            if match := cell.match(text, position):
+                quoted, bare, ending = match.groups()
+                cells.append(bare if quoted is None else re.sub(r'\\(["\\])', r"\1", quoted))
+                if ending != delimiter:
+                    break
+                position = match.end()
+            elif unclosed.match(text, position) and len(text) < MAX_ROW_CHARACTERS:
+                text, position = text[position:] + _until_a_quote(numbered, number), 0
+            else:
+                raise _Unpaired(number)
+        yield number, cells
+
+
+def _until_a_quote(numbered: Iterator[tuple[int, str]], opened_at: int) -> str:
+    taken, size = [], 0
+    for _, line in numbered:
+        taken.append(line)
+        if '"' in line or (size := size + len(line)) > MAX_ROW_CHARACTERS:
+            return "".join(taken)
+    raise _Unpaired(opened_at)

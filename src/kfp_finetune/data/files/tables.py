@@ -1,0 +1,102 @@
+"""Rows of cells, from a text file or a sheet: where their header is, and what it makes of them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kfp_finetune.data.files.source import BadRow, DataFile, RawRecord
+from kfp_finetune.errors import DataError
+from kfp_finetune.logs import log
+
+Cells = tuple[int, list[str]]
+"""A row's number in its file, and its cells."""
+
+SAMPLE_ROWS = 40
+"""How far down a header is looked for."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """The names of the columns, and the row that they are in: 0 if they are only numbered."""
+
+    names: list[str]
+    row: int
+
+
+def filled(rows: Iterable[Cells]) -> list[tuple[int, list[str]]]:
+    """The rows that have something in them."""
+    return [(n, cells) for n, cells in rows if any(map(str.strip, cells))]
+
+
+def known_header(file: DataFile, sample: Sequence[Cells]) -> Header | None:
+    """The first row that names columns which we can use."""
+    if file.settings.header is False or file.settings.numbers_columns:
+        return None
+    rows = filled(sample)
+    for index, (number, cells) in enumerate(rows):
+        width = _width(cells)
+        # A title has fewer cells than the table; a full row above would be data.
+        above = [_width(other) for _, other in rows[:index]]
+        is_below_data = width > 1 and sum(other >= width for other in above) > 3
+        is_stray_cell = width == 1 and any(other > 1 for other in above)
+        names = tuple(cell for cell in cells if cell.strip())
+        if not is_below_data and not is_stray_cell and file.recognises(names):
+            return Header(cells, number)
+    return None
+
+
+def assumed_header(file: DataFile, sample: Sequence[Cells]) -> Header:
+    """The header of a table that has none that we know: its first full row, or numbers."""
+    rows, settings = filled(sample), file.settings
+    widest = max(_width(cells) for _, cells in rows)
+    number, first = next(row for row in rows if _width(row[1]) >= min(2, widest))
+    has_header = _could_be_names(first) if settings.header is None else settings.header
+    if has_header and settings.numbers_columns and settings.header is None:
+        raise DataError(
+            f"The first row of {file.name} could be a header or data. Set header to true or false."
+        )
+    if has_header and not settings.numbers_columns:
+        return Header(first, number)
+    count = max(len(cells) for _, cells in rows) if settings.names_columns else len(first)
+    if count == 2 and not settings.names_columns:
+        log.info("%s has no header; its two columns are taken as prompt and answer.", file.name)
+        return Header(["prompt", "completion"], 0)
+    return Header([str(place + 1) for place in range(count)], number if has_header else 0)
+
+
+def records(
+    file: DataFile, header: Header, rows: Iterable[Cells], unit: str
+) -> Iterator[RawRecord]:
+    """Name the cells of the rows below a header. ``unit`` is what a message counts them in."""
+    names = header.names
+    if twice := [name for name in names if name.strip() and names.count(name) > 1]:
+        raise DataError(f"{file.name} has two columns named {twice[0]!r}; rename one.")
+    # An index column has no name, but cells past the last name have no column.
+    count = max(place + 1 for place, name in enumerate(names) if name.strip())
+    for number, cells in rows:
+        where = f"{file.name}, {unit} {number}"
+        if number <= header.row or (header.row and cells == names) or cells == ["```"]:
+            # A title, the header again in files that were joined, or the end of a code fence.
+            if number < header.row and filled([(number, cells)]):
+                log.info("%s stands above the header, and is not read.", where)
+        elif any(cell.strip() for cell in cells[count:]):
+            cause = f"the row has {len(cells)} cells, the header {count}"
+            yield RawRecord(
+                where, BadRow(f"{cause} (a cell that holds the separator needs quotes)")
+            )
+        else:
+            named = zip(names, cells + [""] * count, strict=False)
+            yield RawRecord(where, {name: cell for name, cell in named if name.strip()})
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _could_be_names(cells: list[str]) -> bool:
+    """Names are short, and are not numbers or sentences."""
+    return not any(
+        len(cell) > 60
+        or re.fullmatch(r"[\s\d.,+-]*\d\s*|.*\w.*\s.*[.!。]\s*|.*。.*", cell, re.DOTALL)
+        for cell in cells
+    )

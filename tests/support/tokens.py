@@ -1,0 +1,17 @@
+"""One row through the template and the tokenizer."""
+
+import itertools
+
+from kfp_finetune.data.conversations import Conversation, read_turns
+from kfp_finetune.data.encoding import Encoder
+from kfp_finetune.data.templating import Renderer
+
+
+def encode(tokenizer, messages, tools=None):
+    conversation = Conversation(read_turns(messages, "messages"), tools)
+    return Encoder(tokenizer).encode([Renderer(tokenizer).render(conversation)])[0]
+
+
+def learned_texts(tokenizer, row):
+    runs = itertools.groupby(zip(row.ids, row.learned, strict=True), lambda pair: pair[1])
+    return [tokenizer.decode([token for token, _ in run]) for learned, run in runs if learned]

@@ -1,0 +1,294 @@
+"""Files as programs and people write them."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+
+import datasets
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.rows import exchange
+from support.tiny import write_jsonl
+
+from kfp_finetune.data.files import source
+
+
+def table(rows, encoding="utf-8", **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue().encode(encoding)
+
+
+def lines(rows, **options):
+    return "".join(json.dumps(row, **options) + "\n" for row in rows).encode()
+
+
+def arrow(rows, writer):
+    sink, rows = io.BytesIO(), pa.Table.from_pylist(rows)
+    with writer(sink, rows.schema) as file:
+        file.write_table(rows)
+    return sink.getvalue()
+
+
+def workbook(**sheets):
+    book, sink = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row(sheet) if callable(row) else list(row))
+    book.save(sink)
+    return sink.getvalue()
+
+
+FORMATS = {
+    "csv": table,
+    "excel-tsv": lambda rows: table(rows, "utf-16", delimiter="\t"),
+    "quoted-semicolons": lambda rows: table(
+        rows, "utf-8-sig", delimiter=";", quoting=csv.QUOTE_ALL
+    ),
+    "jsonl": lambda rows: lines(rows, ensure_ascii=False),
+    "indented-objects": lambda rows: lines(rows, indent=2),
+    "json": lambda rows: json.dumps(rows, indent=1).encode(),
+    "wrapped": lambda rows: json.dumps({"v": 1, "rows": rows}, indent=1).encode(),
+    "parquet": lambda rows: arrow(rows, pq.ParquetWriter),
+    "arrow": lambda rows: arrow(rows, pa.ipc.new_file),
+    "xlsx": lambda rows: workbook(Rows=[rows[0], *(row.values() for row in rows)]),
+    "csv.gz": lambda rows: gzip.compress(table(rows)),
+    "jsonl.zst": lambda rows: pa.compress(lines(rows), "zstd", asbytes=True),
+    "parquet.gz": lambda rows: gzip.compress(arrow(rows, pq.ParquetWriter)),
+}
+PIECES = [
+    "a",
+    "007",
+    "NA",
+    ",",
+    ";",
+    "\t",
+    '"',
+    "\n",
+    " ",
+    "é",
+    "語",
+    "\u2028",
+    "{",
+    "]",
+    "\\",
+    "|",
+]
+CELL = st.lists(st.sampled_from(PIECES)).map("".join).filter(str.strip)
+
+
+@pytest.fixture
+def read(tmp_path, show):
+    def run(content, *arguments, name="rows"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return show(tmp_path / name, *arguments)
+
+    return run
+
+
+def assert_round_trip(read, format_, pairs):
+    content = FORMATS[format_]([{"prompt": p, "completion": c} for p, c in pairs])
+    assert read(content)[:2] == (0, [exchange(*pair) for pair in pairs])
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(pairs=st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4))
+def test_rows_read_back_as_they_were_written(read, format_, pairs):
+    assert_round_trip(read, format_, pairs)
+
+
+@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"xlsx"}))  # Its cells end at 32,767.
+def test_a_3_mb_row_with_quoted_line_breaks_on_every_block_boundary(read, format_):
+    assert_round_trip(read, format_, [("a", "b"), ("é" + "\n" * (3 << 20) + '"', "c"), ("d", "e")])
+
+
+PAIRS = [exchange("café, s'il vous plaît", "1"), exchange("b", "2")]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments"),
+    [
+        ("sep=;\nprompt;completion\ncafé, s'il vous plaît;1\nb;2", []),
+        ("Export\rMade,today\r\rPROMPT|Completion \rcafé, s'il vous plaît|1\rb|2\r\x1a", []),
+        ('prompt, completion\n"café, s\'il vous plaît", 1\nb, "2"\n', []),
+        (',prompt,completion,,\n0,"café, s\'il vous plaît",1,,\n,prompt,completion,,\n1,b,2\n', []),
+        ("café, s'il vous plaît\t1\nb\t2\n", []),
+        ("1\tx\tcafé, s'il vous plaît\n2\ty\tb\n", ["--prompt-column=3", "--response-column=1"]),
+        (
+            "a\tb\ncafé, s'il vous plaît\t1\nb\t2\n",
+            ["--prompt-column=1", "--response-column=2", "--header"],
+        ),
+        ("prompt\tcompletion\ncafé, s'il vous plaît\t1\nb\t2\n".encode("utf-16-le"), []),
+        ("prompt;completion\ncafé, s'il vous plaît;1\nb;2\n".encode("cp1252"), []),
+        (
+            "prompt;completion\ncafé, s'il vous plaît;1\nb;2\n".encode("mac_roman"),
+            ["--encoding=mac_roman"],
+        ),
+        (
+            '\ufeff{"prompt":"café, s\'il vous plaît","completion":1},\r\n'
+            '\ufeff{"prompt":"b","completion":2}',
+            [],
+        ),
+        (f"```json\n// rows\n{json.dumps(PAIRS, indent=1)}\n```\n", []),
+    ],
+    ids=[
+        "sep-line",
+        "titles-and-cr",
+        "spaces",
+        "index-and-joined",
+        "no-header",
+        "numbered",
+        "numbered-with-header",
+        "utf-16-without-mark",
+        "cp1252",
+        "named-encoding",
+        "joined-jsonl",
+        "fenced-json",
+    ],
+)
+def test_files_as_people_save_them(read, content, arguments):
+    assert read(content, *arguments)[:2] == (0, PAIRS)
+
+
+def test_a_tsv_whose_quotes_mean_nothing_keeps_them(read):
+    content = 'prompt\tcompletion\n"open\tA\n"Hi" he said\tB\n5"\tC\n'
+
+    assert read(content)[1] == [
+        exchange('"open', "A"),
+        exchange('"Hi" he said', "B"),
+        exchange('5"', "C"),
+    ]
+
+
+def test_sparks_csv_without_a_header(read):
+    content = '"é, \\"","\\\\\\""\n'
+
+    assert read(content, "--header=false", name="part-00001-c000.csv")[1] == [
+        exchange('é, "', '\\"')
+    ]
+
+
+def test_sparks_csv_escapes_with_backslashes_only_inside_quotes(read):
+    content = 'prompt,completion\n"say \\"a\\", then\nb\\\\",C:\\temp\n'
+
+    assert read(content, name="part-00000-c000.csv")[1] == [
+        exchange('say "a", then\nb\\', "C:\\temp")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "texts"),
+    [
+        ("One, two.\nThree, four.\n", [], ["One, two.", "Three, four."]),
+        ("One,\n  two.\n \n\n[Three]\n", [], ["One,\n  two.", "[Three]"]),
+        ("One.\n\nTwo.\n", ["--text-unit=file"], ["One.\n\nTwo."]),
+        ('text\nOne, two.\n"Three,\nfour."\n', [], ["One, two.", "Three,\nfour."]),
+    ],
+)
+def test_plain_text(read, content, arguments, texts):
+    assert read(content, *arguments, name="a.txt")[1] == [{"text": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "words"),
+    [
+        ("prompt,completion\nжизнь,люди\n".encode("cp1251"), [], "set encoding"),
+        ("prompt,completion\nこんにちは,世界\n".encode("shift_jis"), [], "set encoding"),
+        ("prompt,completion\nżółw,łódź mała\n".encode("cp1250"), [], "set encoding"),
+        ("prompt,completion\ncafé,thé\n".encode("mac_roman"), [], "set encoding"),
+        ("prompt,completion\néé,é\n".encode() + b"a,\xff\n", [], "line 3: completion is not valid"),
+        ('prompt\tcompletion\n"open\tA\nb\tB\n5"\tC\n', [], "line 2: a quote opens here"),
+        ("hello,hola\nbye,adios\n", ["--prompt-column=1", "--response-column=2"], "Set header"),
+        (workbook(A=[["text"], ["a"]], B=[["text"], ["b"]]), [], "A and B. Name one with --sheet"),
+        (workbook(A=[["prompt", "completion"], ["a", "#REF!"]]), [], "sheet A, line 2"),
+        (b"\xd0\xcf\x11\xe0" + bytes(99), [], "Save it as xlsx"),
+        ('<?xml version="1.0"?><Error/>', [], "XML"),
+        ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', [], "under train and test"),
+        ('{"text": ' + "[" * 9999 + "}", [], "nested more than 100"),
+        (gzip.compress(b'{"text": "a"}\n' * 999)[:-9], [], "cut off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
+)
+def test_what_cannot_be_known_is_refused(read, content, arguments, words):
+    status, _, errors = read(content, *arguments)
+
+    assert status == 2
+    assert words in errors
+
+
+def test_rows_and_unpacking_have_limits(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_ROW_CHARACTERS", 1 << 20)
+    assert "line 2: the row is longer than 1 MB" in read(b'{"text": "a"}\n{"' + b"a" * (2 << 20))[2]
+    monkeypatch.setattr(source, "ALWAYS_UNPACKED_BYTES", 0)
+    assert "over 1000 times" in read(pa.compress(b"a\n" * (4 << 20), "zstd", asbytes=True))[2]
+
+
+def test_a_sheets_cells_are_read_as_it_shows_them(read):
+    def formatted(value, form):
+        def row(sheet):
+            cell = openpyxl.cell.Cell(sheet, value=value)
+            cell.number_format = form
+            return ["q", cell]
+
+        return row
+
+    values = [["q", value] for value in (42, 0.1 + 0.2, True, datetime.datetime(2024, 1, 2))]
+    values += [formatted(7, "000"), formatted(1.5, "0.00"), formatted(0.25, "0%")]
+    content = workbook(
+        Notes=[["About", "this"]], Rows=[["A title"], [], ["Question", "Answer"], *values]
+    )
+
+    answers = [row["messages"][1]["content"] for row in read(content)[1]]
+
+    assert answers == ["42", "0.3", "TRUE", "2024-01-02", "007", "1.50", "25%"]
+
+
+def test_a_glob_takes_only_what_it_names(tmp_path, show, bucket):
+    for name in ("a/1.jsonl", "a/2.bak", "b/3.jsonl"):
+        bucket.put(name, write_jsonl(tmp_path / name, [{"text": name}]).read_bytes())
+
+    for top in (tmp_path, f"s3://{bucket.name}"):
+        assert show(f"{top}/*/*.jsonl")[1] == [{"text": "a/1.jsonl"}, {"text": "b/3.jsonl"}]
+        assert "No file matches" in show(f"{top}/*.csv")[2]
+
+
+def test_a_partitions_folder_gives_its_column(tmp_path, show):
+    write_jsonl(tmp_path / "label=a%2Fb/part-0.json", [{"text": "t"}])
+
+    assert show(tmp_path)[1] == [{"text": "t"}]
+    assert show(tmp_path, "--prompt-column=text", "--response-column=label")[1] == [
+        exchange("t", "a/b")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("marker", "words"), [("_delta_log", "deleted"), ("_temporary", "not finished")]
+)
+def test_a_folder_that_is_not_just_its_rows_is_refused(tmp_path, show, marker, words):
+    for name in ("part-0.json", f"{marker}/0.json"):
+        write_jsonl(tmp_path / name, [{"text": "t"}])
+
+    assert words in show(tmp_path)[2]
+
+
+def test_a_folder_saved_by_datasets_gives_its_training_split_with_label_names(tmp_path, show):
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"])
+    )
+    splits = {
+        n: datasets.Dataset.from_dict({"text": [n], "label": [1]}, features)
+        for n in ("train", "test")
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    columns = ["--prompt-column=text", "--response-column=label"]
+
+    assert show(tmp_path, *columns)[1] == [exchange("train", "yes")]
+    assert show(tmp_path / "test", *columns)[1] == [exchange("test", "yes")]
