@@ -27,6 +27,14 @@ def documents(path):
     return pipeline, platforms["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
 
 
+def passed_down(name):
+    """How a step inside the exit handler refers to a parameter, which the handler must declare."""
+    handler = documents(COMMITTED)[0]["root"]["dag"]["tasks"]["exit-handler-1"]
+    channel = f"pipelinechannel--{name}"
+    assert handler["inputs"]["parameters"][channel] == {"componentInputParameter": name}
+    return {"componentInputParameter": channel}
+
+
 @pytest.fixture
 def runner(tmp_path):
     local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "kfp"))
@@ -47,7 +55,7 @@ def test_every_step_mounts_the_claim_skips_kfps_cache_and_installs_nothing():
     for pod in pods.values():
         (mount,) = pod["pvcMount"]
         assert mount["mountPath"] == "/mnt/kfp-finetune"
-        assert mount["pvcNameParameter"] == {"componentInputParameter": "pvc_name"}
+        assert mount["pvcNameParameter"] == passed_down("pvc_name")
     for task in [*steps.values(), pipeline["root"]["dag"]["tasks"]["clean-up"]]:
         assert not task["cachingOptions"].get("enableCache")
     assert "pip install" not in COMMITTED.read_text()
@@ -75,7 +83,7 @@ def test_only_the_downloads_get_the_secrets_and_both_are_optional():
     assert sorted(secrets) == ["exec-download-dataset", "exec-download-model"]
     for hub, s3 in secrets.values():
         assert hub["optional"] is s3["optional"] is True
-        assert hub["secretNameParameter"] == {"componentInputParameter": "hf_secret"}
+        assert hub["secretNameParameter"] == passed_down("hf_secret")
         assert hub["keyToEnv"] == [{"envVar": "HF_TOKEN", "secretKey": "HF_TOKEN"}]
         assert "AWS_SECRET_ACCESS_KEY" in [key["envVar"] for key in s3["keyToEnv"]]
 
