@@ -7,4 +7,6 @@ DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_*
 # '*' is no password, but unlike the default '!' does not lock the account against SSH keys.
 useradd --create-home --uid 1000 --password '*' trainer
+# ssh refuses a file that its group may write, as it may in a checkout made under umask 002.
+chmod 644 /etc/kfp-finetune/*
 ln -s /etc/kfp-finetune/ssh_config /etc/ssh/ssh_config.d/kfp-finetune.conf
