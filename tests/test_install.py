@@ -73,5 +73,5 @@ def test_a_wheel_and_a_git_url_run_the_job_outside_the_checkout(
     assert_runs("from-wheel")
 
     call(*pip, "uninstall", "--yes", "kfp-finetune")
-    call(*pip, "install", f"kfp-finetune[train] @ git+{repository.as_uri()}")
+    call(*pip, "install", f"git+{repository.as_uri()}")
     assert_runs("from-git")
