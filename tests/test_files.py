@@ -1,5 +1,6 @@
 """Files as programs and people write them."""
 
+import bz2
 import csv
 import datetime
 import gzip
@@ -59,6 +60,7 @@ FORMATS = {
     "parquet": lambda rows: arrow(rows, pq.ParquetWriter),
     "arrow": lambda rows: arrow(rows, pa.ipc.new_file),
     "xlsx": lambda rows: workbook(Rows=[rows[0], *(row.values() for row in rows)]),
+    "csv.bz2": lambda rows: bz2.compress(table(rows), 1),
     "csv.gz": lambda rows: gzip.compress(table(rows)),
     "jsonl.zst": lambda rows: pa.compress(lines(rows), "zstd", asbytes=True),
     "parquet.gz": lambda rows: gzip.compress(arrow(rows, pq.ParquetWriter)),
@@ -105,7 +107,9 @@ def test_rows_read_back_as_they_were_written(read, format_, pairs):
     assert_round_trip(read, format_, pairs)
 
 
-@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"xlsx"}))  # Its cells end at 32,767.
+@pytest.mark.parametrize(
+    "format_", sorted(FORMATS.keys() - {"xlsx", "csv.bz2"})
+)  # Its cells end at 32,767.
 def test_a_3_mb_row_with_quoted_line_breaks_on_every_block_boundary(read, format_):
     assert_round_trip(read, format_, [("a", "b"), ("é" + "\n" * (3 << 20) + '"', "c"), ("d", "e")])
 
@@ -120,7 +124,7 @@ PAIRS = [exchange("café, s'il vous plaît", "1"), exchange("b", "2")]
         ("Export\rMade,today\r\rPROMPT|Completion \rcafé, s'il vous plaît|1\rb|2\r\x1a", []),
         ('prompt, completion\n"café, s\'il vous plaît", 1\nb, "2"\n', []),
         (',prompt,completion,,\n0,"café, s\'il vous plaît",1,,\n,prompt,completion,,\n1,b,2\n', []),
-        ("café, s'il vous plaît\t1\nb\t2\n", []),
+        ("café, s'il vous plaît\t1\nb\t2\n", ["--header=false"]),
         ("1\tx\tcafé, s'il vous plaît\n2\ty\tb\n", ["--prompt-column=3", "--response-column=1"]),
         (
             "a\tb\ncafé, s'il vous plaît\t1\nb\t2\n",
@@ -189,6 +193,8 @@ def test_sparks_csv_escapes_with_backslashes_only_inside_quotes(read):
     [
         ("One, two.\nThree, four.\n", [], ["One, two.", "Three, four."]),
         ("One,\n  two.\n \n\n[Three]\n", [], ["One,\n  two.", "[Three]"]),
+        ("One.\nInput, output\nTwo, three\n", [], ["One.", "Input, output", "Two, three"]),
+        ("1.\tBe kind.\n2.\tBe brief.\n", ["--text-unit=line"], ["1.\tBe kind.", "2.\tBe brief."]),
         ("One.\n\nTwo.\n", ["--text-unit=file"], ["One.\n\nTwo."]),
         ('text\nOne, two.\n"Three,\nfour."\n', [], ["One, two.", "Three,\nfour."]),
     ],
@@ -206,6 +212,12 @@ def test_plain_text(read, content, arguments, texts):
         ("prompt,completion\ncafé,thé\n".encode("mac_roman"), [], "set encoding"),
         ("prompt,completion\néé,é\n".encode() + b"a,\xff\n", [], "line 3: completion is not valid"),
         ('prompt\tcompletion\n"open\tA\nb\tB\n5"\tC\n', [], "line 2: a quote opens here"),
+        ("0,1\nHi,Yo\n", [], "columns (1, 2)"),
+        ("1,The cat sat.\n2,The dog ran.\n", [], "columns (1, 2)"),
+        ("utterance,intent\nread my texts,messages\nring,call\n", [], "(utterance, intent)"),
+        ("prompt,completion\na,b\nCompletion,Prompt\nc,d\n", [], "in another order"),
+        ("prompt,completion\nNasılsın,iyi\n".encode("cp1254"), [], "set encoding"),
+        (workbook(A=[["prompt", "completion"], ["=1+1", "=2+2"]]), [], "no stored result"),
         ("hello,hola\nbye,adios\n", ["--prompt-column=1", "--response-column=2"], "Set header"),
         (workbook(A=[["text"], ["a"]], B=[["text"], ["b"]]), [], "A and B. Name one with --sheet"),
         (workbook(A=[["prompt", "completion"], ["a", "#REF!"]]), [], "sheet A, line 2"),
@@ -241,14 +253,15 @@ def test_a_sheets_cells_are_read_as_it_shows_them(read):
         return row
 
     values = [["q", value] for value in (42, 0.1 + 0.2, True, datetime.datetime(2024, 1, 2))]
-    values += [formatted(7, "000"), formatted(1.5, "0.00"), formatted(0.25, "0%")]
+    values += [formatted(7, "000"), formatted(1.5, "0.00"), formatted(0.125, "0%")]
+    values += [formatted(1234.5, '"$"#,##0.00_);(0.00)')]
     content = workbook(
         Notes=[["About", "this"]], Rows=[["A title"], [], ["Question", "Answer"], *values]
     )
 
     answers = [row["messages"][1]["content"] for row in read(content)[1]]
 
-    assert answers == ["42", "0.3", "TRUE", "2024-01-02", "007", "1.50", "25%"]
+    assert answers == ["42", "0.3", "TRUE", "2024-01-02", "007", "1.50", "13%", "$1,234.50"]
 
 
 def test_a_glob_takes_only_what_it_names(tmp_path, show, bucket):
@@ -277,6 +290,27 @@ def test_a_folder_that_is_not_just_its_rows_is_refused(tmp_path, show, marker, w
         write_jsonl(tmp_path / name, [{"text": "t"}])
 
     assert words in show(tmp_path)[2]
+    assert words in show(f"{tmp_path}/*.json")[2]
+
+
+@pytest.mark.parametrize("other", ["test.jsonl", "notes.txt"])
+def test_a_folder_with_more_than_training_rows_is_refused(tmp_path, show, other):
+    for name in ("train.jsonl", other):
+        write_jsonl(tmp_path / name, [{"text": name}])
+
+    assert f"holds {other}" in show(tmp_path)[2]
+    assert len(show(f"{tmp_path}/*")[1]) == 2
+
+
+def test_merged_rows_are_refused(read):
+    book, sink = (
+        openpyxl.load_workbook(io.BytesIO(workbook(A=[["text"], ["a"], [None]]))),
+        io.BytesIO(),
+    )
+    book["A"].merge_cells("A2:A3")
+    book.save(sink)
+
+    assert "A2:A3 is merged" in read(sink.getvalue())[2]
 
 
 def test_a_folder_saved_by_datasets_gives_its_training_split_with_label_names(tmp_path, show):

@@ -42,6 +42,8 @@ def test_an_input_case_gives_its_right_result(folder, show):
         ('{"messages": [{"role": "assistant", "content": "a"}]}', [], "only assistant turns"),
         ('{"messages": [{"role": "assistant", "content": "a", "weight": 2}]}', [], "0 or 1"),
         ("PAR1" + "\1" * 20 + "\x08\0\0\0PAR1", [], "damaged or cut off"),
+        ('{"prompt": "a", "completion": [{"text": "b", "start": 1}]}', [], "not text"),
+        ('{"prompt": "a", "completion": "b", "tools": [{"name": "\\ud83d"}]}', [], "Unicode"),
         ("PAR1 cut off", [], "damaged or cut off"),
         ("text\nplain\n", ["--system-prompt=Hi"], "no place for system_prompt"),
     ],
@@ -192,6 +194,35 @@ ASKED = turn("user", "q")
             [],
             [{"messages": [ASKED, turn("assistant", "", tool_calls=[CALL])]}],
         ),
+        (
+            {
+                "messages": [
+                    ASKED,
+                    turn("assistant", "", tool_calls=[{"name": "f", "args": {"n": 1}}]),
+                    turn("tool", [{"id": 1, "text": "t"}]),
+                ]
+            },
+            [],
+            [
+                {
+                    "messages": [
+                        ASKED,
+                        turn("assistant", "", tool_calls=[CALL]),
+                        turn("tool", '[{"id": 1, "text": "t"}]'),
+                    ]
+                }
+            ],
+        ),
+        (
+            {"prompt": json.dumps([ASKED]), "completion": json.dumps([turn("assistant", "a")])},
+            [],
+            [exchange("q", "a")],
+        ),
+        (
+            {"system": "s", "data": [{"prompt": "q", "completion": "a"}]},
+            [],
+            [{"messages": [turn("system", "s"), ASKED, turn("assistant", "a")]}],
+        ),
         ({"messages": repr(exchange("it's", "a")["messages"])}, [], [exchange("it's", "a")]),
         (exchange("q", "a")["messages"], [], [exchange("q", "a")]),
     ],
@@ -204,6 +235,9 @@ ASKED = turn("user", "q")
         "turns-as-prompt",
         "function-call",
         "sharegpt-call",
+        "args-and-listed-result",
+        "turns-as-text",
+        "system-beside-rows",
         "python-repr",
         "bare-list",
     ],

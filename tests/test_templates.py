@@ -143,6 +143,15 @@ def test_what_a_template_drops_is_reported(template, messages, tools, words):
         encode(family(template), messages, tools)
 
 
+def test_a_tools_result_inside_the_assistants_turn_is_never_learned():
+    joined = QWEN.replace(
+        "for m in messages %}", "for m in messages if m.role != 'tool' %}"
+    ).replace("</call>", "</call>{{ messages[2].content }}")
+
+    with pytest.raises(BadRow, match="result inside an answer"):
+        encode(family(joined), WITH_CALL)
+
+
 @pytest.mark.parametrize("text", ["sky", "<s>sky</s>"])
 def test_plain_text_has_one_bos_and_one_eos(text):
     tokenizer = family(PHI)

@@ -11,6 +11,7 @@ from typing import Any
 
 from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.files.json_values import parse_json, plain_json
+from kfp_finetune.data.files.source import ErrorCell
 from kfp_finetune.logs import log
 
 _ROLES = {
@@ -96,6 +97,8 @@ def read_text(value: Any, name: str) -> str:
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, ErrorCell):
+        raise BadRow(f"{name} is a spreadsheet's error ({value})")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list) and all(_is_text_part(part) for part in value):
@@ -121,7 +124,7 @@ def is_turns(value: Any) -> bool:
 
 def read_turns(value: Any, name: str) -> list[Turn]:
     """A list of turns, which a CSV cell has as JSON text."""
-    turns = _decoded(value)
+    turns = decoded(value)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} is not a list of turns, each with a role and a content")
     read = (_turn(turn, number) for number, turn in enumerate(turns, 1))
@@ -144,7 +147,10 @@ def require_something_to_learn(turns: list[Turn]) -> None:
 
 def read_tools(value: Any, *, bare: bool) -> list[dict[str, Any]] | None:
     """A row's tools as given. The older ``functions`` are ``bare``, and get today's wrapping."""
-    tools = plain_json(_decoded(value)) if value else None
+    try:
+        tools = plain_json(decoded(value)) if value else None
+    except BadRow as cause:
+        raise BadRow(f"the column of tools cannot be read ({cause})") from None
     if not tools:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
@@ -152,7 +158,8 @@ def read_tools(value: Any, *, bare: bool) -> list[dict[str, Any]] | None:
     return [{"type": "function", "function": tool} for tool in tools] if bare else tools
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
+    """A list or an object, which a CSV cell has as text."""
     if not isinstance(value, str):
         return value
     if re.match(r"\[?{'", value):  # pandas writes a list into a CSV cell as Python prints it.
@@ -162,9 +169,9 @@ def _decoded(value: Any) -> Any:
 
 
 def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict) and "text" in part and str(part.get("type", "text")).endswith("text")
-    )
+    if not isinstance(part, dict) or "text" not in part:
+        return False
+    return len(part) == 1 or part.get("type") in ("text", "input_text", "output_text")
 
 
 def _turn(given: dict[str, Any], number: int) -> Turn:
@@ -180,7 +187,8 @@ def _turn(given: dict[str, Any], number: int) -> Turn:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         content, calls = "", content
-    if role == "tool" and isinstance(content, dict):
+    is_parts = isinstance(content, list) and content and all(map(_is_text_part, content))
+    if role == "tool" and isinstance(content, dict | list) and not is_parts:
         content = json.dumps(plain_json(content), ensure_ascii=False)
     text = read_text(content, f"turn {number}")
     if calls and role != "assistant":
@@ -201,8 +209,8 @@ def _turn(given: dict[str, Any], number: int) -> Turn:
     learned = weight[0] in "1t"
     if not calls:
         return Turn(role, text, learned=learned)
-    decoded = _decoded(calls)
-    listed = decoded if isinstance(decoded, list) else [decoded]
+    parsed = decoded(calls)
+    listed = parsed if isinstance(parsed, list) else [parsed]
     read = tuple(_call(call, number) for call in listed)
     return Turn(role, text, read, learned, {"ids": [call.get("id") for call in listed]})
 
@@ -211,10 +219,13 @@ def _call(given: Any, number: int) -> dict[str, Any]:
     call = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(call, dict) or not call.get("name"):
         raise BadRow(f"turn {number} has a tool call without a name")
-    arguments = plain_json(_decoded(call.get("arguments") or call.get("parameters") or {}))
+    key = next((key for key in ("arguments", "parameters", "args", "input") if key in call), None)
+    if key is None and (others := call.keys() - {"name", "id", "type"}):
+        raise BadRow(f"turn {number} has a tool call without arguments (it has {min(others)})")
+    arguments = plain_json(decoded(call.get(key) or {}))
     if not isinstance(arguments, dict):
         raise BadRow(f"turn {number} has a tool call whose arguments are not a JSON object")
-    return {"name": str(call["name"]), "arguments": arguments}
+    return {"name": read_text(call["name"], f"turn {number}"), "arguments": arguments}
 
 
 @lru_cache(maxsize=256)

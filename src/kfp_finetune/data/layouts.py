@@ -1,5 +1,6 @@
 """What a record's columns mean: a conversation, a prompt and its answer, or plain text."""
 
+import contextlib
 import dataclasses
 import re
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 from kfp_finetune.data.conversations import (
     Conversation,
     Turn,
+    decoded,
     is_turns,
     read_text,
     read_tools,
@@ -114,10 +116,19 @@ class Layout:
             or not all(isinstance(i, dict) for i in instances)
         ):
             raise BadRow(f"{self.instances} is not a list of objects with an input and an output")
-        return [self._conversation(cells | instance) for instance in instances]
+        return [
+            self._conversation(cells | {_key(k): v for k, v in instance.items()})
+            for instance in instances
+        ]
 
     def _conversation(self, cells: dict[str, Any]) -> Conversation:
         if self.prompt and self.response:
+            if _decoded_turns(self.prompt, cells):  # Only then is an answer's JSON not its text.
+                cells = (
+                    cells
+                    | _decoded_turns(self.prompt, cells)
+                    | _decoded_turns(self.response, cells)
+                )
             response = self.response.turns(cells, "assistant")
             # Answers inside a prompt are examples for the model to read, not to learn.
             prompt = [
@@ -135,8 +146,8 @@ class Layout:
 
     def _history(self, cells: dict[str, Any]) -> list[Turn]:
         """Alpaca's earlier exchanges: a list of pairs."""
-        pairs = cells[self.history] if self.history else None
-        if pairs in (None, "", "[]"):
+        pairs = decoded(cells[self.history] or None) if self.history else None
+        if not pairs:
             return []
         if not isinstance(pairs, list) or any(
             not isinstance(p, list) or len(p) != 2 for p in pairs
@@ -149,6 +160,17 @@ class Layout:
             for r, text in zip(roles, pair, strict=True)
         ]
         return read_turns(turns, str(self.history))
+
+
+def _decoded_turns(template: Template, cells: dict[str, Any]) -> dict[str, Any]:
+    """A template's one cell, if it is a list of turns written as text."""
+    column = template.fields[0].column
+    cell = cells.get(column)
+    if len(template.parts) == 1 and isinstance(cell, str) and cell.startswith("[{"):
+        with contextlib.suppress(BadRow):
+            if is_turns(turns := decoded(cell)):
+                return {column: turns}
+    return {}
 
 
 def find_layout(
@@ -211,7 +233,7 @@ def find_layout(
         if layout.messages or settings.names_columns
         else _EXTRAS
     )
-    extras: dict[str, Any] = {key: spare.pop(key) for key in wanted if key in spare}
+    extras: dict[str, Any] = {key: spare.pop(key) for key in wanted if spare.get(key) in columns}
     return dataclasses.replace(layout, **extras, ignored=tuple(sorted(spare.values())))
 
 

@@ -62,12 +62,16 @@ class Renderer:
         turns, text = content.turns, self._apply(content)
         spans = self._by_pieces(content, text)
         if spans is None:
-            self._require_nothing_lost(content, text)
+            given = self._require_nothing_lost(content, text)
             spans = {
                 i: self._locate(content, i, text)
                 for i, t in enumerate(turns)
                 if t.role == "assistant"
             }
+            if any(start <= place < end for place in given for start, end in spans.values()):
+                raise BadRow(
+                    f"the chat template puts a tool's result inside an answer ({_OTHER_TEMPLATE})"
+                )
         return Rendered(
             text,
             [span for i, span in spans.items() if turns[i].learned],
@@ -133,8 +137,12 @@ class Renderer:
             start += len(shown) + len(after)
         return spans if start == len(text) else None
 
-    def _require_nothing_lost(self, conversation: Conversation, text: str) -> None:
-        """Whatever leaves the text as it is when it is changed, the template has dropped."""
+    def _require_nothing_lost(self, conversation: Conversation, text: str) -> list[int]:
+        """Whatever leaves the text as it is when it is changed, the template has dropped.
+
+        Returns:
+            Where the results of tools are.
+        """
         turns = conversation.turns
         changed = {"the tools": Conversation(turns)} if conversation.tools else {}
         for index, turn in enumerate(turns):
@@ -147,9 +155,14 @@ class Renderer:
                 changed[f"the tool calls of turn {index + 1} ({place + 1})"] = _with(
                     conversation, index, calls=calls
                 )
+        results = []
         for what, other in changed.items():
-            if self._unless_refused(other) == text:
+            rendered = self._unless_refused(other)
+            if rendered and what.endswith("(tool)"):
+                results.append(rendered.find(_MARKER))
+            if rendered == text:
                 raise BadRow(f"the model's chat template drops {what} ({_OTHER_TEMPLATE})")
+        return results
 
     def _unless_refused(self, conversation: Conversation, *, prompt: bool = False) -> str | None:
         with contextlib.suppress(BadRow):
@@ -172,8 +185,9 @@ class Renderer:
             agreed = len(os.path.commonprefix([before, text]))  # noqa: RUF071
             if not before[agreed:].strip():
                 start = agreed
-            rest = after[self._closing(after) :]
-            end = len(text) - len(rest) if text.endswith(rest) else None
+            if closing := self._end_of_turn.match(after):
+                rest = after[closing.end() :]
+                end = len(text) - len(rest) if text.endswith(rest) else None
         if end is None:  # A tool's result may be written otherwise when no call comes before it.
             through = self._unless_refused(
                 Conversation(conversation.turns[: index + 1], conversation.tools)

@@ -10,12 +10,14 @@ from kfp_finetune.hashing import list_files
 from kfp_finetune.locations import HubLocation, S3Location, VolumeLocation, parse_location
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
+from kfp_finetune.storage.hub_splits import DATA_FILE, split_files, split_of
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Manifest, Store
 
 _NOTES = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE
 )
+_MARK = re.compile(r"((?:[^/]+/)*?)(_delta_log|\.hoodie|_temporary|_SUCCESS)(?:/|$)")
 _BESIDE_SAVED_ROWS = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
 
 
@@ -48,13 +50,42 @@ def fetch_dataset(
     folder, pattern = _without_glob(location, store)
     remote = open_files(folder, store, "dataset")
     names = _data_files(_matching(remote.names, pattern, str(location)), str(location))
+    _require_finished(remote.names, names, str(location))
     if "dataset_dict.json" in remote.names and not pattern:
         return fetch_dataset(f"{location}/{_saved_split(names, split, str(location))}", store)
+    if not pattern and Manifest.file_name not in remote.names:
+        _require_one_set(names, str(location))
     # The next step is given a folder, so a glob's files are copied into one of their own.
     if not pattern and (in_place := usable_in_place(folder, store)):
         return describe(in_place, names, store)
     path = store_files(remote, names, store, "datasets")
     return describe(path, _stored_files(path), store)
+
+
+def _require_finished(everything: list[str], chosen: list[str], uri: str) -> None:
+    """Refuse files that lie beside the marks of a table format or of a writer at work."""
+    marks = {m.groups() for name in everything if (m := _MARK.match(name))}
+    for folder, mark in sorted(marks):
+        if mark == "_SUCCESS" or not any(name.startswith(folder) for name in chosen):
+            continue
+        if mark != "_temporary":
+            raise SourceError(
+                f"{uri} is a Delta or Hudi table, whose folder also holds rows that were deleted. "
+                "Write its current rows out as Parquet."
+            )
+        if (folder, "_SUCCESS") not in marks:
+            raise SourceError(f"{uri} has _temporary and no _SUCCESS: its writer has not finished.")
+
+
+def _require_one_set(names: list[str], uri: str) -> None:
+    """Refuse a folder that holds more than the rows to learn from."""
+    fix = "Name the file or folder that you want, or a glob."
+    splits = {split_of(name): name for name in names}
+    if "train" in splits and (other := splits.get("test") or splits.get("validation")):
+        raise SourceError(f"{uri} holds {other} beside {splits['train']}. {fix}")
+    strays = [name for name in names if Path(name).suffix and not DATA_FILE.search(name)]
+    if strays and len(strays) < len(names):
+        raise SourceError(f"{uri} holds {strays[0]} among its data files. {fix}")
 
 
 def _stored_files(entry: Path) -> list[str]:
@@ -101,7 +132,6 @@ def _saved_split(names: list[str], split: str | None, uri: str) -> str:
 def _from_hub(location: HubLocation, store: Store, subset: str, split: str | None) -> Path:
     # Slow to import, and often not needed.
     from kfp_finetune.storage.hub import HubRepository
-    from kfp_finetune.storage.hub_splits import split_files
 
     repository = HubRepository(location, "dataset")
     if location.path:
@@ -117,16 +147,6 @@ def _from_hub(location: HubLocation, store: Store, subset: str, split: str | Non
 
 def _data_files(names: list[str], uri: str) -> list[str]:
     """Leave out what writers of data put beside it: markers, checksums, notes and leftovers."""
-    tops = {name.partition("/")[0] for name in names}
-    if tops & {"_delta_log", ".hoodie"}:
-        raise SourceError(
-            f"{uri} is a Delta or Hudi table, whose folder also holds rows that were deleted. "
-            "Write its current rows out as Parquet."
-        )
-    if "_temporary" in tops and "_SUCCESS" not in tops:
-        raise SourceError(
-            f"{uri} has _temporary and no _SUCCESS: the job that writes it has not finished."
-        )
     is_saved = any(Path(name).name == "state.json" for name in names)
     kept = [
         name

@@ -11,8 +11,8 @@ from fsspec.utils import glob_translate
 
 from kfp_finetune.errors import SourceError, suggestion
 
-_DATA_FILE = re.compile(
-    r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx)(\.gz|\.zst)?$", re.IGNORECASE
+DATA_FILE = re.compile(
+    r"\.(csv|tsv|jsonl?|ndjson|parquet|arrow|xlsx)(\.(?:gz|zstd?|bz2|xz))?$", re.IGNORECASE
 )
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _SPLIT_WORDS = {
@@ -27,7 +27,7 @@ def split_files(
     uri: str, names: list[str], card: dict[str, Any], subset: str, split: str | None
 ) -> list[str]:
     """The files of a split. ``split=None`` asks for the one meant for evaluation."""
-    data = [name for name in names if _DATA_FILE.search(name) and not name.endswith(_METADATA)]
+    data = [name for name in names if DATA_FILE.search(name) and not name.endswith(_METADATA)]
     if not data:
         raise SourceError(
             f"{uri} has no CSV, JSON or Parquet files. If it is built by a script, use the "
@@ -46,7 +46,7 @@ def split_files(
             f"Name one in dataset_split or eval_split.{suggestion(split, splits)}"
         )
     formats = sorted(
-        {match[1].lower() for name in splits[split] if (match := _DATA_FILE.search(name))}
+        {match[1].lower() for name in splits[split] if (match := DATA_FILE.search(name))}
     )
     if len(formats) > 1:
         raise SourceError(
@@ -96,7 +96,7 @@ def _subset_folder(uri: str, data: list[str], subset: str) -> list[str]:
     folders = sorted({name.partition("/")[0] for name in data if "/" in name})
     if subset in folders:
         return [name for name in data if name.startswith(f"{subset}/")]
-    subsets = [name for name in folders if not _split_of(name)]
+    subsets = [name for name in folders if not split_of(name)]
     if subset not in ("", "default") or len(subsets) > 1:
         raise _choose_subset(uri, subset, subsets)
     return data
@@ -106,12 +106,12 @@ def _named_splits(data: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for name in data:
         shard = _SHARD.search(name)
-        if split := shard[1] if shard else _split_of(name):
+        if split := shard[1] if shard else split_of(name):
             splits.setdefault(split, []).append(name)
     return splits or {"train": data}
 
 
-def _split_of(path: str) -> str | None:
+def split_of(path: str) -> str | None:
     """The split that a path names; the file's own name counts before its folders'."""
     for part in reversed(path.lower().split("/")):
         for split, words in _SPLIT_WORDS.items():

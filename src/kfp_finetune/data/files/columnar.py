@@ -40,7 +40,11 @@ def read(file: DataFile) -> Iterator[RawRecord]:
             row for part in parts for row in _short_floats(part).to_pylist(maps_as_pydicts="lossy")
         )
         for number, row in enumerate(rows, 1):
-            cells = {column: _without_padding(value) for column, value in row.items()}
+            cells = {
+                column: _without_padding(value)
+                for column, value in row.items()
+                if not column.startswith("__index_level_")
+            }
             cells |= {column: names.get(row[column]) for column, names in labels.items()}
             yield RawRecord(f"{file.name}, row {number}", cells)
 
@@ -50,7 +54,7 @@ def _class_labels(schema: pa.Schema) -> dict[str, dict[int, str]]:
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     return {
         column: dict(enumerate(feature["names"]))
-        for column, feature in described.get("info", {}).get("features", {}).items()
+        for column, feature in ((described.get("info") or {}).get("features") or {}).items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         if column in schema.names and pa.types.is_integer(schema.field(column).type)
     }

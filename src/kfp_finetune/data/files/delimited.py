@@ -12,12 +12,14 @@ from kfp_finetune.data.files import tables
 from kfp_finetune.data.files.source import MAX_ROW_CHARACTERS, DataFile, RawRecord
 from kfp_finetune.data.files.tables import Cells
 from kfp_finetune.errors import DataError
+from kfp_finetune.logs import log
 
 Parser = Callable[[Iterable[str], str], Iterator[Cells]]
 
 _DELIMITERS = ("\t", ",", ";", "|")
 _ONE_COLUMN = "\x1f"
 _SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+_PROSE = (".txt", ".text")
 
 
 class _Unpaired(Exception):
@@ -29,6 +31,8 @@ class _Unpaired(Exception):
 
 def read(file: DataFile) -> Iterator[RawRecord] | None:
     """The rows, or None if the file is not a table."""
+    if file.settings.text_unit != "auto" or file.suffix == ".md":
+        return None
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     samples = {delimiter: _sample(file, delimiter) for delimiter in _DELIMITERS}
     known = {
@@ -37,15 +41,18 @@ def read(file: DataFile) -> Iterator[RawRecord] | None:
     if known:
         delimiter = max(known, key=lambda d: len(known[d].names))
         header = known[delimiter]
-        # A file of prose may well have a line that says only "text".
-        if len(header.names) == 1 and header.row > 1 and file.suffix not in _SUFFIXES:
+        # Prose may well have a line that says only "text", or "input, output".
+        may_be_prose = file.suffix in _PROSE or (
+            len(header.names) == 1 and file.suffix not in _SUFFIXES
+        )
+        if may_be_prose and header.row > tables.filled(samples[delimiter])[0][0]:
             return None
     else:
         delimiter = max(samples, key=lambda d: _regularity(samples[d]))
         regular = (
             _regularity(samples[delimiter])[0] == 1 and len(tables.filled(samples[delimiter])) > 1
         )
-        is_prose = file.suffix in (".txt", ".md", ".text") and delimiter != "\t"
+        is_prose = file.suffix in _PROSE and (delimiter != "\t" or file.head.startswith("\t"))
         claimed = file.suffix in _SUFFIXES or file.settings.names_columns
         if not tables.filled(samples[delimiter]) or not (claimed or (regular and not is_prose)):
             return None
@@ -111,7 +118,10 @@ def _parser(file: DataFile, delimiter: str) -> Parser:
                 "like a later row. Save the file as CSV, where quotes leave no doubt."
             )
         return parse
-    return _no_quotes if may_be_bare else _doubled_quotes
+    if not may_be_bare:
+        return _doubled_quotes
+    log.warning("The quotes in %s do not pair up, so all of them are read as text.", file.name)
+    return _no_quotes
 
 
 def _explained(file: DataFile, rows: Iterator[Cells]) -> Iterator[Cells]:

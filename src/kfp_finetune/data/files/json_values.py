@@ -46,11 +46,13 @@ def plain_json(value: Any, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise BadRow(_TOO_DEEP)
     if isinstance(value, dict):
-        return {str(key): plain_json(item, depth + 1) for key, item in value.items()}
+        return {plain_json(str(key)): plain_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [plain_json(item, depth + 1) for item in value]
     if isinstance(value, Number):
         return json.loads(value) if len(value) < 1000 else str(value)
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise BadRow("a tool or a call is not valid Unicode text")
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
@@ -97,7 +99,9 @@ def _records(value: Any, file: DataFile, line: int, item: str = "") -> Iterator[
                 f"{where} has rows under {' and '.join(holders)}. Save each on its own."
             )
         if holders:
+            common = {key: value[key] for key in ("system", "tools", "functions") if key in value}
             for number, row in enumerate(value[holders[0]], 1):
+                row = common | row if isinstance(row, dict) else row
                 yield from _records(row, file, line, f", item {number} of {holders[0]}")
             return
     yield RawRecord(where, value)

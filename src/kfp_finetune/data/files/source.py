@@ -32,7 +32,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda path: pa.CompressedInputStream(str(path), "zstd"),
     b"\xfd7zXZ\x00": lzma.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -42,15 +42,21 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 # What other legacy encodings look like when read as Windows-1252: runs of accents, bytes that it
-# leaves undefined, and symbols or capitals with accents in the middle of words.
+# leaves undefined, and symbols, accented capitals or Icelandic letters inside words.
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\u2013-\u2026\xa0]{4}|\ufffd|[a-z][\u0192\u02c6\u02dc\u2020\u2021\u2030\u017d\xc0-\xd6\xd8-\xde]"
-    r"|[a-zA-Z][\xa1-\xac\xaf\xb1-\xb3\xb5\xb6\xb8\xb9\xbc-\xbf\u201a\u201e][a-z]"
+    r"|[a-z][\xf0\xfd\xfe]|[a-zA-Z][\xa1-\xac\xaf\xb1-\xb3\xb5\xb6\xb8\xb9\xbc-\xbf\u201a\u201e][a-z]"
 )
 
 
 class BadRow(Exception):
     """Why one row cannot be used."""
+
+
+class ErrorCell(str):
+    """A spreadsheet's cell that shows an error, such as ``#REF!``."""
+
+    __slots__ = ()
 
 
 class WrongColumns(BadRow):

@@ -35,9 +35,9 @@ def known_header(file: DataFile, sample: Sequence[Cells]) -> Header | None:
     rows = filled(sample)
     for index, (number, cells) in enumerate(rows):
         width = _width(cells)
-        # A title has fewer cells than the table; a full row above would be data.
+        # Notes above a table are narrower than it, or set off; a full row next to it is data.
         above = [_width(other) for _, other in rows[:index]]
-        is_below_data = width > 1 and sum(other >= width for other in above) > 3
+        is_below_data = index and rows[index - 1][0] == number - 1 and above[-1] >= max(2, width)
         is_stray_cell = width == 1 and any(other > 1 for other in above)
         names = tuple(cell for cell in cells if cell.strip())
         if not is_below_data and not is_stray_cell and file.recognises(names):
@@ -58,8 +58,10 @@ def assumed_header(file: DataFile, sample: Sequence[Cells]) -> Header:
     if has_header and not settings.numbers_columns:
         return Header(first, number)
     count = max(len(cells) for _, cells in rows) if settings.names_columns else len(first)
-    if count == 2 and not settings.names_columns:
-        log.info("%s has no header; its two columns are taken as prompt and answer.", file.name)
+    # Unless told that there is no header, guess only where the first cell is plainly a prompt.
+    is_prompt = not _could_be_names(first[:1]) and re.search(r"[^\W\d]", first[0])
+    if count == 2 and not settings.names_columns and (settings.header is False or is_prompt):
+        log.warning("%s has no header; its two columns are taken as prompt and answer.", file.name)
         return Header(["prompt", "completion"], 0)
     return Header([str(place + 1) for place in range(count)], number if has_header else 0)
 
@@ -73,9 +75,13 @@ def records(
         raise DataError(f"{file.name} has two columns named {twice[0]!r}; rename one.")
     # An index column has no name, but cells past the last name have no column.
     count = max(place + 1 for place, name in enumerate(names) if name.strip())
+    keys, said_short = _keys(names), unit != "line"  # A sheet does not store empty cells.
     for number, cells in rows:
         where = f"{file.name}, {unit} {number}"
-        if number <= header.row or (header.row and cells == names) or cells == ["```"]:
+        is_header = header.row and len(cells) == len(keys) and sorted(_keys(cells)) == sorted(keys)
+        if is_header and number > header.row and _keys(cells) != keys:
+            raise DataError(f"{where} repeats the header in another order. Keep the files apart.")
+        if number <= header.row or is_header or cells == ["```"]:
             # A title, the header again in files that were joined, or the end of a code fence.
             if number < header.row and filled([(number, cells)]):
                 log.info("%s stands above the header, and is not read.", where)
@@ -85,8 +91,15 @@ def records(
                 where, BadRow(f"{cause} (a cell that holds the separator needs quotes)")
             )
         else:
+            if len(cells) < count and not said_short and filled([(number, cells)]):
+                said_short = True
+                log.warning("%s has fewer cells than the header. Is the row cut off?", where)
             named = zip(names, cells + [""] * count, strict=False)
             yield RawRecord(where, {name: cell for name, cell in named if name.strip()})
+
+
+def _keys(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
 
 
 def _width(cells: list[str]) -> int:
