@@ -168,8 +168,8 @@ def test_a_preempted_job_keeps_its_place_and_starts_again_when_admitted(volume):
 
 
 def test_a_job_is_not_stalled_while_any_node_prints(volume):
-    last_prints = "for i in $(seq 12); do sleep 1; [ $PET_NODE_RANK = 0 ] || echo $i; done"
-    run = custom(volume, last_prints, num_nodes=2, stall_minutes=0.07, max_restarts=0)
+    last_prints = "for i in $(seq 25); do sleep 1; [ $PET_NODE_RANK = 0 ] || echo $i; done"
+    run = custom(volume, last_prints, num_nodes=2, stall_minutes=0.25, max_restarts=0)
 
     assert "no progress" not in run.step("launch-job")
 

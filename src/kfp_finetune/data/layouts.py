@@ -19,7 +19,7 @@ from kfp_finetune.data.conversations import (
 from kfp_finetune.data.files.source import BadRow, WrongColumns
 from kfp_finetune.errors import suggestion
 from kfp_finetune.settings import DataSettings
-from kfp_finetune.settings.groups import PLACEHOLDER
+from kfp_finetune.settings.data import PLACEHOLDER
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"), ("input", "output"))
 _EXTRAS = ("system", "tools", "functions", "history")

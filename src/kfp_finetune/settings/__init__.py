@@ -2,10 +2,9 @@
 
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.config import read_config
+from kfp_finetune.settings.data import DatasetSettings, DataSettings
 from kfp_finetune.settings.groups import (
     GROUPS,
-    DatasetSettings,
-    DataSettings,
     EvaluationSettings,
     ModelSettings,
     OutputSettings,

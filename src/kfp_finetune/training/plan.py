@@ -105,9 +105,8 @@ def train(
 
 def _mention_unfinished(folder: Path, key: dict[str, Any]) -> None:
     """Say so, where a user may expect another interrupted training of this model to continue."""
-    for other in (
-        folder.parent.glob(f"*/{_KEY_FILE}") if not (folder / CHECKPOINTS).exists() else ()
-    ):
+    is_new = not (folder / CHECKPOINTS).exists()
+    for other in folder.parent.glob(f"*/{_KEY_FILE}") if is_new else ():
         with contextlib.suppress(OSError, ValueError):
             theirs = json.loads(other.read_bytes())
             if theirs["model"] == key["model"] and (other.parent / CHECKPOINTS).exists():

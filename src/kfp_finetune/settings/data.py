@@ -1,0 +1,206 @@
+"""The settings of the data: where it is, how its files are read, and what its columns mean."""
+
+import codecs
+import json
+import re
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.locations import HubLocation, parse_location
+from kfp_finetune.settings.base import SettingsGroup
+
+PLACEHOLDER = re.compile(r"""({{|}}|{[^{}"':\n]+})""")
+"""In a template: a doubled brace, or a column in braces. Braces round JSON are just text."""
+# A step gets all its parameters in one command-line argument, which Linux caps at 128 KiB.
+_MAX_SYSTEM_PROMPT_BYTES = 60_000
+
+
+class DatasetSettings(SettingsGroup):
+    """Dataset"""
+
+    dataset: str = Field(
+        description="The rows to learn from, as CSV, JSON, Parquet, xlsx or text: s3://bucket/key, "
+        "hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob."
+    )
+    eval_dataset: str = Field(
+        default="",
+        description="Separate rows to evaluate on. Empty: hold out part of the dataset.",
+    )
+    dataset_subset: str = Field(
+        default="", description="The subset (configuration) of an hf:// dataset that has several."
+    )
+    dataset_split: str = Field(
+        default="train", description="The split of an hf:// dataset to learn from."
+    )
+    eval_subset: str = Field(
+        default="", description="The subset to evaluate on, where it is not dataset_subset."
+    )
+    eval_split: str = Field(
+        default="",
+        description="The split to evaluate on, of an hf:// eval_dataset or else of the dataset.",
+    )
+
+    @model_validator(mode="after")
+    def _check_dataset(self) -> Self:
+        learned = evaluated = parse_location(self.dataset, "dataset")
+        if self.eval_dataset:
+            evaluated = parse_location(self.eval_dataset, "eval_dataset")
+        for name, location in (
+            ("dataset_subset", learned),
+            ("eval_subset", evaluated),
+            ("dataset_split", learned),
+            ("eval_split", evaluated),
+        ):
+            is_repository = isinstance(location, HubLocation) and not location.path
+            if not self.is_default(name) and not is_repository:
+                raise SettingsError(
+                    f"{name} applies only to a whole hf:// dataset. Remove it, and point "
+                    "dataset and eval_dataset at the files that you want."
+                )
+        if not self.dataset_split:
+            raise SettingsError("dataset_split is empty; name a split, such as train.")
+        return self
+
+    @property
+    def has_eval_set(self) -> bool:
+        """Whether the evaluation rows are named, not held out."""
+        return bool(self.eval_dataset or self.eval_subset or self.eval_split)
+
+
+class FileSettings(SettingsGroup):
+    """Files, where the content leaves doubt"""
+
+    encoding: str = Field(
+        default="", description="Of text files, such as cp1250. Empty: Unicode or Windows-1252."
+    )
+    header: bool | None = Field(
+        default=None,
+        description="Whether a table has a header: true or false. Without one, its columns are "
+        "1, 2 and so on.",
+    )
+    sheet: str = Field(default="", description="The sheet of an xlsx file that has several.")
+    text_unit: Literal["auto", "paragraph", "line", "file"] = Field(
+        default="auto",
+        description="What makes a row of a plain text file. auto: paragraphs if it has any.",
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, value: str) -> str:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("it must be a Python codec's name, such as cp1250") from None
+        return value and codecs.lookup(value).name
+
+
+class RowSettings(SettingsGroup):
+    """Rows and tokens"""
+
+    prompt_column: str = Field(
+        default="",
+        description="The column with the user's message. Empty: recognise the usual names.",
+    )
+    response_column: str = Field(
+        default="", description="The column with the answer to learn. Goes with prompt_column."
+    )
+    prompt_template: str = Field(
+        default="",
+        description="In place of prompt_column, text with columns in braces: {title}: {body}.",
+    )
+    response_template: str = Field(
+        default="", description="In place of response_column, text with columns in braces."
+    )
+    text_column: str = Field(
+        default="", description="A column to learn whole as plain text, where there are others."
+    )
+    system_prompt: str = Field(
+        default="",
+        description="A system message for every conversation, put before a row's own.",
+    )
+    chat_template: Literal["model", "default"] = Field(
+        default="model",
+        description="The model's own template, or ours, which can write tools and system messages.",
+    )
+    on_bad_row: Literal["fail", "skip"] = Field(
+        default="fail", description="Stop at an unusable row, or drop and count it."
+    )
+    max_length: int | None = Field(
+        default=None,
+        ge=2,
+        description="Most tokens in a row. auto: the longest row, up to the model's context.",
+    )
+    eval_fraction: float = Field(
+        default=0.05,
+        ge=0,
+        lt=1,
+        description="Share of the rows held out when there is no separate evaluation set.",
+    )
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        prompt, response = (
+            self.prompt_column or self.prompt_template,
+            self.response_column or self.response_template,
+        )
+        if bool(prompt) != bool(response):
+            raise SettingsError(
+                "prompt_column and response_column, or their templates, go together, and only one "
+                "is set. Give both (--prompt-column X --response-column Y) or neither."
+            )
+        if prompt and self.text_column:
+            raise SettingsError(
+                "text_column is for rows without a prompt and a response; remove it or them."
+            )
+        for side in ("prompt", "response"):
+            template = getattr(self, f"{side}_template")
+            if template and getattr(self, f"{side}_column"):
+                raise SettingsError(f"{side}_column and {side}_template are both set; remove one.")
+            if template and all(len(part) == 2 for part in PLACEHOLDER.findall(template)):
+                raise SettingsError(
+                    f"{side}_template names no column. Write one in braces, as {{text}}."
+                )
+        if self.prompt_column and self.prompt_column == self.response_column:
+            raise SettingsError(
+                f"prompt_column and response_column are both {self.prompt_column!r}; "
+                "name two different columns."
+            )
+        if len(json.dumps(self.system_prompt)) > _MAX_SYSTEM_PROMPT_BYTES:
+            raise SettingsError(
+                "system_prompt is too long for a pipeline parameter; "
+                "put it in a system column of the dataset instead."
+            )
+        return self
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the settings name."""
+        templates = f"{self.prompt_template} {self.response_template}"
+        placed = [part[1:-1] for part in PLACEHOLDER.findall(templates) if len(part) > 2]
+        return [
+            *filter(None, (self.prompt_column, self.response_column, self.text_column, *placed))
+        ]
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether the user says which columns to read."""
+        return bool(self.named_columns)
+
+    @property
+    def numbers_columns(self) -> bool:
+        """Whether they are given by their places."""
+        return self.names_columns and all(name.isdecimal() for name in self.named_columns)
+
+    def require_held_out_rows(self) -> None:
+        """Refuse to hold out nothing, for a run without an evaluation set."""
+        if self.eval_fraction == 0:
+            raise SettingsError(
+                "eval_fraction is 0 and there is no eval_dataset, so nothing is left to choose "
+                "the best checkpoint on. Set one of the two."
+            )
+
+
+class DataSettings(FileSettings, RowSettings):
+    """All that shapes the tokens."""
