@@ -52,8 +52,7 @@ def torchtune(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:
     """It has no tokenizer for SmolLM2. Qwen2.5's is the same kind, and reads the same files."""
     from torch.utils.data import DataLoader
     from torchtune.datasets import instruct_dataset
-    from torchtune.models.qwen2_5 import Qwen2_5Tokenizer
-    from torchtune.models.qwen2_5._tokenizer import QWEN2_5_SPECIAL_TOKENS
+    from torchtune.models.qwen2_5._tokenizer import QWEN2_5_SPECIAL_TOKENS, Qwen2_5Tokenizer
 
     files = (str(model / "vocab.json"), str(model / "merges.txt"))
     tokenizer = Qwen2_5Tokenizer(*files, special_tokens=QWEN2_5_SPECIAL_TOKENS)
