@@ -114,7 +114,7 @@ def main() -> None:
     shared = Path(os.environ.get("KFP_FINETUNE_SHARED", "../shared"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, default=shared / "data/gsm8k/train.jsonl")
-    parser.add_argument("--rows", type=int, default=30_000, help="For the comparison; 0 skips it.")
+    parser.add_argument("--rows", type=int, default=10_000, help="For the comparison; 0 skips it.")
     parser.add_argument("--growth", type=int, default=100_000, help="And ten times it; 0 skips it.")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
