@@ -59,8 +59,7 @@ class _Follower:
                     self._wind_down()
                 except ClusterError as error:
                     log.warning("Could not delete the job; it will stop by itself. %s", error)
-        if not self.interrupted:
-            shutil.rmtree(self.job.folder, ignore_errors=True)
+        shutil.rmtree(self.job.folder, ignore_errors=True)
 
     def _interrupt(self, number: int) -> None:
         if not self.ending:

@@ -50,7 +50,7 @@ def read(file: DataFile) -> Iterator[RawRecord] | None:
     else:
         delimiter = max(samples, key=lambda d: _regularity(samples[d]))
         regular = (
-            _regularity(samples[delimiter])[0] == 1 and len(tables.filled(samples[delimiter])) > 1
+            _regularity(samples[delimiter]) == 1 and len(tables.filled(samples[delimiter])) > 1
         )
         is_prose = file.suffix in _PROSE and (delimiter != "\t" or file.head.startswith("\t"))
         claimed = file.suffix in _SUFFIXES or file.settings.names_columns
@@ -86,11 +86,11 @@ def _is_sparks(file: DataFile) -> bool:
     return bool(re.search(r"(^|/)part-\d+", file.name))
 
 
-def _regularity(sample: list[Cells]) -> tuple[float, bool]:
+def _regularity(sample: list[Cells]) -> float:
     """The share of rows that have the usual number of cells, if that is more than one."""
     widths = Counter(len(cells) for _, cells in tables.filled(sample))
     width, count = widths.most_common(1)[0] if widths else (0, 0)
-    return (count / widths.total() if width > 1 else 0, width > 1)
+    return count / widths.total() if width > 1 else 0
 
 
 def _parser(file: DataFile, delimiter: str) -> Parser:
@@ -101,8 +101,8 @@ def _parser(file: DataFile, delimiter: str) -> Parser:
         [_backslashes, _doubled_quotes] if _is_sparks(file) else [_doubled_quotes, _backslashes]
     )
     # Many writers of TSV give quotes no meaning. Then every line has all its tabs.
-    counts = {line.count(delimiter) for line in file.lines() if line.strip()}
-    may_be_bare = delimiter in ("\t", _ONE_COLUMN) and len(counts) == 1
+    counts = (line.count(delimiter) for line in file.lines() if line.strip())
+    may_be_bare = delimiter in ("\t", _ONE_COLUMN) and len(set(counts)) == 1
     for parse in parsers:
         try:
             spanning = [
