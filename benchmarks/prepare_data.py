@@ -5,17 +5,22 @@ labels. Imports and loading a model are not timed. Run it with `make bench-data`
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
-import resource
+import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = len(os.sched_getaffinity(0))
@@ -75,11 +80,18 @@ TOOLS = {"ours": ours, "trl": trl, "torchtune": torchtune}
 
 
 def write_rows(source: Path, count: int, path: Path, *, as_turns: bool) -> Path:
-    """GSM8K again and again, numbered so that no two rows are equal."""
+    """GSM8K again and again. A repeat gets other numbers, so that new words keep coming."""
+    draw = random.Random(0)
+
+    def renumbered(text: str) -> str:
+        return re.sub(r"\d+", lambda old: str(draw.randrange(10 ** len(old[0]))), text)
+
     originals = [json.loads(line) for line in source.read_bytes().splitlines()]
     with path.open("w") as file:
         for number, row in zip(range(count), itertools.cycle(originals)):
-            question, answer = f"{number}. {row['question']}", row["answer"]
+            question, answer = row["question"], row["answer"]
+            if number >= len(originals):
+                question, answer = renumbered(question), renumbered(answer)
             turns = {
                 "prompt": [{"role": "user", "content": question}],
                 "completion": [{"role": "assistant", "content": answer}],
@@ -92,7 +104,7 @@ def write_rows(source: Path, count: int, path: Path, *, as_turns: bool) -> Path:
 
 
 def measure(tool: str, rows: Path, model: Path) -> tuple[float, float]:
-    """Seconds, and peak megabytes of the main process."""
+    """Seconds, and peak megabytes of the process and its children together."""
     command = [sys.executable, __file__, "--one", tool, str(rows), str(model)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -102,19 +114,29 @@ def measure(tool: str, rows: Path, model: Path) -> tuple[float, float]:
 
 
 def one(tool: str, rows: str, model: str) -> None:
+    sizes = [0]
+
+    def watch() -> None:
+        while True:
+            with contextlib.suppress(psutil.Error):
+                family = [psutil.Process(), *psutil.Process().children()]
+                sizes.append(sum(each.memory_full_info().pss for each in family))
+            time.sleep(0.5)
+
     with tempfile.TemporaryDirectory() as scratch:
         prepare = TOOLS[tool](Path(rows), Path(model), Path(scratch))
+        threading.Thread(target=watch, daemon=True).start()
         started = time.perf_counter()
         prepare()
         seconds = time.perf_counter() - started
-    print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    print(seconds, max(sizes) / 2**20)
 
 
 def main() -> None:
     shared = Path(os.environ.get("KFP_FINETUNE_SHARED", "../shared"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, default=shared / "data/gsm8k/train.jsonl")
-    parser.add_argument("--rows", type=int, default=10_000, help="For the comparison; 0 skips it.")
+    parser.add_argument("--rows", type=int, default=50_000, help="For the comparison; 0 skips it.")
     parser.add_argument("--growth", type=int, default=100_000, help="And ten times it; 0 skips it.")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

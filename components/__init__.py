@@ -1,6 +1,6 @@
 """The KFP components. Each is usable alone, in any pipeline that gives it the store."""
 
-from kfp_finetune.components._cluster import use_secrets, use_store
+from kfp_finetune.components._cluster import use_bucket, use_secrets, use_store
 from kfp_finetune.components._step import run_step
 from kfp_finetune.components.check_settings import check_settings
 from kfp_finetune.components.clean_up import clean_up
@@ -9,6 +9,7 @@ from kfp_finetune.components.download_dataset import download_dataset
 from kfp_finetune.components.download_model import download_model
 from kfp_finetune.components.evaluate import evaluate
 from kfp_finetune.components.launch_job import launch_job
+from kfp_finetune.components.list_shards import list_shards
 from kfp_finetune.components.prepare_dataset import prepare_dataset
 from kfp_finetune.components.report import report
 from kfp_finetune.components.train import train
@@ -21,10 +22,12 @@ __all__ = [
     "download_model",
     "evaluate",
     "launch_job",
+    "list_shards",
     "prepare_dataset",
     "report",
     "run_step",
     "train",
+    "use_bucket",
     "use_secrets",
     "use_store",
 ]

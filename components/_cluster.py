@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kfp_finetune.locations import STORE_MOUNT
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.locations import STORE_MOUNT, STORE_VARIABLE, S3Location, parse_location
 from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import Settings
 
@@ -24,14 +25,27 @@ def use_store(task: Task, pvc_name: str = _FIELDS["pvc_name"].default) -> Task:
     return task.set_caching_options(False)
 
 
+def use_bucket(task: Task, store: str, s3_secret: str = _FIELDS["s3_secret"].default) -> Task:
+    """In place of :func:`use_store`: give a task the store under ``s3://bucket/prefix``."""
+    from kfp import kubernetes
+
+    location = parse_location(store, "store")
+    if not isinstance(location, S3Location):
+        raise SettingsError(f"store is {location}, but it must be s3://bucket/prefix.")
+    kubernetes.empty_dir_mount(task, volume_name="store", mount_path=str(STORE_MOUNT))
+    task.set_env_variable(STORE_VARIABLE, str(location))
+    return use_secrets(task, None, s3_secret).set_caching_options(False)
+
+
 def use_secrets(
     task: Task,
-    hf_secret: str = _FIELDS["hf_secret"].default,
-    s3_secret: str = _FIELDS["s3_secret"].default,
+    hf_secret: str | None = _FIELDS["hf_secret"].default,
+    s3_secret: str | None = _FIELDS["s3_secret"].default,
 ) -> Task:
     """Put the Hub token and the S3 credentials into a task's environment, where they exist."""
     from kfp import kubernetes
 
     for secret, keys in ((hf_secret, HF_SECRETS), (s3_secret, S3_KEYS)):
-        kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=True)
+        if secret is not None:
+            kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=True)
     return task

@@ -41,10 +41,14 @@ def step(body: Body) -> Component:
         return body
     signature = inspect.signature(body)
     inputs = sorted(_inputs(signature), key=lambda p: p.default is not inspect.Parameter.empty)
+    outputs = signature.return_annotation.__annotations__
     source = _SOURCE.format(
         name=body.__name__,
         inputs="".join(f"\n    {_declaration(parameter)}," for parameter in inputs) + "\n",
-        outputs=", ".join(f"({name!r}, str)" for name in signature.return_annotation._fields),
+        outputs=", ".join(
+            f"({name!r}, {'list[int]' if kind == list[int] else 'str'})"
+            for name, kind in outputs.items()
+        ),
     )
     # KFP reads the function's source back through inspect, which looks in linecache.
     file_name = f"<component {body.__name__}>"
@@ -89,7 +93,7 @@ def taking_python_values(component: Component) -> Component:
     return component
 
 
-def run_step(name: str, arguments: dict[str, Any]) -> tuple[str, ...]:
+def run_step(name: str, arguments: dict[str, Any]) -> tuple[object, ...]:
     """Run a component's function. A failure ends the step with one message and its exit status."""
     logs.configure(sys.stdout, logs.tag)
     for variable in (*logs.HF_SECRETS, *logs.S3_SECRETS):
@@ -104,12 +108,20 @@ def run_step(name: str, arguments: dict[str, Any]) -> tuple[str, ...]:
             else parameters.restore(arguments.get(parameter.name, parameter.default))
             for parameter in inspect.signature(body).parameters.values()
         }
-        return tuple(parameters.protect(str(value or "")) for value in body(**values))
+        return tuple(map(_output, body(**values)))
     except Exception as error:
         status = logs.report_failure(error)
         # KFP's local runner does not pass a step's exit status on, so the log carries it too.
         print(logs.tag("exit", str(status)), flush=True)
         raise SystemExit(status) from None
+
+
+def _output(value: object) -> object:
+    if isinstance(value, Path):
+        from kfp_finetune.storage import Store
+
+        value = Store().address(value)
+    return value if isinstance(value, list) else parameters.protect(str(value or ""))
 
 
 def _is_group(parameter: inspect.Parameter) -> bool:

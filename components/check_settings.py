@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import NamedTuple
 
 from kfp_finetune.components._step import step
@@ -6,7 +5,7 @@ from kfp_finetune.settings import Settings
 
 
 class Outputs(NamedTuple):
-    output: Path
+    output: str
     run_settings: str
 
 
@@ -20,4 +19,4 @@ def check_settings(settings: Settings) -> Outputs:
     """
     from kfp_finetune.runs import start_run
 
-    return Outputs(start_run(settings), settings.model_dump_json())
+    return Outputs(str(start_run(settings)), settings.model_dump_json())

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import NamedTuple
 
 from kfp_finetune.components._step import step
@@ -6,7 +5,7 @@ from kfp_finetune.settings import StorageSettings
 
 
 class Outputs(NamedTuple):
-    output: Path
+    output: str
 
 
 @step
@@ -16,7 +15,7 @@ def deliver(training: str, report: str, output: str, storage: StorageSettings) -
     Args:
         training: The output of train.
         report: The output of report.
-        output: The folder or pvc://claim/path to fill.
+        output: The folder, pvc://claim/path or s3://bucket/prefix to fill.
 
     Returns:
         output: The folder with model/, adapter/, metrics.jsonl, result.json and report.html.
@@ -24,4 +23,4 @@ def deliver(training: str, report: str, output: str, storage: StorageSettings) -
     from kfp_finetune.runs import deliver
     from kfp_finetune.storage import Store
 
-    return Outputs(deliver(training, report, output, Store(storage)))
+    return Outputs(str(deliver(training, report, output, Store(storage))))

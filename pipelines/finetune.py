@@ -1,22 +1,32 @@
 from kfp import dsl, kubernetes
 
 from kfp_finetune import components
+from kfp_finetune.components._step import Component
 from kfp_finetune.pipelines._pipeline import Run, pipeline
 
 
-def _steps(run: Run) -> None:
-    checked = run.task(components.check_settings)
+def _prepare_shards(run: Run) -> None:
+    """Tokenise the shares of a dataset side by side."""
+    with (
+        dsl.If(run.parameters["shard_count"] > 1),
+        dsl.ParallelFor(run.task(components.list_shards).output) as index,
+    ):
+        run.task(components.prepare_dataset, shard_index=index)
+
+
+def _steps(run: Run, shards: Component) -> None:
+    checked = run.task(components.check_settings, s3=True)
     output = checked.outputs["output"]
 
-    rows = run.task(components.download_dataset)
-    weights = run.task(components.download_model, only_if_trainable=True)
-    for download in (rows, weights):
-        components.use_secrets(download, run.parameters["hf_secret"], run.parameters["s3_secret"])
+    rows = run.task(components.download_dataset, hub=True, s3=True)
+    weights = run.task(components.download_model, hub=True, s3=True, only_if_trainable=True)
     # A wrong dataset location then fails before gigabytes of weights are fetched.
     weights.after(rows.after(checked))
     model = weights.outputs["model"]
 
-    data = run.task(components.prepare_dataset, model=model, **rows.outputs).outputs["data"]
+    shared_out = run.call(shards, model=model, **rows.outputs).set_caching_options(False)
+    joined = run.task(components.prepare_dataset, model=model, **rows.outputs).after(shared_out)
+    data = joined.outputs["data"]
     trained = run.task(components.train, model=model, data=data, output=output)
     training = trained.outputs["training"]
     evaluated = run.task(
@@ -36,13 +46,28 @@ def _steps(run: Run) -> None:
         run_settings=checked.outputs["run_settings"],
     )
     run.task(
-        components.deliver, training=training, report=reported.outputs["report"], output=output
+        components.deliver,
+        s3=True,
+        training=training,
+        report=reported.outputs["report"],
+        output=output,
     )
 
 
-@pipeline
-def finetune(run: Run) -> None:
-    """Fine-tune a language model on a dataset, and compare the best checkpoint with its base."""
-    # Terminating a run may kill a step before it can delete its job; an exit handler still runs.
-    with dsl.ExitHandler(components.clean_up().set_caching_options(False), name="finetune"):
-        _steps(run)
+def finetune_on(store: str) -> Component:
+    """The pipeline with its store under ``s3://bucket/prefix``; if empty, on the claim."""
+    # A pipeline of its own, because KFP's local runner gives a loop its item in place of every
+    # output of an earlier task, and no task may follow one inside a condition.
+    takes = {*components.prepare_dataset.component_spec.inputs, "s3_secret"}
+    shards = pipeline(_prepare_shards, store, only=takes)
+
+    def finetune(run: Run) -> None:
+        """Fine-tune a language model on a dataset, and compare the result with its base."""
+        # Terminating a run may kill a step before it deletes its job; an exit handler still runs.
+        with dsl.ExitHandler(components.clean_up().set_caching_options(False), name="finetune"):
+            _steps(run, shards)
+
+    return pipeline(finetune, store)
+
+
+finetune = finetune_on("")

@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: finetune
-# Description: Fine-tune a language model on a dataset, and compare the best checkpoint with its base.
+# Description: Fine-tune a language model on a dataset, and compare the result with its base.
 # Inputs:
 #    activation_checkpointing: str [Default: 'auto']
 #    annotations: str [Default: '']
@@ -71,6 +71,7 @@
 #    s3_secret: str [Default: 'kfp-finetune-s3']
 #    seed: int [Default: 0.0]
 #    service_account: str [Default: '']
+#    shard_count: int [Default: 1.0]
 #    sheet: str [Default: '']
 #    shm_size: str [Default: '8Gi']
 #    stall_minutes: float [Default: 30.0]
@@ -378,9 +379,9 @@ components:
           parameterType: NUMBER_DOUBLE
         output:
           defaultValue: ''
-          description: 'The folder or pvc://claim/path that receives the model and
-            the report. Empty: a folder in the store, named after the model and the
-            dataset.'
+          description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
+            the model and the report. Empty: a folder in the store, named after the
+            model and the dataset.'
           isOptional: true
           parameterType: STRING
         parallelism:
@@ -470,6 +471,12 @@ components:
           description: The pods' ServiceAccount. They need no rights.
           isOptional: true
           parameterType: STRING
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         sheet:
           defaultValue: ''
           description: The sheet of an xlsx file that has several.
@@ -545,12 +552,128 @@ components:
         deleted:
           description: The names of the jobs, with spaces between.
           parameterType: STRING
+  comp-condition-1:
+    dag:
+      tasks:
+        for-loop-2:
+          componentRef:
+            name: comp-for-loop-2
+          dependentTasks:
+          - list-shards
+          inputs:
+            parameters:
+              pipelinechannel--chat_template:
+                componentInputParameter: pipelinechannel--chat_template
+              pipelinechannel--dataset:
+                componentInputParameter: pipelinechannel--dataset
+              pipelinechannel--encoding:
+                componentInputParameter: pipelinechannel--encoding
+              pipelinechannel--eval_dataset:
+                componentInputParameter: pipelinechannel--eval_dataset
+              pipelinechannel--eval_fraction:
+                componentInputParameter: pipelinechannel--eval_fraction
+              pipelinechannel--header:
+                componentInputParameter: pipelinechannel--header
+              pipelinechannel--list-shards-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: list-shards
+              pipelinechannel--max_length:
+                componentInputParameter: pipelinechannel--max_length
+              pipelinechannel--model:
+                componentInputParameter: pipelinechannel--model
+              pipelinechannel--on_bad_row:
+                componentInputParameter: pipelinechannel--on_bad_row
+              pipelinechannel--prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              pipelinechannel--prompt_template:
+                componentInputParameter: pipelinechannel--prompt_template
+              pipelinechannel--pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              pipelinechannel--response_column:
+                componentInputParameter: pipelinechannel--response_column
+              pipelinechannel--response_template:
+                componentInputParameter: pipelinechannel--response_template
+              pipelinechannel--s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              pipelinechannel--s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              pipelinechannel--shard_count:
+                componentInputParameter: pipelinechannel--shard_count
+              pipelinechannel--sheet:
+                componentInputParameter: pipelinechannel--sheet
+              pipelinechannel--system_prompt:
+                componentInputParameter: pipelinechannel--system_prompt
+              pipelinechannel--text_column:
+                componentInputParameter: pipelinechannel--text_column
+              pipelinechannel--text_unit:
+                componentInputParameter: pipelinechannel--text_unit
+          parameterIterator:
+            itemInput: pipelinechannel--list-shards-Output-loop-item
+            items:
+              inputParameter: pipelinechannel--list-shards-Output
+          taskInfo:
+            name: for-loop-2
+        list-shards:
+          cachingOptions: {}
+          componentRef:
+            name: comp-list-shards
+          inputs:
+            parameters:
+              shard_count:
+                componentInputParameter: pipelinechannel--shard_count
+          taskInfo:
+            name: list-shards
+    inputDefinitions:
+      parameters:
+        pipelinechannel--chat_template:
+          parameterType: STRING
+        pipelinechannel--dataset:
+          parameterType: STRING
+        pipelinechannel--encoding:
+          parameterType: STRING
+        pipelinechannel--eval_dataset:
+          parameterType: STRING
+        pipelinechannel--eval_fraction:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--header:
+          parameterType: STRING
+        pipelinechannel--max_length:
+          parameterType: STRING
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--on_bad_row:
+          parameterType: STRING
+        pipelinechannel--prompt_column:
+          parameterType: STRING
+        pipelinechannel--prompt_template:
+          parameterType: STRING
+        pipelinechannel--pvc_name:
+          parameterType: STRING
+        pipelinechannel--response_column:
+          parameterType: STRING
+        pipelinechannel--response_template:
+          parameterType: STRING
+        pipelinechannel--s3_endpoint:
+          parameterType: STRING
+        pipelinechannel--s3_region:
+          parameterType: STRING
+        pipelinechannel--shard_count:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--sheet:
+          parameterType: STRING
+        pipelinechannel--system_prompt:
+          parameterType: STRING
+        pipelinechannel--text_column:
+          parameterType: STRING
+        pipelinechannel--text_unit:
+          parameterType: STRING
   comp-deliver:
     executorLabel: exec-deliver
     inputDefinitions:
       parameters:
         output:
-          description: The folder or pvc://claim/path to fill.
+          description: The folder, pvc://claim/path or s3://bucket/prefix to fill.
           parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
@@ -1071,6 +1194,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               service_account:
                 componentInputParameter: pipelinechannel--service_account
+              shard_count:
+                componentInputParameter: pipelinechannel--shard_count
               sheet:
                 componentInputParameter: pipelinechannel--sheet
               shm_size:
@@ -1285,7 +1410,67 @@ components:
         prepare-dataset:
           cachingOptions: {}
           componentRef:
-            name: comp-prepare-dataset
+            name: comp-prepare-dataset-2
+          dependentTasks:
+          - download-dataset
+          - download-model
+          - prepare-shards
+          inputs:
+            parameters:
+              chat_template:
+                componentInputParameter: pipelinechannel--chat_template
+              dataset:
+                taskOutputParameter:
+                  outputParameterKey: dataset
+                  producerTask: download-dataset
+              encoding:
+                componentInputParameter: pipelinechannel--encoding
+              eval_dataset:
+                taskOutputParameter:
+                  outputParameterKey: eval_dataset
+                  producerTask: download-dataset
+              eval_fraction:
+                componentInputParameter: pipelinechannel--eval_fraction
+              header:
+                componentInputParameter: pipelinechannel--header
+              max_length:
+                componentInputParameter: pipelinechannel--max_length
+              model:
+                taskOutputParameter:
+                  outputParameterKey: model
+                  producerTask: download-model
+              on_bad_row:
+                componentInputParameter: pipelinechannel--on_bad_row
+              prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              prompt_template:
+                componentInputParameter: pipelinechannel--prompt_template
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              response_column:
+                componentInputParameter: pipelinechannel--response_column
+              response_template:
+                componentInputParameter: pipelinechannel--response_template
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              shard_count:
+                componentInputParameter: pipelinechannel--shard_count
+              sheet:
+                componentInputParameter: pipelinechannel--sheet
+              system_prompt:
+                componentInputParameter: pipelinechannel--system_prompt
+              text_column:
+                componentInputParameter: pipelinechannel--text_column
+              text_unit:
+                componentInputParameter: pipelinechannel--text_unit
+          taskInfo:
+            name: prepare-dataset
+        prepare-shards:
+          cachingOptions: {}
+          componentRef:
+            name: comp-prepare-shards
           dependentTasks:
           - download-dataset
           - download-model
@@ -1329,6 +1514,10 @@ components:
                 componentInputParameter: pipelinechannel--s3_endpoint
               s3_region:
                 componentInputParameter: pipelinechannel--s3_region
+              s3_secret:
+                componentInputParameter: pipelinechannel--s3_secret
+              shard_count:
+                componentInputParameter: pipelinechannel--shard_count
               sheet:
                 componentInputParameter: pipelinechannel--sheet
               system_prompt:
@@ -1338,7 +1527,7 @@ components:
               text_unit:
                 componentInputParameter: pipelinechannel--text_unit
           taskInfo:
-            name: prepare-dataset
+            name: prepare-shards
         report:
           cachingOptions: {}
           componentRef:
@@ -1647,6 +1836,8 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--service_account:
           parameterType: STRING
+        pipelinechannel--shard_count:
+          parameterType: NUMBER_INTEGER
         pipelinechannel--sheet:
           parameterType: STRING
         pipelinechannel--shm_size:
@@ -1667,6 +1858,124 @@ components:
           parameterType: STRING
         pipelinechannel--training_runtime:
           parameterType: STRING
+  comp-for-loop-2:
+    dag:
+      tasks:
+        prepare-dataset:
+          cachingOptions: {}
+          componentRef:
+            name: comp-prepare-dataset
+          inputs:
+            parameters:
+              chat_template:
+                componentInputParameter: pipelinechannel--chat_template
+              dataset:
+                componentInputParameter: pipelinechannel--dataset
+              encoding:
+                componentInputParameter: pipelinechannel--encoding
+              eval_dataset:
+                componentInputParameter: pipelinechannel--eval_dataset
+              eval_fraction:
+                componentInputParameter: pipelinechannel--eval_fraction
+              header:
+                componentInputParameter: pipelinechannel--header
+              max_length:
+                componentInputParameter: pipelinechannel--max_length
+              model:
+                componentInputParameter: pipelinechannel--model
+              on_bad_row:
+                componentInputParameter: pipelinechannel--on_bad_row
+              prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              prompt_template:
+                componentInputParameter: pipelinechannel--prompt_template
+              pvc_name:
+                componentInputParameter: pipelinechannel--pvc_name
+              response_column:
+                componentInputParameter: pipelinechannel--response_column
+              response_template:
+                componentInputParameter: pipelinechannel--response_template
+              s3_endpoint:
+                componentInputParameter: pipelinechannel--s3_endpoint
+              s3_region:
+                componentInputParameter: pipelinechannel--s3_region
+              shard_count:
+                componentInputParameter: pipelinechannel--shard_count
+              shard_index:
+                componentInputParameter: pipelinechannel--list-shards-Output-loop-item
+              sheet:
+                componentInputParameter: pipelinechannel--sheet
+              system_prompt:
+                componentInputParameter: pipelinechannel--system_prompt
+              text_column:
+                componentInputParameter: pipelinechannel--text_column
+              text_unit:
+                componentInputParameter: pipelinechannel--text_unit
+          taskInfo:
+            name: prepare-dataset
+    inputDefinitions:
+      parameters:
+        pipelinechannel--chat_template:
+          parameterType: STRING
+        pipelinechannel--dataset:
+          parameterType: STRING
+        pipelinechannel--encoding:
+          parameterType: STRING
+        pipelinechannel--eval_dataset:
+          parameterType: STRING
+        pipelinechannel--eval_fraction:
+          parameterType: NUMBER_DOUBLE
+        pipelinechannel--header:
+          parameterType: STRING
+        pipelinechannel--list-shards-Output:
+          parameterType: LIST
+        pipelinechannel--list-shards-Output-loop-item:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--max_length:
+          parameterType: STRING
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--on_bad_row:
+          parameterType: STRING
+        pipelinechannel--prompt_column:
+          parameterType: STRING
+        pipelinechannel--prompt_template:
+          parameterType: STRING
+        pipelinechannel--pvc_name:
+          parameterType: STRING
+        pipelinechannel--response_column:
+          parameterType: STRING
+        pipelinechannel--response_template:
+          parameterType: STRING
+        pipelinechannel--s3_endpoint:
+          parameterType: STRING
+        pipelinechannel--s3_region:
+          parameterType: STRING
+        pipelinechannel--shard_count:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--sheet:
+          parameterType: STRING
+        pipelinechannel--system_prompt:
+          parameterType: STRING
+        pipelinechannel--text_column:
+          parameterType: STRING
+        pipelinechannel--text_unit:
+          parameterType: STRING
+  comp-list-shards:
+    executorLabel: exec-list-shards
+    inputDefinitions:
+      parameters:
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+    outputDefinitions:
+      parameters:
+        Output:
+          description: From 0 to below shard_count.
+          parameterType: LIST
   comp-prepare-dataset:
     executorLabel: exec-prepare-dataset
     inputDefinitions:
@@ -1756,6 +2065,20 @@ components:
           description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
           isOptional: true
           parameterType: STRING
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        shard_index:
+          defaultValue: -1.0
+          description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
+            joining
+
+            the shares that exist.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         sheet:
           defaultValue: ''
           description: The sheet of an xlsx file that has several.
@@ -1788,6 +2111,323 @@ components:
       parameters:
         data:
           description: The folder of the training and held-out shards, with report.json.
+            Empty for a share.
+          parameterType: STRING
+  comp-prepare-dataset-2:
+    executorLabel: exec-prepare-dataset-2
+    inputDefinitions:
+      parameters:
+        chat_template:
+          defaultValue: model
+          description: 'The model''s own template, or ours, which can write tools
+            and system messages. One of: model, default.'
+          isOptional: true
+          parameterType: STRING
+        dataset:
+          description: The output of download_dataset, or any dataset location.
+          parameterType: STRING
+        encoding:
+          defaultValue: ''
+          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          isOptional: true
+          parameterType: STRING
+        eval_dataset:
+          defaultValue: ''
+          description: 'Separate rows to evaluate on. Empty: hold out part of the
+            dataset.'
+          isOptional: true
+          parameterType: STRING
+        eval_fraction:
+          defaultValue: 0.05
+          description: Share of the rows held out when there is no separate evaluation
+            set.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        header:
+          defaultValue: auto
+          description: 'Whether a table has a header: true or false. Without one,
+            its columns are 1, 2 and so on.'
+          isOptional: true
+          parameterType: STRING
+        max_length:
+          defaultValue: auto
+          description: 'Most tokens in a row. auto: the longest row, up to the model''s
+            context.'
+          isOptional: true
+          parameterType: STRING
+        model:
+          description: The output of download_model, or any model location.
+          parameterType: STRING
+        on_bad_row:
+          defaultValue: fail
+          description: 'Stop at an unusable row, or drop and count it. One of: fail,
+            skip.'
+          isOptional: true
+          parameterType: STRING
+        prompt_column:
+          defaultValue: ''
+          description: 'The column with the user''s message. Empty: recognise the
+            usual names.'
+          isOptional: true
+          parameterType: STRING
+        prompt_template:
+          defaultValue: ''
+          description: 'In place of prompt_column, text with columns in braces: {title}:
+            {body}.'
+          isOptional: true
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        response_column:
+          defaultValue: ''
+          description: The column with the answer to learn. Goes with prompt_column.
+          isOptional: true
+          parameterType: STRING
+        response_template:
+          defaultValue: ''
+          description: In place of response_column, text with columns in braces.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        shard_index:
+          defaultValue: -1.0
+          description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
+            joining
+
+            the shares that exist.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        sheet:
+          defaultValue: ''
+          description: The sheet of an xlsx file that has several.
+          isOptional: true
+          parameterType: STRING
+        system_prompt:
+          defaultValue: ''
+          description: A system message for every conversation, put before a row's
+            own.
+          isOptional: true
+          parameterType: STRING
+        text_column:
+          defaultValue: ''
+          description: A column to learn whole as plain text, where there are others.
+          isOptional: true
+          parameterType: STRING
+        text_unit:
+          defaultValue: auto
+          description: 'What makes a row of a plain text file. auto: paragraphs if
+            it has any. One of: auto, paragraph, line, file.'
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+          description: Counts of rows.
+      parameters:
+        data:
+          description: The folder of the training and held-out shards, with report.json.
+            Empty for a share.
+          parameterType: STRING
+  comp-prepare-shards:
+    dag:
+      tasks:
+        condition-1:
+          componentRef:
+            name: comp-condition-1
+          inputs:
+            parameters:
+              pipelinechannel--chat_template:
+                componentInputParameter: chat_template
+              pipelinechannel--dataset:
+                componentInputParameter: dataset
+              pipelinechannel--encoding:
+                componentInputParameter: encoding
+              pipelinechannel--eval_dataset:
+                componentInputParameter: eval_dataset
+              pipelinechannel--eval_fraction:
+                componentInputParameter: eval_fraction
+              pipelinechannel--header:
+                componentInputParameter: header
+              pipelinechannel--max_length:
+                componentInputParameter: max_length
+              pipelinechannel--model:
+                componentInputParameter: model
+              pipelinechannel--on_bad_row:
+                componentInputParameter: on_bad_row
+              pipelinechannel--prompt_column:
+                componentInputParameter: prompt_column
+              pipelinechannel--prompt_template:
+                componentInputParameter: prompt_template
+              pipelinechannel--pvc_name:
+                componentInputParameter: pvc_name
+              pipelinechannel--response_column:
+                componentInputParameter: response_column
+              pipelinechannel--response_template:
+                componentInputParameter: response_template
+              pipelinechannel--s3_endpoint:
+                componentInputParameter: s3_endpoint
+              pipelinechannel--s3_region:
+                componentInputParameter: s3_region
+              pipelinechannel--shard_count:
+                componentInputParameter: shard_count
+              pipelinechannel--sheet:
+                componentInputParameter: sheet
+              pipelinechannel--system_prompt:
+                componentInputParameter: system_prompt
+              pipelinechannel--text_column:
+                componentInputParameter: text_column
+              pipelinechannel--text_unit:
+                componentInputParameter: text_unit
+          taskInfo:
+            name: condition-1
+          triggerPolicy:
+            condition: int(inputs.parameter_values['pipelinechannel--shard_count'])
+              > 1
+    inputDefinitions:
+      parameters:
+        chat_template:
+          defaultValue: model
+          description: 'The model''s own template, or ours, which can write tools
+            and system messages. One of: model, default.'
+          isOptional: true
+          parameterType: STRING
+        dataset:
+          description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
+          parameterType: STRING
+        encoding:
+          defaultValue: ''
+          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          isOptional: true
+          parameterType: STRING
+        eval_dataset:
+          defaultValue: ''
+          description: 'Separate rows to evaluate on. Empty: hold out part of the
+            dataset.'
+          isOptional: true
+          parameterType: STRING
+        eval_fraction:
+          defaultValue: 0.05
+          description: Share of the rows held out when there is no separate evaluation
+            set.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        header:
+          defaultValue: auto
+          description: 'Whether a table has a header: true or false. Without one,
+            its columns are 1, 2 and so on.'
+          isOptional: true
+          parameterType: STRING
+        max_length:
+          defaultValue: auto
+          description: 'Most tokens in a row. auto: the longest row, up to the model''s
+            context.'
+          isOptional: true
+          parameterType: STRING
+        model:
+          description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+            pvc://claim/path or a folder.'
+          parameterType: STRING
+        on_bad_row:
+          defaultValue: fail
+          description: 'Stop at an unusable row, or drop and count it. One of: fail,
+            skip.'
+          isOptional: true
+          parameterType: STRING
+        prompt_column:
+          defaultValue: ''
+          description: 'The column with the user''s message. Empty: recognise the
+            usual names.'
+          isOptional: true
+          parameterType: STRING
+        prompt_template:
+          defaultValue: ''
+          description: 'In place of prompt_column, text with columns in braces: {title}:
+            {body}.'
+          isOptional: true
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        response_column:
+          defaultValue: ''
+          description: The column with the answer to learn. Goes with prompt_column.
+          isOptional: true
+          parameterType: STRING
+        response_template:
+          defaultValue: ''
+          description: In place of response_column, text with columns in braces.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        s3_secret:
+          defaultValue: kfp-finetune-s3
+          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It need not exist.
+          isOptional: true
+          parameterType: STRING
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        sheet:
+          defaultValue: ''
+          description: The sheet of an xlsx file that has several.
+          isOptional: true
+          parameterType: STRING
+        system_prompt:
+          defaultValue: ''
+          description: A system message for every conversation, put before a row's
+            own.
+          isOptional: true
+          parameterType: STRING
+        text_column:
+          defaultValue: ''
+          description: A column to learn whole as plain text, where there are others.
+          isOptional: true
+          parameterType: STRING
+        text_unit:
+          defaultValue: auto
+          description: 'What makes a row of a plain text file. auto: paragraphs if
+            it has any. One of: auto, paragraph, line, file.'
+          isOptional: true
           parameterType: STRING
   comp-report:
     executorLabel: exec-report
@@ -2197,24 +2837,24 @@ deploymentSpec:
           \ str = 'auto',\n    dtype: str = 'auto',\n    micro_batch_tokens: str =\
           \ 'auto',\n    parallelism: str = 'auto',\n    activation_checkpointing:\
           \ str = 'auto',\n    cpu_offload: str = 'auto',\n    min_improvement: float\
-          \ = 0.0,\n    output: str = '',\n    pvc_name: str = 'kfp-finetune',\n \
-          \   s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
-          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n    launcher:\
-          \ str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n\
-          \    procs_per_node: str = 'auto',\n    job_kind: str = 'auto',\n    image:\
-          \ str = '',\n    cpu: str = '',\n    memory: str = '',\n    shm_size: str\
-          \ = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources:\
-          \ str = '',\n    image_pull_secrets: str = '',\n    node_selector: str =\
-          \ '',\n    tolerations: str = '',\n    service_account: str = '',\n    labels:\
-          \ str = '',\n    annotations: str = '',\n    env: str = '',\n    priority_class:\
-          \ str = '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
-          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
-          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
-          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
-          \    stop_seconds: int = 120,\n) -> NamedTuple(\"Outputs\", [('output',\
-          \ str), ('run_settings', str)]):\n    arguments = dict(locals())\n    from\
-          \ kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
-          \ arguments)\n\n"
+          \ = 0.0,\n    shard_count: int = 1,\n    output: str = '',\n    pvc_name:\
+          \ str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str\
+          \ = '',\n    hf_secret: str = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n\
+          \    launcher: str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node:\
+          \ str = 'auto',\n    procs_per_node: str = 'auto',\n    job_kind: str =\
+          \ 'auto',\n    image: str = '',\n    cpu: str = '',\n    memory: str = '',\n\
+          \    shm_size: str = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n\
+          \    extra_resources: str = '',\n    image_pull_secrets: str = '',\n   \
+          \ node_selector: str = '',\n    tolerations: str = '',\n    service_account:\
+          \ str = '',\n    labels: str = '',\n    annotations: str = '',\n    env:\
+          \ str = '',\n    priority_class: str = '',\n    fs_group: str = 'auto',\n\
+          \    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n   \
+          \ pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes: float\
+          \ = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float =\
+          \ 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
+          ) -> NamedTuple(\"Outputs\", [('output', str), ('run_settings', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('check_settings', arguments)\n\n"
         image: kfp-finetune:0.1.0
         resources:
           cpuRequest: 0.25
@@ -2387,6 +3027,35 @@ deploymentSpec:
           memoryRequest: 1.073741824
           resourceCpuRequest: 250m
           resourceMemoryRequest: 1Gi
+    exec-list-shards:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - list_shards
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef list_shards(\n    shard_count: int = 1,\n) -> NamedTuple(\"Outputs\"\
+          , [('Output', list[int])]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
+          \ import run_step\n\n    return run_step('list_shards', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
     exec-prepare-dataset:
       container:
         args:
@@ -2414,11 +3083,49 @@ deploymentSpec:
           \ str = 'model',\n    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n\
           \    eval_fraction: float = 0.05,\n    encoding: str = '',\n    header:\
           \ str = 'auto',\n    sheet: str = '',\n    text_unit: str = 'auto',\n  \
-          \  pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    eval_dataset: str = '',\n) -> NamedTuple(\"Outputs\", [('data',\
-          \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('prepare_dataset', arguments)\n\
-          \n"
+          \  shard_count: int = 1,\n    pvc_name: str = 'kfp-finetune',\n    s3_endpoint:\
+          \ str = '',\n    s3_region: str = '',\n    eval_dataset: str = '',\n   \
+          \ shard_index: int = -1,\n) -> NamedTuple(\"Outputs\", [('data', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('prepare_dataset', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-prepare-dataset-2:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - prepare_dataset
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef prepare_dataset(\n    dataset: str,\n    model: str,\n    metrics:\
+          \ dsl.Output[dsl.Metrics],\n    prompt_column: str = '',\n    response_column:\
+          \ str = '',\n    prompt_template: str = '',\n    response_template: str\
+          \ = '',\n    text_column: str = '',\n    system_prompt: str = '',\n    chat_template:\
+          \ str = 'model',\n    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n\
+          \    eval_fraction: float = 0.05,\n    encoding: str = '',\n    header:\
+          \ str = 'auto',\n    sheet: str = '',\n    text_unit: str = 'auto',\n  \
+          \  shard_count: int = 1,\n    pvc_name: str = 'kfp-finetune',\n    s3_endpoint:\
+          \ str = '',\n    s3_region: str = '',\n    eval_dataset: str = '',\n   \
+          \ shard_index: int = -1,\n) -> NamedTuple(\"Outputs\", [('data', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('prepare_dataset', arguments)\n\n"
         image: kfp-finetune:0.1.0
         resources:
           cpuRequest: 0.25
@@ -2509,8 +3216,8 @@ deploymentSpec:
           resourceCpuRequest: 250m
           resourceMemoryRequest: 1Gi
 pipelineInfo:
-  description: Fine-tune a language model on a dataset, and compare the best checkpoint
-    with its base.
+  description: Fine-tune a language model on a dataset, and compare the result with
+    its base.
   name: finetune
 root:
   dag:
@@ -2673,6 +3380,8 @@ root:
               componentInputParameter: seed
             pipelinechannel--service_account:
               componentInputParameter: service_account
+            pipelinechannel--shard_count:
+              componentInputParameter: shard_count
             pipelinechannel--sheet:
               componentInputParameter: sheet
             pipelinechannel--shm_size:
@@ -2986,8 +3695,9 @@ root:
         parameterType: NUMBER_DOUBLE
       output:
         defaultValue: ''
-        description: 'The folder or pvc://claim/path that receives the model and the
-          report. Empty: a folder in the store, named after the model and the dataset.'
+        description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
+          the model and the report. Empty: a folder in the store, named after the
+          model and the dataset.'
         isOptional: true
         parameterType: STRING
       parallelism:
@@ -3077,6 +3787,12 @@ root:
         description: The pods' ServiceAccount. They need no rights.
         isOptional: true
         parameterType: STRING
+      shard_count:
+        defaultValue: 1.0
+        description: Steps that tokenise the data side by side. Each uses all of its
+          cores.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       sheet:
         defaultValue: ''
         description: The sheet of an xlsx file that has several.
@@ -3142,12 +3858,42 @@ platforms:
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
               componentInputParameter: pipelinechannel--pvc_name
+          secretAsEnv:
+          - keyToEnv:
+            - envVar: AWS_ACCESS_KEY_ID
+              secretKey: AWS_ACCESS_KEY_ID
+            - envVar: AWS_SECRET_ACCESS_KEY
+              secretKey: AWS_SECRET_ACCESS_KEY
+            - envVar: AWS_SESSION_TOKEN
+              secretKey: AWS_SESSION_TOKEN
+            - envVar: AWS_ENDPOINT_URL
+              secretKey: AWS_ENDPOINT_URL
+            - envVar: AWS_REGION
+              secretKey: AWS_REGION
+            optional: true
+            secretNameParameter:
+              componentInputParameter: pipelinechannel--s3_secret
         exec-deliver:
           pvcMount:
           - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
               componentInputParameter: pipelinechannel--pvc_name
+          secretAsEnv:
+          - keyToEnv:
+            - envVar: AWS_ACCESS_KEY_ID
+              secretKey: AWS_ACCESS_KEY_ID
+            - envVar: AWS_SECRET_ACCESS_KEY
+              secretKey: AWS_SECRET_ACCESS_KEY
+            - envVar: AWS_SESSION_TOKEN
+              secretKey: AWS_SESSION_TOKEN
+            - envVar: AWS_ENDPOINT_URL
+              secretKey: AWS_ENDPOINT_URL
+            - envVar: AWS_REGION
+              secretKey: AWS_REGION
+            optional: true
+            secretNameParameter:
+              componentInputParameter: pipelinechannel--s3_secret
         exec-download-dataset:
           pvcMount:
           - componentInputParameter: pipelinechannel--pvc_name
@@ -3211,7 +3957,19 @@ platforms:
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
               componentInputParameter: pipelinechannel--pvc_name
+        exec-list-shards:
+          pvcMount:
+          - componentInputParameter: pipelinechannel--pvc_name
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              componentInputParameter: pipelinechannel--pvc_name
         exec-prepare-dataset:
+          pvcMount:
+          - componentInputParameter: pipelinechannel--pvc_name
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              componentInputParameter: pipelinechannel--pvc_name
+        exec-prepare-dataset-2:
           pvcMount:
           - componentInputParameter: pipelinechannel--pvc_name
             mountPath: /mnt/kfp-finetune

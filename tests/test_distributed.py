@@ -103,8 +103,10 @@ def test_two_sharded_ranks_evaluate_and_answer_as_one_does(odd_model, data, othe
 
 def kill_a_rank_after(store, step):
     def strike():
-        saved = "trainings/*/checkpoints/step-*"
-        wait_until(lambda: any(int(path.name[5:]) >= step for path in store.root.glob(saved)))
+        saved = "trainings/*/checkpoints/step-*/state.json"
+        wait_until(
+            lambda: any(int(path.parent.name[5:]) >= step for path in store.root.glob(saved))
+        )
         family = psutil.Process().children(recursive=True)
         [rank for rank in family if "kfp_finetune.worker" in rank.cmdline()][-1].kill()
 

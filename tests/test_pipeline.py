@@ -28,10 +28,14 @@ def documents(path):
 
 
 def passed_down(name):
-    """How a step inside the exit handler refers to a parameter, which the handler must declare."""
-    handler = documents(COMMITTED)[0]["root"]["dag"]["tasks"]["exit-handler-1"]
-    channel = f"pipelinechannel--{name}"
-    assert handler["inputs"]["parameters"][channel] == {"componentInputParameter": name}
+    """How a step inside a group refers to a parameter, which every group round it must declare."""
+    components, channel = documents(COMMITTED)[0]["components"], f"pipelinechannel--{name}"
+    for group in [
+        "comp-exit-handler-1",
+        *filter(re.compile(".*(loop|condition)").match, components),
+    ]:
+        if name == "pvc_name" or "exit" in group:
+            assert channel in components[group]["inputDefinitions"]["parameters"]
     return {"componentInputParameter": channel}
 
 
@@ -50,8 +54,13 @@ def test_the_committed_yaml_is_current(tmp_path):
 def test_every_step_mounts_the_claim_skips_kfps_cache_and_installs_nothing():
     pipeline, pods = documents(COMMITTED)
 
-    steps = pipeline["components"]["comp-exit-handler-1"]["dag"]["tasks"]
-    assert len(pods) == len(steps) == 8
+    graphs = [c["dag"]["tasks"] for c in pipeline["components"].values() if "dag" in c]
+    steps = {
+        component["executorLabel"]: task
+        for task in (task for graph in graphs for task in graph.values())
+        if "dag" not in (component := pipeline["components"][task["componentRef"]["name"]])
+    }
+    assert pods.keys() == steps.keys()
     for pod in pods.values():
         (mount,) = pod["pvcMount"]
         assert mount["mountPath"] == "/mnt/kfp-finetune"
@@ -73,13 +82,17 @@ def test_an_exit_handler_cleans_up_under_the_id_that_labels_the_jobs():
         assert run_id == {"runtimeValue": {"constant": dsl.PIPELINE_JOB_ID_PLACEHOLDER}}
 
 
-def test_only_the_downloads_get_the_secrets_and_both_are_optional():
+def test_only_steps_that_reach_outside_get_the_secrets_and_both_are_optional():
     secrets = {
         name: pod["secretAsEnv"]
         for name, pod in documents(COMMITTED)[1].items()
         if "secretAsEnv" in pod
     }
 
+    for name in ("exec-check-settings", "exec-deliver"):  # For an s3:// output.
+        assert [each["secretNameParameter"] for each in secrets.pop(name)] == [
+            passed_down("s3_secret")
+        ]
     assert sorted(secrets) == ["exec-download-dataset", "exec-download-model"]
     for hub, s3 in secrets.values():
         assert hub["optional"] is s3["optional"] is True
@@ -92,7 +105,19 @@ def test_compile_sets_the_image_of_every_step(tmp_path):
     assert main(["compile", "--image=example.org/ft:1", f"--output={tmp_path}/a.yaml"]) == 0
 
     images = re.findall(r"^ +image: (\S+)$", (tmp_path / "a.yaml").read_text(), re.MULTILINE)
-    assert images == ["example.org/ft:1"] * 9
+    assert set(images) == {"example.org/ft:1"}
+
+
+def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
+    assert main(["compile", "--store=s3://b/store", f"--output={tmp_path}/a.yaml"]) == 0
+
+    pipeline, pods = documents(tmp_path / "a.yaml")
+    assert pods.keys() == documents(COMMITTED)[1].keys()
+    for name, pod in pods.items():
+        container = pipeline["deploymentSpec"]["executors"][name]["container"]
+        assert container["env"] == [{"name": "KFP_FINETUNE_STORE", "value": "s3://b/store"}]
+        assert "pvcMount" not in pod
+        assert pod["secretAsEnv"][-1]["secretNameParameter"] == passed_down("s3_secret")
 
 
 def test_compile_overwrites_no_file_but_its_own(tmp_path):

@@ -96,6 +96,7 @@ def flip_a_bit(path):
         ("__0_0.distcp", flip_a_bit),
         (".metadata", lambda path: path.unlink()),
         ("state.json", lambda path: path.write_text("{")),
+        ("state.json", lambda path: path.unlink()),
     ],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(
@@ -107,7 +108,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     resumed = run(model, data, **RUN)
 
     assert resumed.record.resumed_from_step == 12
-    assert "The checkpoint of step 16 is damaged; going back further." in messages
+    assert "The checkpoint of step 16 is damaged or unfinished; going back further." in messages
     assert_undisturbed(resumed)
 
 

@@ -252,3 +252,21 @@ def test_parquet_does_not_pad_one_tools_arguments_with_anothers(tmp_path, show):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
 
     assert show(tmp_path / "rows")[1] == rows
+
+
+TURNS = [{"role": "user", "content": "a}\n {b"}, {"role": "assistant", "content": "c"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("columns.json", json.dumps({"prompt": {"7": "a}\n {b"}, "completion": {"7": "c"}})),
+        ("wrapped.json", json.dumps({"conversations": [{"messages": TURNS}]})),
+        ("numpy.csv", f'messages\n"[{TURNS[0]}\n {TURNS[1]}]"\n'),
+    ],
+    ids=["pandas-columns", "wrapped-conversations", "numpy-list"],
+)
+def test_what_pandas_and_numpy_write_by_default_is_read(show, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+
+    assert show(tmp_path / name)[:2] == (0, [{"messages": TURNS}])

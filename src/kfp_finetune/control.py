@@ -8,14 +8,14 @@ Only changes of content count, never times, so the nodes' clocks need not agree.
 
 import contextlib
 import os
-import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from kfp_finetune.records import Record
+from kfp_finetune.storage.places import Folder, Place
 
 
 class Failure(Record):
@@ -32,15 +32,22 @@ class Failure(Record):
 class Control:
     """One job's folder."""
 
+    OF_ONE_ATTEMPT = ("stop", "watching", "progress", Failure.file_name)
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.place: Place = Folder(folder)
         self._last_progress = -float("inf")
 
     def reset(self) -> None:
         """Forget the last attempt."""
-        for name in ("stop", "watching", "progress", Failure.file_name):
+        for name in self.OF_ONE_ATTEMPT:
             (self.folder / name).unlink(missing_ok=True)
         (self.folder / "reserve").write_bytes(bytes(1 << 16))
+
+    def exists(self, path: Path) -> bool:
+        """Whether the job has left a file in the store."""
+        return path.exists()
 
     @contextlib.contextmanager
     def beating(self, seconds: float) -> Iterator[None]:
@@ -122,17 +129,3 @@ class Control:
     def _write_first(self, name: str, text: str) -> None:
         with contextlib.suppress(OSError), (self.folder / name).open("x") as file:
             file.write(text)
-
-
-@contextlib.contextmanager
-def on_termination(action: Callable[[int], None]) -> Iterator[None]:
-    """Hand SIGTERM and Ctrl-C to ``action``, in place of dying. Only the main thread can."""
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # type: ignore[assignment]
-    previous = {number: signal.signal(number, lambda got, _: action(got)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

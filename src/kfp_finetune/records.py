@@ -29,8 +29,12 @@ class Record(Value):
     def write(self, folder: Path) -> None:
         """Replace the file in one move, so that a reader never sees half of it."""
         temporary = folder / f".{self.file_name}.{os.getpid()}"
-        temporary.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        temporary.write_bytes(self.as_bytes())
         temporary.replace(folder / self.file_name)
+
+    def as_bytes(self) -> bytes:
+        """The file's content."""
+        return self.model_dump_json(indent=2).encode() + b"\n"
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -41,7 +45,12 @@ class Record(Value):
                 f"{folder} has no {cls.file_name}. Pass the output of the step that writes it, "
                 "and mount the same volume in both steps."
             )
-        content = json.loads(path.read_bytes())
+        return cls.parse(path.read_bytes(), str(path))
+
+    @classmethod
+    def parse(cls, text: bytes, path: str) -> Self:
+        """Open the content of a file."""
+        content = json.loads(text)
         if content["format_version"] > cls.model_fields["format_version"].default:
             raise StoreError(
                 f"{path} has format version {content['format_version']}, from a newer "

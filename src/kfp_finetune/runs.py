@@ -5,7 +5,7 @@ from pathlib import Path
 from kfp_finetune.data.rows import RowReader
 from kfp_finetune.errors import RejectedError, SettingsError
 from kfp_finetune.launch import runs_locally
-from kfp_finetune.launch.launchers import missing_launcher, worker_job
+from kfp_finetune.launch.launchers import missing_launcher
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings
@@ -13,16 +13,18 @@ from kfp_finetune.storage import Store, fetch_dataset
 from kfp_finetune.storage.output import (
     METRICS_FILE,
     REPORT_FILE,
+    Output,
     claim,
     named_output,
     output_folder,
     replace_contents,
 )
 from kfp_finetune.storage.sources import existing_path
+from kfp_finetune.tasks import job_on
 from kfp_finetune.training import TrainedModel
 
 
-def start_run(settings: Settings, store: Store | None = None) -> Path:
+def start_run(settings: Settings, store: Store | None = None) -> Output:
     """Check all that can be checked without a download, and claim the output folder."""
     store = store or Store(settings)
     store.require_writable()
@@ -37,7 +39,7 @@ def start_run(settings: Settings, store: Store | None = None) -> Path:
             else:
                 next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
     folder = output_folder(settings, store)
-    claim(folder)
+    claim(folder, store=store)
     return folder
 
 
@@ -49,12 +51,12 @@ def _check_launch(settings: Settings, store: Store) -> None:
         from kfp_finetune.launch.api import Api  # Slow to import.
         from kfp_finetune.launch.checks import plan_job
 
-        plan_job(worker_job("ft-check", settings, store.root, settings.pvc_name), Api())
+        plan_job(job_on(store, "ft-check", settings), Api())
 
 
 def deliver(
     training: str | Path, report: str | Path, output: str | Path, store: Store | None = None
-) -> Path:
+) -> Output:
     """Copy a run's model, metrics, result and report into its output folder.
 
     Raises:
@@ -66,7 +68,7 @@ def deliver(
     reported = store.folder(str(report), "report")
     result = Result.read(reported)
     folder = named_output(str(output), store)
-    claim(folder)
+    claim(folder, store=store)
 
     exports = {"model": trained.model, "adapter": trained.adapter}
     contents: dict[str, Path | None] = {"rejected": None}
@@ -80,7 +82,7 @@ def deliver(
         REPORT_FILE: reported / REPORT_FILE,
         Result.file_name: reported / Result.file_name,
     }
-    replace_contents(folder, contents)
+    replace_contents(folder, contents, store)
     if result.status == "rejected":
-        raise RejectedError(f"The run is rejected. {result.verdict} See {folder / REPORT_FILE}.")
+        raise RejectedError(f"The run is rejected. {result.verdict} See {folder}/{REPORT_FILE}.")
     return folder

@@ -7,15 +7,21 @@ from typing import Literal
 
 from pydantic import Field
 
-from kfp_finetune.control import Failure
+from kfp_finetune.control import Control, Failure
 from kfp_finetune.data.tokenizer import TokenFacts
-from kfp_finetune.errors import JobError
+from kfp_finetune.errors import FinetuneError, JobError
 from kfp_finetune.hashing import digest
-from kfp_finetune.launch import run_job, runs_locally
+from kfp_finetune.launch import Job, run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
-from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
+from kfp_finetune.settings import (
+    EvaluationSettings,
+    LaunchSettings,
+    StorageSettings,
+    TrainingSettings,
+)
 from kfp_finetune.storage import Source, Store
+from kfp_finetune.storage.store import Uploads, open_store
 
 CHECKPOINTS = "checkpoints"
 
@@ -30,6 +36,11 @@ class TrainTask(Value):
     settings: TrainingSettings
     live_metrics: list[Path]
 
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return [self.base.path, self.data]
+
 
 class EvaluateTask(Value):
     """Score ``base``, and ``tuned`` or ``base`` with ``adapter``, on ``data``."""
@@ -43,6 +54,11 @@ class EvaluateTask(Value):
     subjects: Subjects
     settings: EvaluationSettings
 
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return list(filter(None, (self.base, self.tuned, self.adapter, self.data)))
+
 
 class Assignment(Record):
     """What every rank of a job is to do."""
@@ -54,11 +70,32 @@ class Assignment(Record):
     """The store entry under construction."""
     gpus_per_node: int | None
     collective_minutes: float
+    store: str = ""
+    """A folder, or an ``s3://`` prefix."""
+    store_root: Path | None = None
+    storage: StorageSettings | None = None
+    shares_disk: bool = True
+    """False if what a node writes into ``folder`` must be uploaded."""
+
+    def open_store(self) -> Store:
+        """The step's store."""
+        return open_store(self.store or str(self.folder.parents[1]), self.storage, self.store_root)
 
     @property
     def result(self) -> Path:
         """The record that the task writes last."""
+        if not self.shares_disk:
+            return self.folder / Uploads.file_name
         return self.folder / (Training if self.task.kind == "train" else Evaluation).file_name
+
+
+def job_on(store: Store, name: str, settings: LaunchSettings) -> Job:
+    """The job that starts the worker on every rank, with the way to a store."""
+    locally = runs_locally(settings)
+    job = worker_job(name, settings, store.root, store.settings.pvc_name, locally=locally)
+    if locally or store.is_folder:
+        return job
+    return dataclasses.replace(job, claim="", env=store.environment)
 
 
 def run_task(
@@ -69,35 +106,43 @@ def run_task(
     run_id: str,
 ) -> None:
     """Fill a store entry's folder: in this process if one rank on this machine will do."""
+    # Named by content, so that a retried step finds the job of its first attempt.
+    where = store.settings.pvc_name if store.is_folder else str(store)
+    job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
     assignment = Assignment(
         task=task,
         folder=folder,
         gpus_per_node=settings.gpus_per_node,
         # Longer than a stall, so that a slow rank is judged by its progress and not cut off.
         collective_minutes=max(30, 2 * settings.stall_minutes),
+        store=str(store),
+        store_root=store.root,
+        storage=StorageSettings.taken_from(store.settings),
+        shares_disk=bool(job.claim),
     )
     if runs_locally(settings) and settings.processes == 1 and settings.is_default("launcher"):
         from kfp_finetune.worker import work  # Takes seconds to import.
 
         work(assignment)
         return
-    # Named by content, so that a retried step finds the job of its first attempt.
-    name = f"ft-{task.kind}-{digest([store.settings.pvc_name, folder.stem])[:12]}"
-    job = worker_job(
-        name, settings, store.root, store.settings.pvc_name, locally=runs_locally(settings)
-    )
     job = dataclasses.replace(job, run_id=run_id, result=assignment.result)
-    job.folder.mkdir(parents=True, exist_ok=True)
-    assignment.write(job.folder)
+    control = Control(job.folder) if job.claim else _bucket_control(job, store)
+    control.place.save(assignment)
     # KFP retries a step whose pod was lost, and cannot tell that from a job that has failed.
-    failed = job.folder / f"failed-in-{digest(run_id)[:12]}"
-    if run_id and (failed / Failure.file_name).exists():
-        failure = Failure.read(failed)
+    failed = control.place / f"failed-in-{digest(run_id)[:12]}"
+    if run_id and (failure := failed.load(Failure)):
         raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
     try:
-        run_job(job)
+        run_job(job, control=control)
     except JobError as error:
-        with contextlib.suppress(OSError):
-            failed.mkdir()
-            Failure(message=str(error), exit_status=error.exit_status).write(failed)
+        with contextlib.suppress(OSError, FinetuneError):
+            failed.save(Failure(message=str(error), exit_status=error.exit_status))
         raise
+
+
+def _bucket_control(job: Job, store: Store) -> Control:
+    from kfp_finetune.launch.relay import BucketControl  # Slow to import.
+    from kfp_finetune.storage.bucket_store import BucketStore
+
+    assert isinstance(store, BucketStore)
+    return BucketControl(job.folder, store)

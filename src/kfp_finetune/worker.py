@@ -3,14 +3,14 @@
 import os
 import socket
 import sys
-import threading
-import time
 import traceback
 from pathlib import Path
 
 from kfp_finetune import logs
-from kfp_finetune.control import Control, Failure, on_termination
-from kfp_finetune.errors import StoppedError
+from kfp_finetune.control import Control, Failure
+from kfp_finetune.errors import StoppedError, TransferError
+from kfp_finetune.processes import end_with_parent, on_termination
+from kfp_finetune.storage.store import Uploads
 from kfp_finetune.tasks import Assignment, TrainTask
 
 _FROM_MPI = {
@@ -24,21 +24,41 @@ _FROM_MPI = {
 def work(assignment: Assignment, control: Control | None = None) -> None:
     """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
     from kfp_finetune.evaluation.scoring import compare
+    from kfp_finetune.training.loop import DivergedError
     from kfp_finetune.training.ranks import join
     from kfp_finetune.training.recipe import fine_tune
 
+    task, folder, store = assignment.task, assignment.folder, assignment.open_store()
+    folder.mkdir(parents=True, exist_ok=True)
     with (
         join(control, assignment.gpus_per_node, assignment.collective_minutes) as ranks,
         on_termination(ranks.want_to_stop),
         # A job that has lost its step may still be saving into this folder.
-        ranks.sole_writer(assignment.folder.with_suffix(".writer")),
+        ranks.sole_writer(folder.with_suffix(".writer")),
     ):
         if ranks.any(assignment.result.exists()):
             return
-        if isinstance(assignment.task, TrainTask):
-            fine_tune(assignment.task, assignment.folder, ranks)
-        else:
-            compare(assignment.task, assignment.folder, ranks)
+        with ranks.noting_progress():
+            for path in task.inputs:
+                store.complete(path)
+
+        def upload() -> dict[str, str]:
+            ranks.wait()
+            with ranks.noting_progress():
+                mine = store.upload(folder) if ranks.leads_node else {}
+            return {name: hashed for node in ranks.gather(mine) for name, hashed in node.items()}
+
+        try:
+            if isinstance(task, TrainTask):
+                fine_tune(task, folder, ranks, store)
+            else:
+                compare(task, folder, ranks)
+        except DivergedError:
+            if not store.is_folder:
+                upload()  # The best checkpoint until then.
+            raise
+        if not assignment.shares_disk and (files := upload()) and ranks.leads:
+            store.place(folder).save(Uploads(files=files))
 
 
 def main(folder: Path) -> int:
@@ -50,7 +70,7 @@ def main(folder: Path) -> int:
     rank = int(os.environ.get("RANK", "0"))
     logs.configure(sys.stdout, logs.tag)
     logs.log.disabled = rank != 0
-    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    end_with_parent()  # Launchers give each rank a session of its own, which would outlive them.
     control = Control(folder)
     try:
         work(Assignment.read(folder), control)
@@ -64,18 +84,13 @@ def _failure(error: Exception, who: str) -> Failure:
     if known := logs.explain(error):
         message, status = known
         return Failure(
-            message=message, exit_status=status, may_pass=isinstance(error, StoppedError)
+            message=message,
+            exit_status=status,
+            may_pass=isinstance(error, StoppedError | TransferError),
         )
     # Most often a collective that lost its peer, or a fault of the hardware.
     details = logs.redact("".join(traceback.format_exception(error)).rstrip())
     return Failure(message=f"The first to fail was {who}:\n{details}", may_pass=True)
-
-
-def _end_with_parent(parent: int) -> None:
-    """Launchers give each rank a session of its own, which would outlive their being killed."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 if __name__ == "__main__":

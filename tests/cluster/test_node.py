@@ -1,17 +1,19 @@
 """Real pods, from the image that images/ builds."""
 
 import copy
+import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from kfp import dsl
-from support.processes import ROOT, wait_until
+from support.processes import ROOT, program, wait_until
 from support.steps import MOUNT, Run
 from support.training import run as train_here
 
 from kfp_finetune import components
-from kfp_finetune.pipelines import finetune
+from kfp_finetune.pipelines import finetune, finetune_on
 
 TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}
 TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20}
@@ -37,7 +39,7 @@ def run(volume, model, dataset):
 
 
 def wait_for_a_checkpoint(run):
-    wait_until(lambda: run.volume.shell("ls -d trainings/*/checkpoints/step-*"), 300, pause=0.5)
+    wait_until(lambda: run.volume.shell("ls trainings/*/checkpoints/*/state.json"), 300, pause=0.5)
 
 
 def record(run):
@@ -316,3 +318,59 @@ def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
     assert "step 250/250  held-out" in run.succeeded(step)
     assert (record(run)["ranks"], record(run)["best_loss"]) == (2, undisturbed)
     space.kubectl("delete", "--filename", crd)
+
+
+def serve_a_bucket(volume):
+    """MinIO in a pod, the only one that mounts the claim. Its buckets are the claim's folders."""
+    keys = {"AWS_ACCESS_KEY_ID": "cluster-key-id", "AWS_SECRET_ACCESS_KEY": "cluster-secret"}
+    volume.put("minio", Path(program("minio")).resolve())
+    volume.shell("mkdir -p data/bucket; chown -R 1000 data")
+    user, password = keys.values()
+    env = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_UPDATE": "off"}
+    container = {
+        "name": "minio",
+        "image": volume.image,
+        "command": [f"{MOUNT}/minio", "server", f"{MOUNT}/data"],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "volumeMounts": [{"name": "store", "mountPath": MOUNT}],
+        "readinessProbe": {"httpGet": {"path": "/minio/health/cluster", "port": 9000}},
+    }
+    disks = [{"name": "store", "persistentVolumeClaim": {"claimName": "kfp-finetune"}}]
+    space = volume.space
+    space.create("Pod", "minio", spec={"containers": [container], "volumes": disks})
+    space.kubectl("wait", "--for=condition=Ready", "--timeout=180s", "pod/minio")
+    keys["AWS_ENDPOINT_URL"] = f"http://{space.get('pod', 'minio')['status']['podIP']}:9000"
+    space.create("Secret", "kfp-finetune-s3", stringData=keys)
+    variables = " ".join(f"{name}={value}" for name, value in keys.items())
+    python = f"{variables} python3 -c 'import s3fs, sys; s3 = s3fs.S3FileSystem(); exec(input())'"
+    return lambda line: volume.shell(python, line.encode())
+
+
+def test_with_the_store_in_a_bucket_pods_share_no_disk_and_a_deleted_one_loses_nothing(
+    volume, model, dataset, undisturbed
+):
+    s3 = serve_a_bucket(volume)
+    for name, path in (("model", model), ("rows.jsonl", dataset)):
+        volume.put(name, path)
+        s3(f"s3.put('{name}', 'bucket/{name}', recursive=True)")
+    inputs = {"model": "s3://bucket/model", "dataset": "s3://bucket/rows.jsonl"}
+    settings = {"eval_fraction": 0.2, "shard_count": 2, "parallelism": "fsdp", "pvc_name": "none"}
+    pipeline = finetune_on("s3://bucket/store")
+    run = Run(volume, pipeline, **inputs | TRAINING | TWO_PODS | settings).until("train")
+    step = run.start("train")
+    saved = "ls -d data/bucket/store/trainings/*/checkpoints/*/state.json"
+    wait_until(lambda: volume.shell(saved), 300, pause=0.5)
+
+    run.space.kubectl(
+        "delete", "pod", "--wait=false", "-l", "batch.kubernetes.io/job-completion-index=1"
+    )
+
+    assert "Restart 1 of 3" in run.succeeded(step)
+    run.until("deliver").step("deliver")
+    output = run.outputs["deliver"]["output"]
+    result = json.loads(s3(f"print(s3.read_text('{output}/result.json'))"))
+    assert 0 < result["resumed_from_step"] < 250
+    assert result["tuned"]["loss"] == undisturbed
+    assert "model.safetensors" in s3(f"print(s3.ls('{output}/model'))")
+    assert len(s3(f"print(s3.read_text('{output}/metrics.jsonl'))").split("\n")) == 250 + 6 + 2
+    assert_nothing_is_left(run.space)

@@ -6,6 +6,7 @@ No KFP server can be installed here, so this resolves a task's inputs and mounts
 import graphlib
 import io
 import json
+import re
 import tarfile
 import tempfile
 import uuid
@@ -79,14 +80,10 @@ class Run:
         self._pods = platforms["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
         self._values = _defaults(self._spec["root"])
         self._values |= {name: parameters.encode(name, value) for name, value in arguments.items()}
-        graphs = [
-            c["dag"]["tasks"]
-            for c in (self._spec["root"], *self._spec["components"].values())
-            if "dag" in c
-        ]
-        self._tasks = {name: task for graph in graphs for name, task in graph.items()}
-        needs = {name: task.get("dependentTasks", []) for name, task in graphs[-1].items()}
-        self.order = list(graphlib.TopologicalSorter(needs).static_order())
+        self._tasks = dict(steps := self._spec["root"]["dag"]["tasks"])
+        if "exit-handler-1" in steps:
+            self._tasks |= (steps := self._component(steps["exit-handler-1"])["dag"]["tasks"])
+        self.order = _in_order(steps)
 
     def until(self, last):
         """Run the steps that come before one."""
@@ -96,12 +93,40 @@ class Run:
         return self
 
     def step(self, name):
+        if "dag" in self._component(self._tasks[name]):
+            pods = self._start_all(self._tasks[name], name)
+            self.outputs[name] = {}
+            return "".join(map(self.succeeded, pods))
         return self.succeeded(self.start(name))
 
-    def start(self, name):
-        component = self._spec["components"][self._tasks[name]["componentRef"]["name"]]
+    def _component(self, task):
+        return self._spec["components"][task["componentRef"]["name"]]
+
+    def _start_all(self, task, name):
+        """The pods of a group's last tasks: of a pipeline, a condition or each turn of a loop."""
+        if "dag" not in (component := self._component(task)):
+            return [self.start(name, task)]
+        outer, pods = self._values, []
+        given = {key: self._value(source) for key, source in task["inputs"]["parameters"].items()}
+        if condition := task.get("triggerPolicy", {}).get("condition"):
+            left, limit = re.fullmatch(r"int\(.*'(.*)'\]\) > (\d+)", condition).groups()
+            if given[left] <= int(limit):
+                return []
+        loop = task.get("parameterIterator")
+        for item in given[loop["items"]["inputParameter"]] if loop else [None]:
+            scope = _defaults(component) | given | ({loop["itemInput"]: item} if loop else {})
+            self._values = {k.removeprefix("pipelinechannel--"): v for k, v in scope.items()}
+            *earlier, last = _in_order(inner := component["dag"]["tasks"])
+            for each in earlier:
+                self.succeeded(self.start(each, inner[each]))
+            pods += self._start_all(inner[last], last)
+        self._values = outer
+        return pods
+
+    def start(self, name, task=None):
+        component = self._component(task := task or self._tasks[name])
         label, pod = component["executorLabel"], f"{name}-{uuid.uuid4().hex[:6]}"
-        given = self._tasks[name]["inputs"]["parameters"]
+        given = task["inputs"]["parameters"]
         outputs = component["outputDefinitions"]
         executor_input = {
             "inputs": {
@@ -130,7 +155,8 @@ class Run:
         launcher = ["sh", "-c", '"$@" && cp /tmp/outputs.json /dev/termination-log', "launcher"]
         extras = self._pods.get(label, {})
         mounts = extras.get("pvcMount", [])
-        env = [{"name": "KFP_POD_NAME", "value": pod}] + [
+        scratch = extras.get("emptyDirMounts", [])
+        env = [{"name": "KFP_POD_NAME", "value": pod}, *compiled.get("env", [])] + [
             {
                 "name": key["envVar"],
                 "valueFrom": {
@@ -151,7 +177,7 @@ class Run:
             "env": env,
             "securityContext": {"capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True},
             "volumeMounts": [
-                {"name": "store", "mountPath": mount["mountPath"]} for mount in mounts
+                {"name": "store", "mountPath": mount["mountPath"]} for mount in mounts + scratch
             ],
         }
         volumes = [
@@ -160,7 +186,7 @@ class Run:
                 "persistentVolumeClaim": {"claimName": self._value(mount["pvcNameParameter"])},
             }
             for mount in mounts
-        ]
+        ] + [{"name": "store", "emptyDir": {}} for _ in scratch]
         spec = {"containers": [container], "volumes": volumes, "restartPolicy": "Never"}
         self.space.create("Pod", pod, spec=spec | {"serviceAccountName": ACCOUNT})
         return pod
@@ -195,6 +221,11 @@ class Run:
             return self._values[name.removeprefix("pipelinechannel--")]
         constant = source["runtimeValue"]["constant"]
         return self.id if constant == dsl.PIPELINE_JOB_ID_PLACEHOLDER else constant
+
+
+def _in_order(tasks):
+    needs = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
+    return list(graphlib.TopologicalSorter(needs).static_order())
 
 
 def _defaults(component):

@@ -88,6 +88,10 @@ def build_parser() -> Parser:
 
     compile_ = add(commands, "compile", _compile)
     compile_.add_argument("--image", help="The image that the steps run in.")
+    for command in (doctor, compile_):
+        command.add_argument(
+            "--store", default="", metavar="URI", help="An s3://bucket/prefix in place of a volume."
+        )
     compile_.add_argument("--output", type=Path, default=Path("finetune.yaml"), metavar="FILE")
     return parser
 
@@ -131,7 +135,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
     store = Store(settings)
     folder = output_folder(settings, store)
-    claim(folder, "data")
+    claim(folder, "data", store)
     dataset, held_out = download_dataset(settings, store)
     data = prepare_dataset(
         dataset.path,
@@ -140,7 +144,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
         eval_dataset=held_out.path if held_out else "",
         store=store,
     )
-    replace_contents(folder, {path.name: path for path in data.folder.glob("[!.]*")})
+    replace_contents(folder, {path.name: path for path in data.folder.glob("[!.]*")}, store)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -149,7 +153,7 @@ def _doctor(arguments: argparse.Namespace) -> None:
     settings, storage = LaunchSettings.picked_from(given), StorageSettings.picked_from(given)
     from kfp_finetune.cli.doctor import examine
 
-    print(examine(settings, storage, arguments.namespace, arguments.account))
+    print(examine(settings, storage, arguments.namespace, arguments.account, arguments.store))
 
 
 def _compile(arguments: argparse.Namespace) -> None:
@@ -159,7 +163,8 @@ def _compile(arguments: argparse.Namespace) -> None:
         raise SettingsError(f"--output is {path}; name a .yaml file in a folder that exists.")
     if path.exists() and not b"# PIPELINE DEFINITION".startswith(path.read_bytes()[:21]):
         raise SettingsError(f"{path} exists and is no compiled pipeline; choose another --output.")
-    from kfp_finetune.pipelines import compile_pipeline, finetune
+    from kfp_finetune.pipelines import compile_pipeline, finetune, finetune_on
 
-    compile_pipeline(finetune, arguments.output, arguments.image)
+    pipeline = finetune_on(arguments.store) if arguments.store else finetune
+    compile_pipeline(pipeline, arguments.output, arguments.image)
     print(arguments.output)

@@ -8,7 +8,11 @@ from kfp_finetune.settings import LaunchSettings, StorageSettings
 
 
 def examine(
-    settings: LaunchSettings, storage: StorageSettings, namespace: str, account: str
+    settings: LaunchSettings,
+    storage: StorageSettings,
+    namespace: str,
+    account: str,
+    store: str = "",
 ) -> str:
     """Say what a run would launch, or raise what would stop it."""
     api = Api(namespace, account="" if in_step_pod() else account, patience=0)
@@ -16,10 +20,12 @@ def examine(
         return "job_kind is local, so no job would be started, and nothing is checked."
     # Only a step knows its own image, and no check here depends on it.
     settings = settings.model_copy(update={"image": settings.image or "kfp-finetune"})
-    plan = plan_job(worker_job("ft-doctor", settings, STORE_MOUNT, storage.pvc_name), api)
-    phase = (api.get(CLAIMS, storage.pvc_name) or {}).get("status", {}).get("phase")
+    claim = "" if store else storage.pvc_name
+    plan = plan_job(worker_job("ft-doctor", settings, STORE_MOUNT, claim), api)
     lines = [*plan.notes]
-    if phase != "Bound":
+    if store:
+        lines.append(f"Only a step has the Secret, so a run's first step checks {store}.")
+    elif (phase := (api.get(CLAIMS, claim) or {}).get("status", {}).get("phase")) != "Bound":
         lines.append(
             f"The claim {storage.pvc_name} is {phase}. Unless its storage class waits for the "
             "first pod, no step will start: see kubectl describe pvc."

@@ -10,15 +10,16 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
 from kfp_finetune import logs
-from kfp_finetune.control import on_termination
 from kfp_finetune.errors import FinetuneError, RejectedError
+from kfp_finetune.hashing import digest
 from kfp_finetune.locations import STORE_VARIABLE
+from kfp_finetune.processes import on_termination
 from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings
 from kfp_finetune.settings.parameters import to_parameters
@@ -34,19 +35,22 @@ def run_pipeline(settings: Settings, *, verbose: bool) -> int:
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
     from kfp_finetune.storage import Store
-    from kfp_finetune.storage.output import claim, output_folder, reserved
+    from kfp_finetune.storage.output import claim, open_output, output_folder, reserved
 
     store = Store(settings)
-    folder = output_folder(settings, store)
-    claim(folder)
+    output = output_folder(settings, store)
+    claim(output, store=store)
+    folder = output if isinstance(output, Path) else store.root / "logs" / digest(str(output))[:12]
+    folder.mkdir(parents=True, exist_ok=True)
     with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
-        status = _drive(settings, store.root, log_file, verbose)
-        if status in (0, RejectedError.exit_status):
-            print(summary(Result.read(folder), folder))
+        status = _drive(settings, str(store), log_file, verbose)
+        place = open_output(output, store)
+        if status in (0, RejectedError.exit_status) and (result := place.load(Result)):
+            print(summary(result, output, {name.partition("/")[0] for name in place.names()}))
     return status
 
 
-def summary(result: Result, folder: Path) -> str:
+def summary(result: Result, folder: object, names: Collection[str] = ("report.html",)) -> str:
     """A run's outcome in a few lines."""
     base, tuned = result.base, result.tuned
     early = result.stop_reason == "early_stopping"
@@ -65,12 +69,12 @@ def summary(result: Result, folder: Path) -> str:
         )
     exports = ("model", "adapter") if result.status == "succeeded" else ("rejected",)
     for name in (*exports, "report.html"):
-        if (folder / name).exists():
-            lines.append(f"  {name.removesuffix('.html'):<14}{folder / name}")
+        if name in names:
+            lines.append(f"  {name.removesuffix('.html'):<14}{folder}/{name}")
     return "\n".join(lines)
 
 
-def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> int:
+def _drive(settings: Settings, store: str, log_file: TextIO, verbose: bool) -> int:
     """Run the driver in a process group of its own, which never outlives this call."""
     # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
     python = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
@@ -84,7 +88,7 @@ def _drive(settings: Settings, store: Path, log_file: TextIO, verbose: bool) -> 
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
-            env=os.environ | python | {STORE_VARIABLE: str(store), "TMPDIR": scratch},
+            env=os.environ | python | {STORE_VARIABLE: store, "TMPDIR": scratch},
         ) as driver,
     ):
         assert driver.stdin and driver.stdout  # noqa: PT018

@@ -164,7 +164,8 @@ def decoded(value: Any) -> Any:
         return value
     if re.match(r"\[?{'", value):  # pandas writes a list into a CSV cell as Python prints it.
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return ast.literal_eval(value)
+            # NumPy prints no comma between items. Inside a string, a line break is escaped.
+            return ast.literal_eval(value.replace("}\n {", "},\n {"))
     return parse_json(value)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from kfp_finetune.data.conversations import (
@@ -57,13 +58,19 @@ class Template:
     def __str__(self) -> str:
         return " + ".join(map(str, self.fields))
 
-    @property
+    @cached_property
     def fields(self) -> list[Field]:
         """The fields in it."""
         return [part for part in self.parts if isinstance(part, Field)]
 
     def turns(self, cells: dict[str, Any], role: str) -> list[Turn]:
         """The one turn that it makes, or the turns that its one field holds."""
+        if (
+            len(self.parts) == 1
+            and type(text := self.fields[0].value(cells)) is str
+            and text.strip()
+        ):
+            return [Turn(role, read_text(text, str(self.fields[0])))]
         values = [part.value(cells) if isinstance(part, Field) else part for part in self.parts]
         if len(values) == 1 and is_turns(values[0]):
             return read_turns(values[0], str(self))

@@ -39,6 +39,19 @@ class TokenRow:
     """The last answer with its end-of-turn token, if the row holds it whole."""
 
 
+def to_batch(rows: Sequence[TokenRow]) -> pa.RecordBatch:
+    """Rows in the shards' :data:`SCHEMA`."""
+    if not rows:
+        return pa.RecordBatch.from_pylist([], SCHEMA)
+    offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
+    columns = [
+        pa.ListArray.from_arrays(offsets, np.concatenate([row.ids for row in rows])),
+        pa.ListArray.from_arrays(offsets, np.concatenate([row.learned for row in rows])),
+        *(pa.array([row.answer and row.answer[i] for row in rows], pa.int32()) for i in (0, 1)),
+    ]
+    return pa.record_batch(columns, schema=SCHEMA)
+
+
 class ShardWriter:
     """Appends rows to numbered files in a folder, holding one batch in memory."""
 
@@ -46,7 +59,7 @@ class ShardWriter:
         self.rows = self.tokens = self.learned_tokens = self.highest_id = 0
         self._folder, self._batches, self._flushed_tokens = folder, 0, 0
         self.lengths: Counter[int] = Counter()
-        self._pending: list[TokenRow] = []
+        self._pending: list[pa.RecordBatch] = []
         self._file: pa.ipc.RecordBatchFileWriter | None = None
         folder.mkdir()
 
@@ -60,35 +73,31 @@ class ShardWriter:
 
     def add(self, row: TokenRow) -> None:
         """Append a row."""
-        self._pending.append(row)
-        self.rows += 1
-        self.tokens += len(row.ids)
-        self.lengths[len(row.ids)] += 1
+        self.extend(to_batch([row]))
+
+    def extend(self, rows: pa.RecordBatch) -> None:
+        """Append many rows."""
+        if not len(rows):
+            return
+        ids = rows["input_ids"].flatten().to_numpy()
+        self._pending.append(rows)
+        self.rows, self.tokens = self.rows + len(rows), self.tokens + len(ids)
+        self.learned_tokens += rows["learned"].flatten().true_count
+        self.highest_id = max(self.highest_id, int(ids.max()))
+        self.lengths.update(np.diff(rows["input_ids"].offsets).tolist())
         if self.tokens - self._flushed_tokens >= BATCH_TOKENS:
             self._flush()
 
     def _flush(self) -> None:
-        rows, self._pending, self._flushed_tokens = self._pending, [], self.tokens
-        if not rows:
+        pending, self._pending, self._flushed_tokens = self._pending, [], self.tokens
+        if not pending:
             return
         if not self._file or self._batches % SHARD_BATCHES == 0:
             if self._file:
                 self._file.close()
             path = self._folder / f"{self._batches // SHARD_BATCHES:05}.arrow"
             self._file = pa.ipc.new_file(str(path), SCHEMA)
-        offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
-        ids, learned = (
-            np.concatenate([row.ids for row in rows]),
-            np.concatenate([row.learned for row in rows]),
-        )
-        self.learned_tokens += int(learned.sum())
-        self.highest_id = max(self.highest_id, int(ids.max()))
-        columns = [
-            pa.ListArray.from_arrays(offsets, ids),
-            pa.ListArray.from_arrays(offsets, learned),
-            *(pa.array([row.answer and row.answer[i] for row in rows], pa.int32()) for i in (0, 1)),
-        ]
-        self._file.write_batch(pa.record_batch(columns, schema=SCHEMA))
+        self._file.write_batch(pa.concat_batches(pending))
         self._batches += 1
 
 

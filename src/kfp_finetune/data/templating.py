@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jinja2
@@ -23,6 +24,7 @@ from kfp_finetune.errors import ModelError
 Span = tuple[int, int]
 
 _MARKER = "\U000f0a11turn\U000f0a11"
+_REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
 _OTHER_TEMPLATE = "chat_template=default can write it"
 
 
@@ -51,15 +53,44 @@ class Renderer:
         self._end_of_turn = re.compile(rf"\s*(?:{self._control.pattern})")
         self._pieces = functools.lru_cache(256)(self._pieces_between)
 
-    def render(self, content: Conversation | str) -> Rendered:
-        """Lay a row out as text.
+    def apply_to_all(self, contents: Sequence[Conversation | str]) -> list[str | None]:
+        """For :meth:`render`, the template's text of those rows that have no tools or calls.
+
+        ``apply_chat_template`` spends most of its time copying what is plain data already, so its
+        compiled template is called directly, provided that both agree on the first row.
+        """
+        texts: list[str | None] = [None] * len(contents)
+        simple = {
+            index: content
+            for index, content in enumerate(contents)
+            if isinstance(content, Conversation)
+            and not content.tools
+            and not any(turn.calls for turn in content.turns)
+        }
+        with contextlib.suppress(ImportError, BadRow, *_REFUSALS):
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            template = _compile_jinja_template(self._tokenizer.chat_template)
+            given = {"tools": None, "documents": None, "add_generation_prompt": False}
+            given = {**template.globals, **self._tokenizer.special_tokens_map, **given}
+            for number, (index, content) in enumerate(simple.items()):
+                messages = [turn.for_template() for turn in content.turns]
+                context = template.new_context(given | {"messages": messages}, shared=True)
+                text = "".join(template.root_render_func(context))
+                if not number and text != self._apply(content):
+                    break
+                texts[index] = text
+        return texts
+
+    def render(self, content: Conversation | str, text: str | None = None) -> Rendered:
+        """Lay a row out as text, unless that is given, and find its answers.
 
         Raises:
             BadRow: if the template refuses the conversation, or loses part of it.
         """
         if isinstance(content, str):
             return Rendered(content, None, bool(self._control.search(content)))
-        turns, text = content.turns, self._apply(content)
+        turns, text = content.turns, text or self._apply(content)
         spans = self._by_pieces(content, text)
         if spans is None:
             given = self._require_nothing_lost(content, text)
@@ -89,7 +120,7 @@ class Renderer:
             )
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(f"The model's chat template is broken: {error}.") from None
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+        except _REFUSALS as error:
             raise BadRow(
                 f"the model's chat template refuses the conversation ({error}; {_OTHER_TEMPLATE})"
             ) from None

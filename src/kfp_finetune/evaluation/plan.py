@@ -5,7 +5,7 @@ from pathlib import Path
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.hashing import digest, list_files
-from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.locations import HubLocation, S3Location
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation, Subjects
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings
@@ -87,9 +87,9 @@ def evaluate(
 
 def open_tuned(tuned_model: str | Path, store: Store) -> Source:
     """The folder of an adapter, or a model from anywhere."""
-    location = parse_location(str(tuned_model), "tuned_model")
+    location = store.locate(str(tuned_model), "tuned_model")
     if not isinstance(location, HubLocation | S3Location):
         path = store.local_path(location)
-        if all((path / name).is_file() for name in ADAPTER_FILES):
+        if set(ADAPTER_FILES) <= set(store.names(path)):
             return describe(path, list(ADAPTER_FILES), store)
     return download_model(tuned_model, store)

@@ -37,7 +37,7 @@ def plan_job(job: Job, api: Api) -> Plan:
         Unusable: with the cause and the fix.
     """
     _require_rights(api, _COMMON_RIGHTS)
-    one_node_only = _check_claim(job, api)
+    one_node_only = bool(job.claim) and _check_claim(job, api)
     step = api.get(PODS, name) if (name := os.environ.get("KFP_POD_NAME")) else None
     inherited = Inherited.from_pod(step, same_node=one_node_only) if step else Inherited()
     _check_image(job, inherited)
@@ -64,6 +64,11 @@ def plan_job(job: Job, api: Api) -> Plan:
 
 
 def _candidates(job: Job) -> list[Kind]:
+    if not job.claim and (job.needs_mpi or job.settings.job_kind == "mpijob"):
+        raise Unusable(
+            "An MPIJob's workers need a shared volume, and the store is a bucket. "
+            "Use launcher=torchrun, or a store on a ReadWriteMany claim."
+        )
     if job.settings.job_kind != "auto":
         return [KINDS[job.settings.job_kind]]
     if job.needs_mpi:
@@ -131,7 +136,8 @@ def _check_claim(job: Job, api: Api) -> bool:
     if job.settings.num_nodes > 1:
         raise Unusable(
             f"num_nodes is {job.settings.num_nodes}, but the claim {job.claim} is ReadWriteOnce, "
-            "which one node can mount. Set pvc_name to a ReadWriteMany claim, or use one node."
+            "which one node can mount. Set pvc_name to a ReadWriteMany claim, use one node, "
+            "or compile the pipeline with --store s3://bucket/prefix."
         )
     return True
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch.follow import run_job
-from kfp_finetune.launch.job import Job
+from kfp_finetune.launch.job import Job, runs_locally
 from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import JobSettings, SecretSettings
 from kfp_finetune.storage import Store
@@ -52,8 +52,17 @@ def launch_job(
     }
     identity = [run_id, list(command), inputs, str(output), chosen.model_dump()]
     name = f"ft-custom-{digest(identity)[:12]}"
+    if not store.is_folder and not runs_locally(chosen):
+        raise SettingsError(
+            f"The store is {store}, but a command of your own reads and writes a shared volume. "
+            "Call use_store on this task and on those that make its inputs."
+        )
     store.require_writable()
     folder = named_output(str(output), store) if output else store.root / "outputs" / name
+    if not isinstance(folder, Path):
+        raise SettingsError(
+            f"output is {folder}, but a command needs a folder or pvc://claim/path."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     job = Job(
         name=name,

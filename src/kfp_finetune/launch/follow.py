@@ -1,16 +1,16 @@
 """The one routine that starts a job, follows it, restarts it and takes it away."""
 
 import itertools
-import shutil
 import time
 from dataclasses import dataclass
 
 from kfp_finetune import logs
-from kfp_finetune.control import Control, Failure, on_termination
+from kfp_finetune.control import Control, Failure
 from kfp_finetune.errors import ClusterError, JobError, StoppedError
 from kfp_finetune.launch.job import DEADLINE_PASSED, Backend, Job, Status, runs_locally
 from kfp_finetune.launch.local import LocalBackend
 from kfp_finetune.logs import duration, log
+from kfp_finetune.processes import on_termination
 
 _SETTLE_SECONDS = 30
 """Time for a pod's status to say why its command ended."""
@@ -22,7 +22,7 @@ _STOP_REASONS = {
 }
 
 
-def run_job(job: Job, backend: Backend | None = None) -> None:
+def run_job(job: Job, backend: Backend | None = None, control: Control | None = None) -> None:
     """Run a job to its end. However this returns or raises, the job is gone.
 
     Raises:
@@ -35,7 +35,7 @@ def run_job(job: Job, backend: Backend | None = None) -> None:
         from kfp_finetune.launch.cluster import ClusterBackend  # Slow to import.
 
         backend = ClusterBackend(job)
-    _Follower(job, backend, Control(job.folder)).run()
+    _Follower(job, backend, control or Control(job.folder)).run()
 
 
 @dataclass
@@ -59,7 +59,7 @@ class _Follower:
                     self._wind_down()
                 except ClusterError as error:
                     log.warning("Could not delete the job; it will stop by itself. %s", error)
-        shutil.rmtree(self.job.folder, ignore_errors=True)
+        self.control.place.remove()
 
     def _interrupt(self, number: int) -> None:
         if not self.ending:
@@ -91,7 +91,7 @@ class _Follower:
             log.warning("%s\nRestart %d of %d.", failure.message, restarts + 1, limit)
 
     def _has_result(self) -> bool:
-        return bool(self.job.result and self.job.result.exists())
+        return bool(self.job.result and self.control.exists(self.job.result))
 
     def _follow(self) -> Failure | None:
         """Watch one attempt until it ends."""
@@ -174,7 +174,7 @@ class _Follower:
         """Let the job save, then remove it."""
         self.control.request_stop("ended by its step")
         seconds = self.job.settings.stop_seconds
-        hurried = self.interrupted and not isinstance(self.backend, LocalBackend)
+        hurried = self.interrupted and self.backend.outlives_step
         patience = time.monotonic() + (min(seconds, _HURRIED_SECONDS) if hurried else seconds)
         while self.control.is_watched() and time.monotonic() < patience:
             status = self.backend.status()

@@ -27,6 +27,7 @@ class Job:
     """Its control folder, in the store."""
     store_root: Path
     claim: str
+    """Empty if the store is a bucket: each node then has a disk of its own at ``store_root``."""
     command: list[str]
     settings: JobSettings
     env: dict[str, str] = field(default_factory=dict)
@@ -43,7 +44,9 @@ class Job:
         """The command inside the script that stops it when it is told to, or is abandoned."""
         script = files("kfp_finetune.launch").joinpath("supervise.sh").read_text()
         limits = (math.ceil(self.settings.orphan_minutes * 60), self.settings.stop_seconds)
-        return ["sh", "-c", script, "supervise", str(self.folder), *map(str, limits), *self.command]
+        arguments = [str(self.folder), *map(str, limits), *self.command]
+        relay = [self.command[0], "-m", "kfp_finetune.launch.relay", str(self.folder)]
+        return [*([] if self.claim else relay), "sh", "-c", script, "supervise", *arguments]
 
     @property
     def environment(self) -> dict[str, str]:
@@ -74,6 +77,8 @@ class Backend(ABC):
     """Where one job runs."""
 
     poll_seconds: float
+    outlives_step = True
+    """Whether the job would go on if its step were killed."""
 
     @abstractmethod
     def attach(self) -> bool:

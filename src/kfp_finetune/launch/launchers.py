@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kfp_finetune.control import Control, Failure
 from kfp_finetune.launch.job import Job
+from kfp_finetune.processes import cores
 from kfp_finetune.settings import LaunchSettings
 
 HOST_FILE = Path("/etc/mpi/hostfile")
@@ -95,14 +96,10 @@ def main(launcher: str, folder: str) -> int:
     env = dict(os.environ)
     # Only an MPIJob's launcher pod has no rank of its own.
     hosts = [] if "PET_NODE_RANK" in env else HOST_FILE.read_text().split("\n")
-    cores = int(env.get("KFP_FINETUNE_CORES") or _cores())
-    env.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(env["PET_NPROC_PER_NODE"]))))
+    threads = int(env.get("KFP_FINETUNE_CORES") or cores())
+    env.setdefault("OMP_NUM_THREADS", str(max(1, threads // int(env["PET_NPROC_PER_NODE"]))))
     arguments = command(launcher, folder, env, [line.split()[0] for line in hosts if line.strip()])
     os.execvpe(arguments[0], arguments, env)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ class LocalBackend(Backend):
     """A child process, in a process group of its own."""
 
     poll_seconds = 0.2
+    outlives_step = False
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -9,6 +9,7 @@ from kubernetes.utils import parse_quantity
 
 from kfp_finetune.launch.api import Object
 from kfp_finetune.launch.job import Job
+from kfp_finetune.logs import S3_KEYS
 
 CONTAINER = "node"
 RUN_LABEL = "kfp-finetune/run"
@@ -22,6 +23,8 @@ class Inherited:
     image: str = ""
     pull_secrets: list[str] = field(default_factory=list)
     identity: dict[str, int] = field(default_factory=dict)
+    s3_secrets: list[Object] = field(default_factory=list)
+    """The step's references to the keys of a Secret, for a job whose store is a bucket."""
     node: str = ""
     """Set if the volume can be on one node only."""
 
@@ -37,6 +40,9 @@ class Inherited:
             identity={
                 k: security[k] for k in ("runAsUser", "runAsGroup", "fsGroup") if k in security
             },
+            s3_secrets=[
+                e for e in main.get("env", []) if e["name"] in S3_KEYS and "valueFrom" in e
+            ],
             node=spec.get("nodeName", "") if same_node else "",
         )
 
@@ -73,6 +79,9 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
     ]
     fs_group = {} if settings.fs_group is None else {"fsGroup": settings.fs_group}
     pull_secrets = settings.image_pull_secrets or inherited.pull_secrets
+    disk = {"persistentVolumeClaim": {"claimName": job.claim}} if job.claim else {"emptyDir": {}}
+    if not job.claim:
+        secrets += [each for each in inherited.s3_secrets if each["name"] not in job.environment]
     container = _filled(
         name=CONTAINER,
         image=settings.image or inherited.image,
@@ -89,7 +98,7 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
         terminationGracePeriodSeconds=settings.stop_seconds + 10,
         containers=[container],
         volumes=[
-            {"name": "store", "persistentVolumeClaim": {"claimName": job.claim}},
+            {"name": "store", **disk},
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size}},
         ],
         affinity=_on_node(inherited.node) if inherited.node else {},

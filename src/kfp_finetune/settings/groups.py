@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.locations import HubLocation, parse_location
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.data import DatasetSettings, DataSettings, FileSettings, RowSettings
 from kfp_finetune.settings.jobs import (
@@ -208,22 +208,32 @@ class VerdictSettings(SettingsGroup):
     )
 
 
+class ShardSettings(SettingsGroup):
+    """Preparing data on several machines"""
+
+    shard_count: int = Field(
+        default=1,
+        ge=1,
+        le=256,
+        description="Steps that tokenise the data side by side. Each uses all of its cores.",
+    )
+
+
 class OutputSettings(SettingsGroup):
     """Output"""
 
     output: str = Field(
         default="",
-        description="The folder or pvc://claim/path that receives the model and the report. "
+        description="The folder, pvc://claim/path or s3://bucket/prefix that receives the model "
+        "and the report. "
         "Empty: a folder in the store, named after the model and the dataset.",
     )
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
-        if self.output and isinstance(
-            parse_location(self.output, "output"), HubLocation | S3Location
-        ):
+        if self.output and isinstance(parse_location(self.output, "output"), HubLocation):
             raise SettingsError(
-                f"output is {self.output}, but it must be a folder or pvc://claim/path. "
+                f"output is {self.output}, but it must be a folder, pvc:// or s3://. "
                 "Upload the model from there when the run has ended."
             )
         return self
@@ -296,6 +306,7 @@ class Settings(
     SecretSettings,
     StorageSettings,
     OutputSettings,
+    ShardSettings,
     VerdictSettings,
     TrainingSettings,
     EvaluationSettings,
@@ -325,6 +336,7 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     OutputSettings,
     RowSettings,
     FileSettings,
+    ShardSettings,
     MethodSettings,
     ScheduleSettings,
     StoppingSettings,

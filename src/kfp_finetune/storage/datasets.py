@@ -43,7 +43,7 @@ def fetch_dataset(
     dataset: str | Path, store: Store, *, subset: str = "", split: str | None = "train"
 ) -> Source:
     """Make one set of files available. ``split=None`` means the split meant for evaluation."""
-    location = parse_location(str(dataset), "dataset")
+    location = store.locate(str(dataset), "dataset")
     if isinstance(location, HubLocation):
         path = _from_hub(location, store, subset, split)
         return describe(path, _stored_files(path), store)

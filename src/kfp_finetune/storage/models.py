@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kfp_finetune.errors import ModelError, TransferError
-from kfp_finetune.hashing import digest, list_files
-from kfp_finetune.locations import HubLocation, parse_location
+from kfp_finetune.hashing import digest
+from kfp_finetune.locations import HubLocation
 from kfp_finetune.logs import log
 from kfp_finetune.storage.remote import Remote, copy_files
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
@@ -39,7 +39,7 @@ def download_model(model: str | Path, store: Store | None = None, *, check: Chec
         check: Sees a folder with ``config.json``, and may refuse it before any weights are fetched.
     """
     store = store or Store()
-    location = parse_location(str(model), "model")
+    location = store.locate(str(model), "model")
     if isinstance(location, HubLocation):
         folder = _from_hub(location, store, check)
     else:
@@ -47,7 +47,7 @@ def download_model(model: str | Path, store: Store | None = None, *, check: Chec
         folder = usable_in_place(location, store) or _store(remote, str(location), store, check)
     if not folder.is_dir():
         raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
-    names = _needed(_candidates(list_files(folder), str(folder)), folder)
+    names = _needed(_candidates(store.names(folder), str(folder)), folder)
     if check:
         check(folder)
     return describe(folder, names, store)
@@ -75,17 +75,17 @@ def _from_hub(location: HubLocation, store: Store, check: Check) -> Path:
     if folder := stored_at(location.revision):
         return folder
     # The commit that this revision last meant, for when the Hub cannot be asked.
-    note = store.root / "revisions" / digest(str(location))[:24]
+    notes, note = store.place(store.root / "revisions"), digest(str(location))[:24]
     try:
         repository = HubRepository(location, "model")
     except TransferError:
-        if not (note.is_file() and (folder := stored_at(note.read_text()))):
+        commit = (notes.read(note) or b"").decode()
+        if not (folder := stored_at(commit)):
             raise
-        log.warning("The Hub cannot be reached; using the stored commit %s.", note.read_text())
+        log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
         return folder
     folder = _store(repository, str(location), store, check)
-    note.parent.mkdir(exist_ok=True)
-    note.write_text(repository.commit)
+    notes.write(note, repository.commit.encode())
     return folder
 
 
@@ -125,7 +125,7 @@ def _candidates(names: list[str], uri: str) -> list[str]:
 
 
 def _needed(candidates: list[str], folder: Path) -> list[str]:
-    shards = weight_files(folder)
+    shards = [WEIGHTS] if WEIGHTS in candidates else weight_files(folder)
     if missing := sorted(set(shards) - set(candidates)):
         raise ModelError(
             f"{WEIGHT_INDEX} lists {missing[0]}, which the model lacks. Copy the whole model."

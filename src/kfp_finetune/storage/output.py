@@ -11,10 +11,20 @@ from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import OutputError
 from kfp_finetune.hashing import digest
-from kfp_finetune.locations import OTHER_CLAIMS, VolumeLocation, in_step_pod, parse_location
+from kfp_finetune.locations import (
+    OTHER_CLAIMS,
+    Location,
+    S3Location,
+    VolumeLocation,
+    in_step_pod,
+    parse_location,
+)
 from kfp_finetune.records import Record
 from kfp_finetune.settings import Settings
+from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.store import Store
+
+Output = Path | S3Location
 
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
@@ -30,62 +40,83 @@ class Marker(Record):
     file_name = ".kfp-finetune.json"
 
 
-def output_folder(settings: Settings, store: Store) -> Path:
-    """The folder that ``output`` names, or the place in the store that stands in for it."""
-    if settings.output:
-        folder = named_output(settings.output, store)
-    else:
-        inputs = [settings.model, settings.dataset]
-        words = (re.sub(r"\W+", "-", Path(uri).name, flags=re.ASCII)[:40] for uri in inputs)
-        folder = store.root / "outputs" / "-".join([*words, digest(inputs)[:8]]).lower()
-    _require_apart(folder.resolve(), settings, store)
+def output_folder(settings: Settings, store: Store) -> Output:
+    """The place that ``output`` names, or the one in the store that stands in for it."""
+    inputs = [settings.model, settings.dataset]
+    words = (re.sub(r"\W+", "-", Path(uri).name, flags=re.ASCII)[:40] for uri in inputs)
+    name = "-".join([*words, digest(inputs)[:8]]).lower()
+    folder = named_output(settings.output or f"{store}/outputs/{name}", store)
+    _require_apart(folder, settings, store)
     return folder
 
 
-def _require_apart(folder: Path, settings: Settings, store: Store) -> None:
+def _require_apart(output: Output, settings: Settings, store: Store) -> None:
     """A run replaces what its output folder holds, and reads all that a dataset folder holds."""
-    places = {"the store": store.root}
-    for name in ("model", "dataset", "eval_dataset"):
-        if text := getattr(settings, name):
-            location = parse_location(text, name)
-            if isinstance(location, Path | VolumeLocation):
-                places[name] = store.local_path(location)
-    for name, place in places.items():
-        if place.resolve().is_relative_to(folder):
+
+    def comparable(location: Location) -> Path:
+        is_local = isinstance(location, Path | VolumeLocation)
+        return store.local_path(location).resolve() if is_local else Path(str(location))
+
+    names = ("model", "dataset", "eval_dataset")
+    texts = {"the store": str(store)} | {name: getattr(settings, name) for name in names}
+    folder = comparable(output)
+    for name, text in texts.items():
+        place = comparable(parse_location(text, name)) if text else None
+        if place and place.is_relative_to(folder):
             raise OutputError(
-                f"{name} ({place}) lies in the output folder, whose contents a run replaces. "
+                f"{name} ({text}) lies in the output folder, whose contents a run replaces. "
                 "Choose another output folder."
             )
-        if name.endswith("dataset") and folder.is_relative_to(place.resolve()):
+        if place and name.endswith("dataset") and folder.is_relative_to(place):
             raise OutputError(
-                f"The output folder lies in {name} ({place}), so its files would be read as data. "
+                f"The output folder lies in {name} ({text}), so its files would be read as data. "
                 "Choose another output folder."
             )
 
 
-def named_output(output: str, store: Store) -> Path:
-    """The folder that ``output`` names, provided that it outlives the step."""
-    folder = store.folder(output, "output")
-    if in_step_pod() and not any(map(folder.is_relative_to, (store.root, OTHER_CLAIMS))):
+def named_output(output: str, store: Store) -> Output:
+    """The place that ``output`` names, provided that it outlives the step."""
+    location = parse_location(output, "output")
+    if isinstance(location, S3Location):
+        return location
+    folder, is_folder = store.local_path(location), store.is_folder
+    lasting = (store.root, OTHER_CLAIMS) if is_folder else (OTHER_CLAIMS,)
+    if in_step_pod() and not any(map(folder.is_relative_to, lasting)):
+        other = f"pvc://{store.settings.pvc_name}" if is_folder else "s3://bucket"
         raise OutputError(
             f"output is {folder}, on the disk of one step's pod, where it would be lost. "
-            f"Use pvc://{store.settings.pvc_name}/some/folder, or leave output empty."
+            f"Use {other}/some/folder, or leave output empty."
         )
     return folder
 
 
-def claim(folder: Path, kind: Literal["run", "data"] = "run") -> None:
+def open_output(output: Output, store: Store) -> Place:
+    """An output's files."""
+    if isinstance(output, Path):
+        return Folder(output)
+    from kfp_finetune.storage.bucket import Bucket  # Slow to import, and often not needed.
+
+    return Bucket(output, store.settings)
+
+
+def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | None = None) -> None:
     """Mark a folder as ours, unless it holds something that a run could overwrite or mix with."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        allowed = _CONTENTS[kind] if (folder / Marker.file_name).is_file() else set()
-        visible = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        if isinstance(folder, Path):
+            folder.mkdir(parents=True, exist_ok=True)
+            place: Place = Folder(folder)
+            names = {path.name for path in folder.iterdir()}
+        else:
+            place = open_output(folder, store or Store())
+            names = {name.partition("/")[0] for name in place.names()}
+        allowed = _CONTENTS[kind] if Marker.file_name in names else set()
+        visible = {name for name in names if not name.startswith(".")}
         if foreign := sorted(visible - allowed - {"lost+found"}):
             raise OutputError(
                 f"The output folder {folder} holds other files ({', '.join(foreign[:3])}). "
                 "Move them, or choose a new or empty folder."
             )
-        Marker().write(folder)
+        place.save(Marker())
     except OSError as error:
         raise OutputError(
             f"Cannot use {folder} as the output folder: {error.strerror}. Choose another."
@@ -108,11 +139,20 @@ def reserved(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def replace_contents(folder: Path, contents: Mapping[str, Path | None]) -> None:
+def replace_contents(
+    folder: Output, contents: Mapping[str, Path | None], store: Store | None = None
+) -> None:
     """Copy files and folders in under the given names, and remove the names mapped to ``None``.
 
     Everything is copied before anything is replaced, so a full disk costs no earlier result.
     """
+    store = store or Store()
+    if isinstance(folder, S3Location):
+        from kfp_finetune.storage.bucket_output import replace_objects  # Slow to import.
+
+        return replace_objects(folder, contents, store)
+    for path in filter(None, contents.values()):
+        store.complete(path)
     incoming, outgoing = folder / ".incoming", folder / ".outgoing"
     with FileLock(folder / ".contents.lock"):
         for scratch in (incoming, outgoing):

@@ -10,14 +10,15 @@ from typing import Any, BinaryIO, TypeVar
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from kfp_finetune.errors import SourceError, TransferError
-from kfp_finetune.hashing import FileHasher, list_files, sha256_of
+from kfp_finetune.hashing import sha256_of
 from kfp_finetune.logs import log
+from kfp_finetune.storage.store import Store
 
 T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.5
-_PARALLEL_FILES = 8
+PARALLEL_FILES = 8
 _INCOMPLETE = ".incomplete"
 
 
@@ -43,13 +44,13 @@ class Remote(ABC):
 class LocalFiles(Remote):
     """A file, or the files under a folder."""
 
-    def __init__(self, path: Path, uri: str, hasher: FileHasher) -> None:
+    def __init__(self, path: Path, uri: str, store: Store) -> None:
         self.folder = path if path.is_dir() else path.parent
-        self.names = list_files(path) if path.is_dir() else [path.name]
-        self._uri, self._hasher = uri, hasher
+        self.names = store.names(path) if path.is_dir() else [path.name]
+        self._uri, self._store = uri, store
 
     def key(self, names: list[str]) -> dict[str, Any]:
-        return {"uri": self._uri, "files": self._hasher.hashes(self.folder, names)}
+        return {"uri": self._uri, "files": self._store.hashes(self.folder, names)}
 
     def append(self, name: str, file: BinaryIO) -> None:
         with (self.folder / name).open("rb") as source:
@@ -70,7 +71,7 @@ def with_retries(action: Callable[[], T]) -> T:
 
 def copy_files(remote: Remote, names: Iterable[str], folder: Path) -> None:
     """Bring files into a folder, continuing from the byte where an earlier attempt stopped."""
-    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+    with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         list(pool.map(lambda name: with_retries(lambda: _copy(remote, name, folder)), names))
     shutil.rmtree(folder / _INCOMPLETE, ignore_errors=True)
 

@@ -1,6 +1,5 @@
 """A model or dataset whose files are at hand, and where they came from."""
 
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,7 +46,7 @@ def open_files(location: Path | VolumeLocation | S3Location, store: Store, what:
         from kfp_finetune.storage.s3 import S3Objects  # Slow to import, and often not needed.
 
         return S3Objects(location, store.settings)
-    return LocalFiles(existing_path(location, store, what), str(location), store.hasher)
+    return LocalFiles(existing_path(location, store, what), str(location), store)
 
 
 def usable_in_place(location: Location, store: Store) -> Path | None:
@@ -81,8 +80,8 @@ def store_files(
 def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard: Path) -> None:
     """Throw away what was made from files that someone changed meanwhile: its key would lie."""
     for source in filter(None, sources):
-        if store.hasher.hashes(source.folder, source.files) != source.files:
-            shutil.rmtree(discard)
+        if store.hashes(source.folder, source.files) != source.files:
+            store.remove(discard)
             raise SourceError(
                 f"{source.path} changed while it was being used, so the result is not kept. "
                 "Run again when nothing is writing to it."
@@ -92,8 +91,8 @@ def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard
 def describe(path: Path, names: list[str], store: Store) -> Source:
     """Fingerprint files as they are now. A download that someone has altered loses its name."""
     folder = path if path.is_dir() else path.parent
-    files = store.hasher.hashes(folder, names)
-    origin = Origin(uri=str(path), fingerprint=digest(files))
+    files = store.hashes(folder, names)
+    origin = Origin(uri=store.address(path), fingerprint=digest(files))
     if (path / Manifest.file_name).is_file():
         manifest = Manifest.read(path)
         if manifest.files == files and "uri" in manifest.key:

@@ -7,8 +7,8 @@ and is then renamed into place. The locks are the kernel's, so they end with the
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from kfp_finetune.locations import (
     STORE_MOUNT,
     STORE_VARIABLE,
     Location,
+    S3Location,
     VolumeLocation,
     in_step_pod,
     parse_location,
@@ -28,6 +29,7 @@ from kfp_finetune.locations import (
 from kfp_finetune.logs import log
 from kfp_finetune.records import Record
 from kfp_finetune.settings import StorageSettings
+from kfp_finetune.storage.places import Folder, Place
 
 
 class Manifest(Record):
@@ -39,12 +41,32 @@ class Manifest(Record):
     files: dict[str, str]
 
 
+class Uploads(Record):
+    """The SHA-256 of the files that a job's nodes have put into an entry. The job's last word."""
+
+    file_name = "uploads.json"
+
+    files: dict[str, str]
+
+
+def cache_folder() -> Path:
+    """Ours, in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kfp-finetune")
+
+
+def named_bucket() -> S3Location | None:
+    """The prefix in ``KFP_FINETUNE_STORE``, if it holds one."""
+    chosen = os.environ.get(STORE_VARIABLE)
+    location = parse_location(chosen, STORE_VARIABLE) if chosen else None
+    return location if isinstance(location, S3Location) else None
+
+
 def default_root() -> Path:
     """``KFP_FINETUNE_STORE``, else the mounted claim, else a folder in the user's cache."""
     if chosen := os.environ.get(STORE_VARIABLE):
         root = parse_location(chosen, STORE_VARIABLE)
         if not isinstance(root, Path):
-            raise SourceError(f"{STORE_VARIABLE} is {root}, but it must be a folder.")
+            raise SourceError(f"{STORE_VARIABLE} is {root}, but it must be a folder or s3://.")
         return root
     if STORE_MOUNT.is_dir():
         return STORE_MOUNT
@@ -53,16 +75,38 @@ def default_root() -> Path:
             f"No volume is mounted at {STORE_MOUNT}, so the next step could not see this one's "
             "work. Call kfp_finetune.components.use_store(task) on every task."
         )
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kfp-finetune", "store")
+    return cache_folder() / "store"
 
 
 class Store:
-    """A folder of entries, and the way to the other places that a location can name."""
+    """A folder of entries, and the way to the other places that a location can name.
+
+    Without a ``root``, this is a ``BucketStore`` if ``KFP_FINETUNE_STORE`` is an ``s3://`` prefix.
+    """
+
+    is_folder = True
+
+    def __new__(
+        cls, settings: object = None, root: Path | None = None, *_: object, **__: object
+    ) -> "Store":
+        if cls is Store and root is None and named_bucket():
+            from kfp_finetune.storage.bucket_store import BucketStore  # Slow to import.
+
+            return super().__new__(BucketStore)
+        return super().__new__(cls)
 
     def __init__(self, settings: StorageSettings | None = None, root: Path | None = None) -> None:
         self.settings = settings or StorageSettings()
         self.root = (root or default_root()).absolute()
         self.hasher = FileHasher(self.root / "hashes")
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What a job's node needs to find the store, apart from its volume and credentials."""
+        return {}
 
     def require_writable(self) -> None:
         """Refuse a store that this process cannot write to."""
@@ -94,20 +138,66 @@ class Store:
             f"at {mount} in a pipeline of your own."
         )
 
+    def locate(self, text: str, setting: str) -> Location:
+        """Read a location. One that an earlier step made becomes a path on this machine."""
+        return parse_location(text, setting)
+
+    def address(self, path: Path) -> str:
+        """What a step on another machine can :meth:`locate` a path by."""
+        return str(path)
+
     def folder(self, text: str, setting: str) -> Path:
         """The folder that an earlier step's output names."""
-        return self.local_path(parse_location(text, setting))
+        return self.local_path(self.locate(text, setting))
+
+    def place(self, path: Path) -> Place:
+        """Where a path under :attr:`root` is kept for all machines."""
+        return Folder(path)
+
+    def names(self, folder: Path) -> list[str]:
+        """The files under a folder, also those that :meth:`complete` has yet to bring."""
+        return list_files(folder)
+
+    def hashes(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
+        """The SHA-256 of some of those."""
+        return self.hasher.hashes(folder, names)
+
+    def complete(self, path: Path) -> None:
+        """Make sure that a folder is on this machine with its weights."""
+
+    def upload(self, partial: Path) -> dict[str, str]:
+        """Put this node's files of an entry under construction in their place, and hash them."""
+        return self.hasher.hashes(partial, list_files(partial))
 
     def find(self, kind: str, key: dict[str, Any]) -> Path | None:
         """The entry for a key, if it is there with every file as it was written."""
         entry = self._path(kind, key)
+        return entry if self._found(entry) else None
+
+    def has(self, kind: str, key: dict[str, Any]) -> bool:
+        """Whether an entry has been committed. Its files are not read."""
+        return (self._path(kind, key) / Manifest.file_name).is_file()
+
+    def remove(self, entry: Path) -> None:
+        """Delete an entry, or one under construction."""
+        (entry / Manifest.file_name).unlink(missing_ok=True)
+        shutil.rmtree(entry, ignore_errors=True)
+
+    @contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """Be the only one, on any machine, to work on a path under :attr:`root`."""
+        self.require_writable()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock"))
         try:
-            files = Manifest.read(entry).files
-            present = set(list_files(entry)) - {Manifest.file_name}
-            intact = present == set(files) and self.hasher.hashes(entry, files) == files
-        except (SourceError, FileNotFoundError, ValueError, KeyError):
-            return None
-        return entry if intact else None
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for another run that is making %s", path)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
 
     def entry(
         self,
@@ -126,21 +216,20 @@ class Store:
             resume: Hand ``build`` what an interrupted attempt left, not an empty folder.
         """
         entry = self._path(kind, key)
-        with self._unless_built(kind, key) as needed:
-            if not needed:
-                log.info("Reusing %s from an earlier run.", entry)
+        with ExitStack() as stack:
+            if not (found := self._found(entry)):
+                stack.enter_context(self.locked(entry))
+            if found or self._found(entry):
+                log.info("Reusing %s from an earlier run.", self.address(entry))
                 return entry
-            if entry.exists():
-                log.warning("%s was changed after it was stored; making it again.", entry)
-                shutil.rmtree(entry)
+            self._clear(entry)
             partial = entry.with_suffix(".partial")
-            if partial.exists() and not resume:
-                shutil.rmtree(partial)
+            if not resume:
+                self.remove(partial)
             partial.mkdir(exist_ok=True)
             (partial / Manifest.file_name).unlink(missing_ok=True)
             build(partial)
-            Manifest(key=key, files=self.hasher.hashes(partial, list_files(partial))).write(partial)
-            partial.rename(entry)
+            self._commit(partial, entry, key)
         return entry
 
     def keys(self, kind: str) -> list[dict[str, Any]]:
@@ -158,22 +247,33 @@ class Store:
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]
 
-    @contextmanager
-    def _unless_built(self, kind: str, key: dict[str, Any]) -> Iterator[bool]:
-        """Yield whether the entry has to be built, holding its lock if so."""
-        if self.find(kind, key):
-            yield False
-            return
-        entry = self._path(kind, key)
-        self.require_writable()
-        entry.parent.mkdir(exist_ok=True)
-        lock = FileLock(entry.with_suffix(".lock"))
+    def _found(self, entry: Path) -> bool:
         try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another run that is making %s", entry)
-            lock.acquire()
-        try:
-            yield not self.find(kind, key)
-        finally:
-            lock.release()
+            files = Manifest.read(entry).files
+            present = set(list_files(entry)) - {Manifest.file_name}
+            return present == set(files) and self.hasher.hashes(entry, files) == files
+        except (SourceError, FileNotFoundError, ValueError, KeyError):
+            return False
+
+    def _clear(self, entry: Path) -> None:
+        if entry.exists():
+            log.warning("%s was changed after it was stored; making it again.", self.address(entry))
+            shutil.rmtree(entry)
+
+    def _commit(self, partial: Path, entry: Path, key: dict[str, Any]) -> None:
+        Manifest(key=key, files=self.upload(partial)).write(partial)
+        partial.rename(entry)
+
+
+def open_store(text: str, settings: StorageSettings | None, root: Path | None = None) -> Store:
+    """The store in a folder, or under an ``s3://`` prefix with its mirror in ``root``."""
+    location = parse_location(text, "store")
+    if isinstance(location, Path):
+        return Store(settings, location)
+    if not isinstance(location, S3Location):
+        raise SourceError(
+            f"The store is {location}, but it must be a folder or s3://bucket/prefix."
+        )
+    from kfp_finetune.storage.bucket_store import BucketStore  # Slow to import.
+
+    return BucketStore(settings, root, location)

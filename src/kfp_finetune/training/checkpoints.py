@@ -1,7 +1,7 @@
 """Checkpoints in torch's distributed format, which any number of ranks can write and read.
 
-A checkpoint is written under a temporary name, gets the SHA-256 of its files, and is renamed into
-place. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
+A checkpoint counts once it has its ``state.json``, which is written last and holds the SHA-256 of
+its files. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
 """
 
 import errno
@@ -9,17 +9,17 @@ import functools
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
-from kfp_finetune.errors import SourceError, TrainingError
-from kfp_finetune.hashing import sha256_of
+from kfp_finetune.errors import TrainingError, TransferError
 from kfp_finetune.logs import log
 from kfp_finetune.records import Record
+from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.training.ranks import Ranks
 from kfp_finetune.training.stopping import EarlyStopper
 
@@ -50,31 +50,24 @@ class LoopState(Record):
 class Checkpoints:
     """The checkpoints of one training. Every rank makes every call."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = folder, ranks
+    def __init__(self, place: Place, ranks: Ranks) -> None:
+        self._place, self._ranks = place, ranks
+        self._newest: LoopState | None = None
 
     def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
         """Write a checkpoint, and prune the others."""
-        ranks, final = self._ranks, self._path(state.step)
-        writing = self._folder / "writing"
-        if ranks.leads:
-            shutil.rmtree(writing, ignore_errors=True)
-        ranks.wait()
-        try:
-            with ranks.noting_progress():
-                dcp.save(tensors, checkpoint_id=writing, no_dist=ranks.size == 1)
-        except dcp.CheckpointException as error:  # Raised on every rank.
-            raise self._cannot_write(writing, next(iter(error.failures.values()))[0]) from None
-        files = self._hashes(writing, sorted(path.name for path in writing.iterdir()))
-        if ranks.leads:
+        place = self._path(state.step)
+        # The same step after its evaluation has the same tensors.
+        known = self._newest if self._newest and self._newest.step == state.step else None
+        files = known.files if known else self._write(place, tensors)
+        self._newest = state.model_copy(update={"files": files})
+        if self._ranks.leads:
             try:
-                state.model_copy(update={"files": files}).write(writing)
+                place.save(self._newest)
             except OSError as error:
-                raise self._cannot_write(writing, error) from None
-            shutil.rmtree(final, ignore_errors=True)  # The same step, before its evaluation.
-            writing.rename(final)
+                raise self._cannot_write(error) from None
             self._prune()
-        ranks.wait()
+        self._ranks.wait()
 
     def latest(self) -> LoopState | None:
         """The newest state that is whole, as is its best checkpoint. Newer ones are removed."""
@@ -82,22 +75,27 @@ class Checkpoints:
         for step in self._ranks.gather(self._steps())[0]:
             state = intact(step)
             if state and (not state.stopper.best_step or intact(state.stopper.best_step)):
+                self._newest = state
                 return state
             damaged = state.stopper.best_step if state else step
             if damaged == step:
-                log.warning("The checkpoint of step %d is damaged; going back further.", step)
+                log.warning(
+                    "The checkpoint of step %d is damaged or unfinished; going back further.", step
+                )
             else:
                 log.warning(
                     "Step %d is of no use without its damaged best, step %d.", step, damaged
                 )
             if self._ranks.leads:
-                shutil.rmtree(self._path(step))
+                self._path(step).remove()
         return None
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
         """Fill tensors, however they are sharded now."""
         with self._ranks.noting_progress():
-            dcp.load(tensors, checkpoint_id=self._path(step), no_dist=self._ranks.size == 1)
+            dcp.load(
+                tensors, storage_reader=_Reader(self._path(step)), no_dist=self._ranks.size == 1
+            )
 
     def weights(self, step: int) -> Mapping[str, Tensor]:
         """A checkpoint's trained weights, each read whole when it is asked for."""
@@ -108,16 +106,37 @@ class Checkpoints:
             )
         return _SavedWeights(self._path(step))
 
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step}"
+    def _write(self, place: Place, tensors: dict[str, Tensor]) -> dict[str, str]:
+        ranks = self._ranks
+        if ranks.leads:
+            place.remove()
+        ranks.wait()
+        writer = (
+            dcp.FileSystemWriter(place.path)
+            if isinstance(place, Folder)
+            else FsspecWriter(str(place), sync_files=False, **place.options)
+        )
+        try:
+            with ranks.noting_progress():
+                dcp.save(tensors, storage_writer=writer, no_dist=ranks.size == 1)
+        except dcp.CheckpointException as error:  # Raised on every rank.
+            failure = self._cannot_write(next(iter(error.failures.values()))[0])
+            if isinstance(place, Folder):
+                place.remove()
+            raise failure from None
+        return self._hashes(place, place.names())
+
+    def _path(self, step: int) -> Place:
+        return self._place / f"step-{step}"
 
     def _steps(self) -> list[int]:
-        return sorted((int(path.name[5:]) for path in self._folder.glob("step-*")), reverse=True)
+        folders = {name.partition("/")[0] for name in self._place.names()}
+        return sorted((int(name[5:]) for name in folders if name.startswith("step-")), reverse=True)
 
     def _state(self, step: int) -> LoopState | None:
         try:
-            return LoopState.read(self._path(step))
-        except (SourceError, ValueError, KeyError, TypeError):
+            return self._path(step).load(LoopState)
+        except (ValueError, KeyError, TypeError):
             return None
 
     def _intact(self, step: int) -> LoopState | None:
@@ -128,11 +147,11 @@ class Checkpoints:
             else None
         )
 
-    def _hashes(self, folder: Path, names: list[str]) -> dict[str, str]:
+    def _hashes(self, place: Place, names: list[str]) -> dict[str, str]:
         """Each rank reads its share of the files. A missing one has no hash."""
         ranks, found = self._ranks, {}
         for name in ranks.gather(names)[0][ranks.rank :: ranks.size]:
-            found[name] = sha256_of(folder / name) if (folder / name).is_file() else ""
+            found[name] = place.sha256(name)
             ranks.note_progress()
         return {name: value for part in ranks.gather(found) for name, value in part.items()}
 
@@ -140,25 +159,29 @@ class Checkpoints:
         steps = self._steps()
         best = {state.stopper.best_step for state in map(self._state, steps[:KEPT]) if state}
         for step in set(steps[KEPT:]) - best:
-            shutil.rmtree(self._path(step))
+            self._path(step).remove()
 
-    def _cannot_write(self, writing: Path, error: BaseException) -> Exception:
-        free = shutil.disk_usage(self._folder.parent).free
-        shutil.rmtree(writing, ignore_errors=True)
+    def _cannot_write(self, error: BaseException) -> Exception:
+        if not isinstance(self._place, Folder):
+            return TransferError(f"Cannot write a checkpoint to {self._place} ({error!r}).")
+        free = shutil.disk_usage(self._place.path.parent).free
         while not isinstance(error, OSError) and error.__context__:
             error = error.__context__
         if free >= 1 << 20 and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
             return error if isinstance(error, Exception) else RuntimeError(error)  # It may pass.
         return TrainingError(
-            f"Cannot write a checkpoint to {self._folder}: the disk is full. Earlier ones are "
+            f"Cannot write a checkpoint to {self._place}: the disk is full. Earlier ones are "
             "unharmed: free some space or enlarge the volume, and the same run continues from them."
         )
 
 
-class _RememberingReader(dcp.FileSystemReader):
+class _Reader(FsspecReader):
     """Reads a checkpoint's index once, not once for every tensor."""
 
     _index: dcp.Metadata | None = None
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(str(place), **place.options)
 
     def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
         self._index = self._index or super().read_metadata(*arguments, **options)
@@ -166,8 +189,8 @@ class _RememberingReader(dcp.FileSystemReader):
 
 
 class _SavedWeights(Mapping[str, Tensor]):
-    def __init__(self, folder: Path) -> None:
-        self._reader = _RememberingReader(folder)
+    def __init__(self, place: Place) -> None:
+        self._reader = _Reader(place)
         self._shapes = {
             key.removeprefix("weight/"): item.size
             for key, item in self._reader.read_metadata().state_dict_metadata.items()

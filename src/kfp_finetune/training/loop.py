@@ -126,7 +126,7 @@ class Loop:
             stopper=self.stopper,
             base_loss=self.base_loss,
             seconds=self.seconds,
-            metrics_bytes=self.progress.bytes_written,
+            metrics_bytes=self.progress.keep(),
             dtype=self.dtype,
         )
         self.checkpoints.save(state, self._tensors())

@@ -68,7 +68,8 @@ def train(
     """
     store = store or Store()
     where = LaunchSettings.taken_from(launch or LaunchSettings())
-    live = [named_output(str(output), store) / METRICS_FILE] if output else []
+    named = named_output(str(output), store) if output else None
+    live = [named / METRICS_FILE] if isinstance(named, Path) else []
     for path in live:
         claim(path.parent)
     prepared = PreparedData(store.folder(str(data), "data"))
@@ -77,7 +78,8 @@ def train(
     resolved = resolve(TrainingSettings.taken_from(settings or TrainingSettings()), prepared.report)
 
     def build(folder: Path) -> None:
-        _mention_unfinished(folder, key)
+        if store.is_folder:
+            _mention_unfinished(folder, key)
         task = TrainTask(
             base=base,
             tokens=check_tokenizer(base.path, prepared.report),
@@ -89,7 +91,7 @@ def train(
         run_task(task, folder, where, store, run_id)
         require_unchanged([base], store, discard=folder)
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        (folder / _KEY_FILE).unlink()
+        (folder / _KEY_FILE).unlink(missing_ok=True)
 
     key = {
         "recipe": RECIPE,

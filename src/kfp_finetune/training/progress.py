@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kfp_finetune.logs import duration, log
+from kfp_finetune.storage.places import Place
 from kfp_finetune.training.schedule import Schedule
 
 SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    """Appends every step and evaluation to some files as it happens."""
+    """Appends every step and evaluation to some files as it happens.
 
-    def __init__(self, schedule: Schedule, files: Sequence[Path]) -> None:
-        self._schedule, self._files = schedule, files
+    ``copy`` is where the first of them is kept, if its own disk does not last.
+    """
+
+    def __init__(
+        self, schedule: Schedule, files: Sequence[Path], copy: Place | None = None
+    ) -> None:
+        self._schedule, self._files, self._copy = schedule, files, copy
         self._unreported: list[dict[str, float]] = []
         self._last_line = -float("inf")
         self._steps, self._step_seconds, self._eval_seconds = 0, 0.0, 0.0
@@ -25,6 +31,8 @@ class Progress:
     def start(self, kept_bytes: int) -> None:
         """Begin the files with what the first held at a checkpoint; later steps are done again."""
         kept = b""
+        if self._copy:
+            self._files[0].write_bytes(self._copy.read(self._files[0].name) or b"")
         if kept_bytes and self._files and self._files[0].exists():
             kept = self._files[0].read_bytes()[:kept_bytes]
         kept = kept[: kept.rfind(b"\n") + 1]
@@ -34,6 +42,12 @@ class Progress:
         for path in self._files[:1]:
             path.touch()
             os.truncate(path, len(kept))
+
+    def keep(self) -> int:
+        """Make what has been written last, for a checkpoint, and give its length."""
+        if self._copy:
+            self._copy.write(self._files[0].name, self._files[0].read_bytes())
+        return self.bytes_written
 
     def step(
         self, step: int, *, loss: float, grad_norm: float, tokens: int, seconds: float

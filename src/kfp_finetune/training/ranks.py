@@ -33,6 +33,7 @@ class Ranks:
     size: int = 1
     on_this_node: int = 1
     control: Control | None = None
+    leads_node: bool = True
     _signalled: bool = False
 
     @property
@@ -143,7 +144,7 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
     if control:
         control.announce_watching()
     try:
-        yield Ranks(device, rank, size, on_this_node, control)
+        yield Ranks(device, rank, size, on_this_node, control, leads_node=local_rank == 0)
     finally:
         # A rank of a job just exits: closing a group whose peer has died can block.
         if control is None and dist.is_initialized() and not had_group:

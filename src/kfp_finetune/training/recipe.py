@@ -13,6 +13,7 @@ from kfp_finetune.models import export
 from kfp_finetune.models.network import Lora
 from kfp_finetune.records import Training
 from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE
 from kfp_finetune.tasks import CHECKPOINTS, TrainTask
 from kfp_finetune.training.checkpoints import Checkpoints
@@ -24,12 +25,14 @@ from kfp_finetune.training.schedule import Schedule
 from kfp_finetune.training.stopping import EarlyStopper
 
 
-def fine_tune(task: TrainTask, folder: Path, ranks: Ranks) -> None:
+def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Train, or go on training, and write the exports and records into a folder."""
     settings, data = task.settings, PreparedData(task.data)
     compute = Compute(settings, ranks, data.report.longest_row)
     schedule = _schedule(settings, len(data.train))
-    checkpoints = Checkpoints(folder / CHECKPOINTS, ranks)
+    checkpoints = Checkpoints(store.place(folder / CHECKPOINTS), ranks)
+    metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
+    kept = None if store.is_folder or not ranks.leads else store.place(folder)
 
     with compute.explaining_memory():
         replica = compute.load(task.base.path, train=_lora(settings) or True, seed=settings.seed)
@@ -47,9 +50,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks) -> None:
             data=data,
             schedule=schedule,
             stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
-            progress=Progress(
-                schedule, [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
-            ),
+            progress=Progress(schedule, metrics, kept),
             checkpoints=checkpoints,
             checkpoint_steps=settings.checkpoint_steps,
             dtype=compute.dtype_name,
@@ -68,8 +69,9 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks) -> None:
         log.info("Exporting the best checkpoint, of step %d.", best_step)
         _export(task, checkpoints.weights(best_step), compute.dtype, folder, ranks)
     if diverged:
-        kept = f" The best checkpoint, of step {best_step}, is in {folder}." if best_step else ""
-        raise DivergedError(f"{diverged}{kept}")
+        where = folder if store.is_folder else store.address(folder.with_suffix(""))
+        best = f" The best checkpoint, of step {best_step}, is in {where}." if best_step else ""
+        raise DivergedError(f"{diverged}{best}")
     if ranks.leads:
         Training(
             steps=loop.step,
@@ -104,6 +106,7 @@ def _export(
         export.export_tokenizer(path, task.base, task.tokens)
     ranks.wait()
     if wanted[model]:
+        model.mkdir(exist_ok=True)  # This node may have a disk of its own.
         merged = export.MergedModel(task.base.path, trained, lora, dtype)
         for name in list(merged.shards)[ranks.rank :: ranks.size]:
             merged.write_shard(model, name)

@@ -90,7 +90,12 @@ def _records(value: Any, file: DataFile, line: int, item: str = "") -> Iterator[
     if not isinstance(value, dict):
         yield RawRecord(where, BadRow("the row is not a JSON object with named fields"))
         return
-    if not item and not file.recognises(tuple(value)):
+    if not item and (table := _by_columns(value)) and file.recognises(tuple(value)):
+        for label, row in table.items():
+            yield RawRecord(f"{where}, row {label}", row)
+        return
+    wraps = _is_objects(inner := value.get("conversations")) and "messages" in inner[0]  # type: ignore[index]
+    if not item and (wraps or not file.recognises(tuple(value))):
         holders = [
             k for k, rows in value.items() if _is_objects(rows) and file.recognises(tuple(rows[0]))
         ]
@@ -105,6 +110,18 @@ def _records(value: Any, file: DataFile, line: int, item: str = "") -> Iterator[
                 yield from _records(row, file, line, f", item {number} of {holders[0]}")
             return
     yield RawRecord(where, value)
+
+
+def _by_columns(value: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The rows of what pandas writes by default: each column an object, keyed by row number."""
+    first = next(iter(value.values()), None)
+    if not (isinstance(first, dict) and first and all(label.isdecimal() for label in first)):
+        return {}
+    if not all(
+        isinstance(cells, dict) and cells.keys() == first.keys() for cells in value.values()
+    ):
+        return {}
+    return {label: {name: cells[label] for name, cells in value.items()} for label in first}
 
 
 def _is_objects(value: Any) -> bool:

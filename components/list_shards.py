@@ -1,0 +1,18 @@
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import ShardSettings
+
+
+class Outputs(NamedTuple):
+    Output: list[int]  # KFP's local runner loops over an output of no other name.
+
+
+@step
+def list_shards(settings: ShardSettings) -> Outputs:
+    """Give the values of shard_index, for a dsl.ParallelFor over prepare_dataset.
+
+    Returns:
+        Output: From 0 to below shard_count.
+    """
+    return Outputs(list(range(settings.shard_count)))

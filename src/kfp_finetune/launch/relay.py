@@ -1,0 +1,109 @@
+"""A job's control files where its nodes share no disk: the step's go straight to the bucket, and
+``python -m kfp_finetune.launch.relay FOLDER COMMAND...`` carries them to and from one node."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+
+from kfp_finetune import logs
+from kfp_finetune.control import Control, Failure
+from kfp_finetune.errors import FinetuneError
+from kfp_finetune.processes import on_termination
+from kfp_finetune.storage.bucket_store import BucketStore
+
+PULL_SECONDS = 2.0
+_PUSH_SECONDS = 0.2
+
+
+class BucketControl(Control):
+    """One job's prefix."""
+
+    def __init__(self, folder: Path, store: BucketStore) -> None:
+        super().__init__(folder)
+        self._store, self._bucket = store, store.place(folder)
+        self.place = self._bucket
+
+    def reset(self) -> None:
+        with contextlib.suppress(FinetuneError):
+            self._bucket.delete(self.OF_ONE_ATTEMPT)
+
+    def exists(self, path: Path) -> bool:
+        return self._store.place(path.parent).read(path.name) is not None
+
+    def _read(self, name: str) -> str | None:
+        with contextlib.suppress(FinetuneError):
+            if (content := self._bucket.read(name)) is not None:
+                return content.decode().strip()
+        return None
+
+    def _change(self, name: str) -> None:
+        with contextlib.suppress(FinetuneError):
+            self._bucket.write(name, uuid.uuid4().hex.encode())
+
+    def _write_first(self, name: str, text: str) -> None:
+        with contextlib.suppress(FinetuneError):
+            self._bucket.write_if(name, text.encode())
+
+
+class _Relay:
+    def __init__(self, folder: Path) -> None:
+        self._here, self._bucket = Control(folder), BucketStore().place(folder)
+        self._pushed: dict[str, bytes] = {}
+
+    def begin(self) -> None:
+        for name in self._bucket.names():
+            if "/" not in name and name not in Control.OF_ONE_ATTEMPT:
+                self._here.place.write(name, self._bucket.read(name) or b"")
+        self._here.reset()
+
+    def pull(self) -> None:
+        with contextlib.suppress(FinetuneError):
+            if beat := self._bucket.read("heartbeat"):
+                self._here.place.write("heartbeat", beat)
+            if reason := self._bucket.read("stop"):
+                self._here.request_stop(reason.decode())
+
+    def push(self, *, ended: bool = False) -> None:
+        # A rank that fails on a dead peer must not overtake that peer's own error.
+        failure = self._here.failure()
+        first = [Failure.file_name] if failure and (ended or not failure.may_pass) else []
+        with contextlib.suppress(FinetuneError):
+            for name in (*first, "watching", "progress", "stop"):
+                content = self._here.place.read(name)
+                if content and content != self._pushed.get(name):
+                    write = self._bucket.write if name == "progress" else self._bucket.write_if
+                    write(name, content)
+                    self._pushed[name] = content
+
+
+def main(folder: str, *command: str) -> int:
+    """Run a supervised command, and give its exit status."""
+    logs.configure(sys.stdout, logs.tag)
+    try:
+        relay = _Relay(Path(folder))
+        relay.begin()
+    except FinetuneError as error:
+        return logs.report_failure(error)
+
+    def keep_pulling() -> None:
+        while True:
+            relay.pull()
+            time.sleep(PULL_SECONDS)
+
+    threading.Thread(target=keep_pulling, daemon=True).start()
+    # The supervisor signals its whole process group.
+    child = subprocess.Popen(command, start_new_session=True)
+    with on_termination(child.send_signal):
+        while child.poll() is None:
+            relay.push()
+            time.sleep(_PUSH_SECONDS)
+        relay.push(ended=True)
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

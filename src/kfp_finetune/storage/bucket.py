@@ -1,0 +1,153 @@
+"""A prefix in a bucket that we write to. Every request is tried again if it may pass."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import s3fs
+from fsspec.asyn import sync
+
+from kfp_finetune.locations import S3Location
+from kfp_finetune.settings import StorageSettings
+from kfp_finetune.storage.places import Place
+from kfp_finetune.storage.remote import PARALLEL_FILES, with_retries
+from kfp_finetune.storage.s3 import BLOCK_BYTES, client_options, explained
+
+T = TypeVar("T")
+
+_CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+_DELETED_AT_ONCE = 1000
+
+
+class Bucket(Place):
+    """The objects under a prefix."""
+
+    def __init__(self, location: S3Location, settings: StorageSettings) -> None:
+        self.location, self.options = location, client_options(settings)
+        with explained(location, writing=True):
+            self._client = s3fs.S3FileSystem(**self.options)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def __truediv__(self, name: str) -> Self:
+        inner = copy.copy(self)
+        inner.location = S3Location(self.location.bucket, self._key(name))
+        return inner
+
+    def names(self) -> list[str]:
+        prefix, found, more = self._key(""), list[str](), dict[str, str]()
+        while True:
+            page = self._request("list_objects_v2", Prefix=prefix, **more)
+            found += (item["Key"].removeprefix(prefix) for item in page.get("Contents", []))
+            if not page.get("IsTruncated"):
+                return [name for name in found if name and not name.endswith("/")]
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read(self, name: str) -> bytes | None:
+        return self.read_version(name)[0]
+
+    def read_version(self, name: str) -> tuple[bytes | None, str]:
+        """A small object and its ETag."""
+
+        def get() -> tuple[bytes | None, str]:
+            try:
+                answer = self._client.call_s3(
+                    "get_object", Bucket=self.location.bucket, Key=self._key(name)
+                )
+            except FileNotFoundError as error:
+                if _code(error) != "NoSuchKey":
+                    raise
+                return None, ""
+            return sync(self._client.loop, answer["Body"].read), answer["ETag"]
+
+        return self._attempt(get)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._request("put_object", Key=self._key(name), Body=content)
+
+    def write_if(self, name: str, content: bytes, version: str = "") -> bool:
+        """Write an object if it still has an ETag, or without one if it does not exist."""
+        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+        place = {"Bucket": self.location.bucket, "Key": self._key(name)}
+
+        def put() -> bool:
+            try:
+                self._client.call_s3("put_object", Body=content, **place, **condition)
+            except OSError as error:
+                if _code(error) not in _CONFLICTS:
+                    raise
+                return False
+            return True
+
+        # A request that is sent again after a lost answer fails on its own first try.
+        return self._attempt(put) or self.read(name) == content
+
+    def sha256(self, name: str) -> str:
+        def read() -> str:
+            hashed = hashlib.sha256()
+            try:
+                with self._client.open(self._path(name), cache_type="none") as file:
+                    while block := file.read(BLOCK_BYTES):
+                        hashed.update(block)
+            except FileNotFoundError:
+                return ""
+            return hashed.hexdigest()
+
+        return self._attempt(read)
+
+    def upload(self, folder: Path, names: Iterable[str]) -> None:
+        """Copy files of a folder here."""
+        self.receive({name: folder / name for name in names})
+
+    def receive(self, sources: Mapping[str, "Path | Bucket"]) -> None:
+        """Copy files here under the given names. The server copies its own objects."""
+
+        def send(name: str) -> None:
+            if isinstance(source := sources[name], Bucket):
+                self._attempt(lambda: self._client.cp_file(str(source), self._path(name)))
+            else:
+                self._attempt(lambda: self._client.put_file(str(source), self._path(name)))
+
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            list(pool.map(send, sources))
+
+    def remove(self) -> None:
+        self.delete(self.names())
+        if self.location.key:
+            self._request("delete_object", Key=self.location.key)
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete some objects."""
+        keys = [{"Key": self._key(name)} for name in names]
+        for start in range(0, len(keys), _DELETED_AT_ONCE):
+            chosen = {"Objects": keys[start : start + _DELETED_AT_ONCE], "Quiet": True}
+            if self._request("delete_objects", Delete=chosen).get("Errors"):
+                with explained(self.location, writing=True):
+                    raise PermissionError
+
+    def _key(self, name: str) -> str:
+        return f"{self.location.key}/{name}".lstrip("/")
+
+    def _path(self, name: str) -> str:
+        return f"{self.location.bucket}/{self._key(name)}"
+
+    def _request(self, method: str, **arguments: object) -> Any:
+        bucket = self.location.bucket
+        return self._attempt(lambda: self._client.call_s3(method, Bucket=bucket, **arguments))
+
+    def _attempt(self, action: Callable[[], T]) -> T:
+        def once() -> T:
+            with explained(self.location, writing=True):
+                return action()
+
+        return with_retries(once)
+
+
+def _code(error: BaseException) -> str | None:
+    """The server's own name for an error that s3fs has translated."""
+    response = getattr(error.__cause__ or error.__context__, "response", {})
+    return response.get("Error", {}).get("Code")  # type: ignore[no-any-return]

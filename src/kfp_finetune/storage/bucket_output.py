@@ -1,0 +1,38 @@
+"""An output that is a prefix in a bucket."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from kfp_finetune.locations import S3Location
+from kfp_finetune.records import Result
+from kfp_finetune.storage.bucket import Bucket
+from kfp_finetune.storage.bucket_store import BucketStore
+from kfp_finetune.storage.store import Store
+
+
+def replace_objects(
+    location: S3Location, contents: Mapping[str, Path | None], store: Store
+) -> None:
+    """As ``replace_contents``. A bucket cannot swap a folder, so everything is first staged in
+    it, and ``result.json`` is absent while the server copies the files into place."""
+    output = Bucket(location, store.settings)
+    sources: dict[str, Path | Bucket] = {}
+    for name, path in contents.items():
+        for inner in (store.names(path) if path.is_dir() else [""]) if path else ():
+            assert path
+            in_bucket = isinstance(store, BucketStore) and store.address(path) != str(path)
+            file = store.place(path / inner) if in_bucket else path / inner
+            assert isinstance(file, Path | Bucket)
+            sources[Path(name, inner).as_posix()] = file
+    staging = output / ".incoming"
+    local = {name: source for name, source in sources.items() if isinstance(source, Path)}
+    staging.receive(local)
+    sources |= {name: staging / name for name in local}
+
+    replaced = {Path(name).parts[0] for name in contents}
+    last = {name: sources.pop(name) for name in [Result.file_name] if name in sources}
+    output.delete(last)
+    output.receive(sources)
+    output.delete(n for n in output.names() if Path(n).parts[0] in replaced and n not in sources)
+    output.receive(last)
+    staging.remove()
