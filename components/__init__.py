@@ -12,6 +12,7 @@ from kfp_finetune.components.launch_job import launch_job
 from kfp_finetune.components.list_shards import list_shards
 from kfp_finetune.components.prepare_dataset import prepare_dataset
 from kfp_finetune.components.report import report
+from kfp_finetune.components.run_torchtune_recipe import run_torchtune_recipe
 from kfp_finetune.components.train import train
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "prepare_dataset",
     "report",
     "run_step",
+    "run_torchtune_recipe",
     "train",
     "use_bucket",
     "use_secrets",

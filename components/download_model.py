@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,11 @@ class Outputs(NamedTuple):
 
 @step
 def download_model(
-    settings: ModelSettings, storage: StorageSettings, only_if_trainable: bool = False
+    settings: ModelSettings,
+    storage: StorageSettings,
+    only_if_trainable: bool = False,
+    backend: str = "auto",
+    trust_remote_code: bool = False,
 ) -> Outputs:
     """Download a model into the store, once, at a pinned commit.
 
@@ -21,8 +26,9 @@ def download_model(
     Returns:
         model: The model's folder. To alter the model, write a copy elsewhere in the store.
     """
-    from kfp_finetune.models.architecture import read_architecture
+    from kfp_finetune.models.backend import choose_backend
     from kfp_finetune.storage import Store, download_model
 
-    check = read_architecture if only_if_trainable else None
+    choose = partial(choose_backend, backend=backend, trust_remote_code=trust_remote_code)
+    check = choose if only_if_trainable else None
     return Outputs(download_model(settings.model, Store(storage), check=check).path)

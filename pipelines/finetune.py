@@ -27,7 +27,7 @@ def _steps(run: Run, shards: Component) -> None:
     shared_out = run.call(shards, model=model, **rows.outputs).set_caching_options(False)
     joined = run.task(components.prepare_dataset, model=model, **rows.outputs).after(shared_out)
     data = joined.outputs["data"]
-    trained = run.task(components.train, model=model, data=data, output=output)
+    trained = run.task(components.train, hub=True, s3=True, model=model, data=data, output=output)
     training = trained.outputs["training"]
     evaluated = run.task(
         components.evaluate, model=model, tuned_model=trained.outputs["tuned_model"], data=data

@@ -1,6 +1,5 @@
 """Two real processes over gloo, against one."""
 
-import dataclasses
 import subprocess
 import sys
 import threading
@@ -8,15 +7,14 @@ import threading
 import psutil
 import pytest
 from support import tiny
+from support.families import FAMILIES
 from support.processes import free_port, program, wait_until
 from support.training import curve, plain_loss, run, scores
 
+from kfp_finetune.data import prepare_dataset
 from kfp_finetune.errors import JobError, SettingsError, StoppedError
-from kfp_finetune.models.architecture import read_architecture
-from kfp_finetune.settings import LaunchSettings, TrainingSettings
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings import DataSettings, LaunchSettings, TrainingSettings
 from kfp_finetune.training import train
-from kfp_finetune.training.layout import choose_layout
 
 
 def assert_same_training(found, expected, data, tolerance=1e-4):
@@ -42,6 +40,18 @@ def odd_model(tmp_path_factory):
         {"parallelism": "ddp", "lora_rank": 3},
         {"parallelism": "ddp", "method": "full", "activation_checkpointing": True},
         {"parallelism": "fsdp", "lora_rank": 1, "activation_checkpointing": True},
+        {"parallelism": "fsdp", "method": "qdora", "backend": "transformers"},
+        *(
+            pytest.param(
+                {"parallelism": "fsdp", "method": method, "backend": backend},
+                marks=pytest.mark.slow,
+            )
+            for method, backend in [
+                ("qlora", "torchtune"),
+                ("dora", "torchtune"),
+                *((method, "transformers") for method in ("full", "lora", "qlora", "dora")),
+            ]
+        ),
         {"parallelism": "fsdp", "method": "full", "cpu_offload": True},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
@@ -57,6 +67,44 @@ def test_two_ranks_train_as_one_does(odd_model, data, other_store, messages, set
     assert two.record.ranks == 2
     assert {name: two.record.settings[name] for name in settings} == settings
     assert any(line.startswith(f"Using {settings['parallelism']}") for line in messages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "method", "parallelism"),
+    [
+        ("Mixtral", "full", "ddp"),
+        ("Mixtral", "full", "fsdp"),
+        ("GPT-2", "qlora", "fsdp"),
+        ("BLOOM", "lora", "fsdp"),
+    ],
+)
+def test_other_families_train_and_answer_on_two_ranks_as_on_one(
+    data, other_store, tmp_path, name, method, parallelism
+):
+    model, settings = FAMILIES[name].make(tmp_path), {"method": method, "learning_rate": 1e-3}
+    scale = {"procs_per_node": 2, "parallelism": parallelism, "max_restarts": 0}
+
+    two = run(model, data, **settings, **scale, micro_batch_tokens=40)
+
+    assert_same_training(two, run(model, data, other_store, **settings), data)
+    if name == "BLOOM":
+        answers = [
+            scores(
+                model, two.model, data, store, generate_samples=3, max_new_tokens=4, **where
+            ).samples
+            for store, where in ((None, scale), (other_store, {}))
+        ]
+        assert answers[0] == answers[1]
+
+
+def test_two_ranks_that_hold_a_prefix_train_as_one_that_does_not(model, dataset, other_store):
+    data = prepare_dataset(dataset, model, DataSettings(system_prompt="Be brief. " * 12))
+    settings = {"method": "full", "max_steps": 4, "learning_rate": 1e-3}
+
+    two = run(model, data, **settings, procs_per_node=2, micro_batch_tokens=150)
+
+    assert_same_training(two, run(model, data, other_store, **settings), data)
 
 
 def test_one_rank_can_offload_and_resume(model, data, other_store, interrupt):
@@ -191,38 +239,3 @@ def test_asking_for_gpus_that_are_not_there_never_trains_on_the_cpu(model, data,
 
     with pytest.raises(SettingsError, match="need a GPU each"):
         run(model, data, gpus_per_node=1)
-
-
-@pytest.mark.parametrize(
-    ("billions", "method", "gpus", "expected"),
-    [
-        (8, "lora", 8, ("ddp", False, False)),
-        (8, "full", 8, ("fsdp", False, False)),
-        (70, "lora", 8, ("fsdp", True, False)),
-        (70, "full", 8, ("fsdp", True, True)),
-        (70, "full", 32, ("fsdp", True, False)),
-    ],
-)
-def test_auto_takes_the_fastest_layout_that_fits_80_gb_gpus(
-    model, billions, method, gpus, expected
-):
-    sizes = {8: (32, 4096, 14336), 70: (80, 8192, 28672)}[billions]
-    shape = dataclasses.replace(
-        read_architecture(model), **dict(zip(("layers", "width", "mlp_width"), sizes, strict=True))
-    )
-    trained, frozen = (billions * 1e9, 0) if method == "full" else (billions * 4e6, billions * 1e9)
-
-    layout = choose_layout(
-        ComputeSettings(),
-        shape,
-        trained=trained,
-        frozen=frozen,
-        value_bytes=2,
-        budget=4096,
-        ranks=gpus,
-        memory=80e9,
-        on_gpu=True,
-    )
-
-    assert (layout.parallelism, layout.activation_checkpointing, layout.cpu_offload) == expected
-    assert "a rank has 80 GB" in layout.reason

@@ -1,19 +1,17 @@
 """The savings are exact: the fast path against Transformers and PEFT, one row at a time."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
-import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
-from support import reference, tiny, tokens
-from support.networks import load_replica
+from support import networks, reference, tiny, tokens
+from support.networks import assert_same_gradients, load_replica
 
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import build_trie, group_rows, share_rows
 from kfp_finetune.evaluation.generation import generate
-from kfp_finetune.models.network import Lora
-from kfp_finetune.settings.groups import LINEAR_LAYERS
 from kfp_finetune.training import loss
 
 TOKENIZER = tiny.make_tokenizer()
@@ -41,39 +39,15 @@ def encode(texts):
 
 @pytest.fixture(scope="module", params=["lora", "full", "full-tied"])
 def pair(request, tmp_path_factory):
-    """Our network and the reference, with equal weights, and the reference's by our names."""
-    folder = tiny.make_model(
-        tmp_path_factory.mktemp("m"), tie_word_embeddings="tied" in request.param
-    )
-    plain = reference.load(folder)
-    if request.param != "lora":
-        return load_replica(folder, train=True), plain, dict(plain.named_parameters())
-    replica = load_replica(folder, train=Lora(rank=4, alpha=12, targets=LINEAR_LAYERS))
-    plain = get_peft_model(plain, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
-    theirs = {
-        name.removeprefix("base_model.model.").replace(".default", ""): weight
-        for name, weight in plain.named_parameters()
-        if weight.requires_grad
-    }
-    with torch.no_grad():
-        for name, weight in replica.weights.items():
-            # B starts at zero, which would make every gradient of A zero too.
-            theirs[name].copy_(weight.normal_(std=0.1))
-    return replica, plain, theirs
+    tied = "tied" in request.param
+    folder = tiny.make_model(tmp_path_factory.mktemp("m"), tie_word_embeddings=tied)
+    return networks.pair(folder, request.param.removesuffix("-tied"))
 
 
-def gradients(replica, rows, budget):
+def backward(replica, rows, budget):
     replica.network.zero_grad()
     replica.budget = budget
-    value = replica.backward(rows)
-    return value, {name: weight.grad for name, weight in replica.weights.items()}
-
-
-def assert_same_gradients(found, expected):
-    assert found.keys() == expected.keys()
-    for name, gradient in expected.items():
-        assert gradient.norm() > 0, name
-        assert (found[name] - gradient).norm() < 5e-5 * gradient.norm(), name
+    return replica.backward(rows)
 
 
 @settings(max_examples=40)
@@ -90,11 +64,11 @@ def test_loss_and_every_gradient_equal_the_plain_computation(pair, texts, budget
     expected = reference.loss(plain, rows)
     expected.backward()
 
-    value, found = gradients(replica, rows, budget)
+    value = backward(replica, rows, budget)
 
     assert value == pytest.approx(expected.item(), rel=1e-5)
     assert replica.mean_loss(rows) == pytest.approx(value, rel=1e-5)
-    assert_same_gradients(found, {name: weight.grad for name, weight in theirs.items()})
+    assert_same_gradients(replica.weights, theirs)
 
 
 @pytest.mark.parametrize("budget", [1, 40, 150])
@@ -102,25 +76,30 @@ def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
     pair, data, budget, monkeypatch
 ):
     rows = [*data.train[:12], *encode([["sky", "x" * 90]])]
-    whole, expected = gradients(pair[0], rows, 100_000)
+    whole = backward(pair[0], rows, 100_000)
+    expected = {name: SimpleNamespace(grad=w.grad) for name, w in pair[0].weights.items()}
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
 
-    value, found = gradients(pair[0], rows, budget)
+    value = backward(pair[0], rows, budget)
 
     assert value == pytest.approx(whole, rel=1e-5)
-    assert_same_gradients(found, expected)
+    assert_same_gradients(pair[0].weights, expected)
 
 
-def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(model):
-    replica, sizes = load_replica(model), []
+@pytest.mark.parametrize("budget", [1000, 103], ids=["one-pass", "a-held-prefix"])
+def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(
+    model, budget
+):
+    replica, sizes = load_replica(model, train=True, micro_batch_tokens=budget), []
     for module in (replica.network.tok_embeddings, replica.network.norm):
         module.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     learned = np.arange(103) == 101
     rows = [TokenRow(np.array([*range(100), last, 5, 6], np.int32), learned) for last in range(8)]
 
-    replica.mean_loss(rows)
+    replica.backward(rows)
 
-    assert sizes == [100 + 8, 8]
+    assert (sum(sizes[0::2]), sum(sizes[1::2])) == (100 + 8, 8)
+    assert len(sizes) == (2 if budget == 1000 else 8)
 
 
 ROWS = st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1)

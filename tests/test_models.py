@@ -1,37 +1,17 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
-from support.networks import load_replica
+from support.families import LLAMA3_ROPE
+from support.networks import assert_logits_equal_transformers, load_replica
+from support.training import run
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from kfp_finetune.data.trie import build_trie
 from kfp_finetune.errors import ModelError
-from kfp_finetune.training.attention import TrieAttention
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-
-
-@torch.no_grad()
-def assert_logits_equal_transformers(folder, tolerance):
-    ids = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 200, dtype=np.int32)
-    network, trie = load_replica(folder).network, build_trie([ids])
-    tokens, positions = torch.tensor(trie.tokens), torch.tensor(trie.positions)
-
-    logits = network(tokens, positions, TrieAttention(trie, network.device), positions, F.linear)
-
-    expected = reference.load(folder)(tokens[None]).logits[0]
-    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+from kfp_finetune.models.architecture import read_architecture
+from kfp_finetune.storage import download_model
 
 
 @pytest.mark.parametrize(
@@ -44,7 +24,7 @@ def assert_logits_equal_transformers(folder, tolerance):
         {"attention_bias": True, "mlp_bias": True},
         {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}},
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
-        {"shard_size": "30KB"},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
     ],
     ids=lambda shape: "-".join(shape) or "plain",
 )
@@ -66,26 +46,108 @@ def test_logits_equal_transformers_on_real_weights(smollm):
     assert_logits_equal_transformers(smollm, 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2"])
+def test_logits_equal_transformers_on_more_real_weights(session_store, name):
+    replica = assert_logits_equal_transformers(
+        download_model(f"hf://{name}", session_store).path, 1e-3
+    )
+
+    assert not replica.network.plain_because
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "gpt2"}, "only the Llama family"),
-        ({"sliding_window": 8}, r"not understood \(sliding_window\)"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "bert"}, "is an encoder"),
+        ({"model_type": "t5"}, "is an encoder-decoder"),
+        ({"model_type": "vit"}, "no causal language model of the model_type 'vit'"),
+        ({"is_causal": False}, "see those after it"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"already quantised \(awq\)"),
         ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
         ({"num_hidden_layers": 1}, "has the weight model.layers.1"),
         ({"vocab_size": 400}, r"calls for \[400, 32\]"),
         ({"tie_word_embeddings": True}, "differs from its embeddings"),
     ],
 )
-def test_a_model_that_would_be_built_wrongly_is_refused(model, tmp_path, change, words):
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+def test_a_model_that_would_be_built_wrongly_is_refused(model, tmp_path, change, words, backend):
     folder = shutil.copytree(model, tmp_path / "model")
     tiny.edit_json(folder / "config.json", **change)
 
     with pytest.raises(ModelError, match=words):
-        load_replica(folder)
+        load_replica(folder, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"novelty": 8}, "keys that are not understood (novelty)"),
+        ({"hidden_act": "gelu"}, "the activation 'gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn'"),
+    ],
+)
+def test_what_torchtune_would_build_wrongly_goes_to_transformers(tmp_path, messages, change, words):
+    assert_logits_equal_transformers(tiny.make_model(tmp_path, **change), 1e-4)
+
+    assert any(line.startswith("Back end: transformers") and words in line for line in messages)
+    with pytest.raises(ModelError, match="Use backend=auto"):
+        load_replica(tmp_path, backend="torchtune")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2", "phi3"])
+def test_a_key_that_is_left_out_has_transformers_default(tmp_path, family):
+    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 30}
+    sparse = sizes | {"model_type": family, "num_attention_heads": 32}
+    (tmp_path / "config.json").write_text(json.dumps(sparse))
+
+    found = read_architecture(tmp_path)
+
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert found == read_architecture(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["config.json", "m.Q4_K_M.gguf"], "is in GGUF"),
+        (["adapter_config.json", "adapter_model.safetensors"], "and this as init_adapter"),
+    ],
+)
+def test_a_repository_of_another_kind_is_told_what_it_is(tmp_path, names, words):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+
+    with pytest.raises(ModelError, match=words):
+        download_model(tmp_path)
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(hub, model, data, tmp_path, monkeypatch):
+    folder, sign = shutil.copytree(model, tmp_path / "model"), tmp_path / "ran"
+    (folder / "own.py").write_text(f"""
+import pathlib
+from transformers import LlamaConfig, LlamaForCausalLM
+pathlib.Path("{sign}").touch()
+class Config(LlamaConfig):
+    model_type = "own"
+class Model(LlamaForCausalLM):
+    config_class = Config
+""")
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    tiny.edit_json(folder / "config.json", model_type="own", auto_map=code)
+    hub.publish("org/own", folder)
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
+
+    with pytest.raises(ModelError, match="set trust_remote_code"):
+        run("hf://org/own", data)
+    assert not sign.exists()
+    trained = run("hf://org/own", data, trust_remote_code=True, max_steps=2)
+
+    exported = AutoModelForCausalLM.from_pretrained(trained.model, trust_remote_code=True)
+    assert type(exported).__name__ == "Model"
+    assert reference.loss(exported, data.eval).item() == pytest.approx(trained.record.best_loss)
 
 
 def test_a_tied_head_that_is_stored_twice_is_accepted(tmp_path):

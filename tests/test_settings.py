@@ -137,7 +137,8 @@ def test_text_travels_without_anything_that_kfp_would_replace(parts):
         ({"memory": "64"}, "like 64Gi"),
         ({"node_selector": "gpu"}, "node_selector cannot be read"),
         ({"pod_patch": {"hostNetwork": True}}, "under metadata or spec"),
-        ({"output": "s3://bucket/out"}, "a folder or pvc://"),
+        ({"output": "hf://org/out"}, "a folder, pvc:// or s3://"),
+        ({"momentum": 0.9}, "adamw has none"),
     ],
 )
 def test_a_wrong_value_or_a_contradiction_is_refused(values, words):

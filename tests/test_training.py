@@ -50,26 +50,6 @@ def test_exports_reproduce_the_reported_loss_in_transformers_and_peft(
         assert scores(model, trained.adapter, data, generate_samples=0).tuned.loss == best
 
 
-def test_the_loss_curve_equals_a_plain_adamw_loop(model, data):
-    trained = run(model, data, method="full", max_steps=9, batch_size=20, learning_rate=1e-3)
-
-    plain, losses = reference.load(model), {}
-    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0)
-    schedule = Schedule(
-        rows=len(data.train), batch_size=20, steps=9, eval_steps=9, peak_learning_rate=0, seed=0
-    )
-    for step, rate in curve(trained, "learning_rate").items():
-        optimizer.param_groups[0]["lr"] = rate
-        loss = reference.loss(plain, [data.train[i] for i in schedule.row_indices(step)])
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses[step] = loss.item()
-    assert len(losses) == 9
-    assert curve(trained, "loss") == pytest.approx(losses, rel=1e-4)
-
-
 def test_overfitting_stops_early_and_exports_the_best_step_not_the_last(model, overfitting):
     data = overfitting
 

@@ -41,6 +41,7 @@ class Control:
 
     def reset(self) -> None:
         """Forget the last attempt."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         for name in self.OF_ONE_ATTEMPT:
             (self.folder / name).unlink(missing_ok=True)
         (self.folder / "reserve").write_bytes(bytes(1 << 16))

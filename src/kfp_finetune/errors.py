@@ -52,6 +52,10 @@ class TrainingError(FinetuneError):
     """Training or evaluation went wrong."""
 
 
+class OutOfRoomError(TrainingError):
+    """A job ran out of memory, and will take less when it is started again."""
+
+
 class ClusterError(FinetuneError):
     """The Kubernetes API cannot be used."""
 

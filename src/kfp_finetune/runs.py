@@ -1,15 +1,19 @@
 """The two ends of a run: checking it before any download, and handing over its result."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from kfp_finetune.data import prepare_dataset
 from kfp_finetune.data.rows import RowReader
 from kfp_finetune.errors import RejectedError, SettingsError
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.launchers import missing_launcher
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings
-from kfp_finetune.storage import Store, fetch_dataset
+from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset
+from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.output import (
     METRICS_FILE,
     REPORT_FILE,
@@ -22,6 +26,10 @@ from kfp_finetune.storage.output import (
 from kfp_finetune.storage.sources import existing_path
 from kfp_finetune.tasks import job_on
 from kfp_finetune.training import TrainedModel
+from kfp_finetune.training.plan import resolve
+
+if TYPE_CHECKING:
+    from kfp_finetune.training.sizing import Sizing
 
 
 def start_run(settings: Settings, store: Store | None = None) -> Output:
@@ -38,9 +46,30 @@ def start_run(settings: Settings, store: Store | None = None) -> Output:
                 existing_path(location, store, name)
             else:
                 next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
+    if settings.init_adapter:
+        location = parse_location(settings.init_adapter, "init_adapter")
+        if not isinstance(location, HubLocation | S3Location):
+            download_adapter(settings.init_adapter, store)
     folder = output_folder(settings, store)
     claim(folder, store=store)
     return folder
+
+
+def plan_run(settings: Settings, store: Store | None = None) -> "Sizing":
+    """Prepare a run's data, and say what the run needs. No weights are downloaded."""
+    from kfp_finetune.training.sizing import size_run  # Takes seconds to import.
+
+    store = store or Store(settings)
+    dataset, held_out = download_dataset(settings, store)
+    base = download_model(settings.model, store, weights=False)
+    choose_backend(base.path, settings.backend, trust_remote_code=settings.trust_remote_code)
+    evaluated = held_out.path if held_out else ""
+    data = prepare_dataset(dataset.path, base.path, settings, eval_dataset=evaluated, store=store)
+    adapter = download_adapter(settings.init_adapter, store).path if settings.init_adapter else None
+    resolved = resolve(settings, data.report, adapter)
+    # A plan for GPUs or several nodes is about another machine than this one.
+    is_here = settings.num_nodes == 1 and settings.job_kind in ("auto", "local")
+    return size_run(base.path, data.report, resolved, settings, locally=is_here, adapter=adapter)
 
 
 def _check_launch(settings: Settings, store: Store) -> None:

@@ -35,11 +35,13 @@ class TrainTask(Value):
     data: Path
     settings: TrainingSettings
     live_metrics: list[Path]
+    adapter: Path | None = None
+    """One to start from."""
 
     @property
     def inputs(self) -> list[Path]:
         """The folders that the ranks read."""
-        return [self.base.path, self.data]
+        return list(filter(None, (self.base.path, self.adapter, self.data)))
 
 
 class EvaluateTask(Value):

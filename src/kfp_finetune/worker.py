@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kfp_finetune import logs
 from kfp_finetune.control import Control, Failure
-from kfp_finetune.errors import StoppedError, TransferError
+from kfp_finetune.errors import OutOfRoomError, StoppedError, TransferError
 from kfp_finetune.processes import end_with_parent, on_termination
 from kfp_finetune.storage.store import Uploads
 from kfp_finetune.tasks import Assignment, TrainTask
@@ -52,7 +52,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
             if isinstance(task, TrainTask):
                 fine_tune(task, folder, ranks, store)
             else:
-                compare(task, folder, ranks)
+                compare(task, folder, ranks, store)
         except DivergedError:
             if not store.is_folder:
                 upload()  # The best checkpoint until then.
@@ -86,7 +86,7 @@ def _failure(error: Exception, who: str) -> Failure:
         return Failure(
             message=message,
             exit_status=status,
-            may_pass=isinstance(error, StoppedError | TransferError),
+            may_pass=isinstance(error, StoppedError | TransferError | OutOfRoomError),
         )
     # Most often a collective that lost its peer, or a fault of the hardware.
     details = logs.redact("".join(traceback.format_exception(error)).rstrip())

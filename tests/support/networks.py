@@ -1,9 +1,81 @@
-"""Our networks, outside a job."""
+"""Our networks, outside a job, beside the plain ones."""
 
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+
+from kfp_finetune.models import nf4
+from kfp_finetune.models.linear import adapted_layers
+from kfp_finetune.models.network import Lora
 from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.training.batch import Tokens
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks
+from support import reference, tiny
 
 
-def load_replica(folder, **options):
-    return Compute(ComputeSettings(), Ranks(), longest_row=0).load(folder, **options)
+def load_replica(folder, longest_row=0, **options):
+    chosen = {name: options.pop(name) for name in options.keys() & ComputeSettings.model_fields}
+    return Compute(ComputeSettings(**chosen), Ranks(), longest_row).load(folder, **options)
+
+
+@torch.no_grad()
+def assert_logits_equal_transformers(folder, tolerance, **settings):
+    ids = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 200, dtype=np.int32)
+    replica = load_replica(folder, **settings)
+    network = replica.network
+    tokens = Tokens([ids], network.device, None if network.plain_because else replica.attention)
+
+    logits = tokens.run(network, tokens.paths[0], lambda hidden, head: head(hidden))
+
+    expected = reference.load(folder)(torch.tensor(ids)[None].long()).logits[0]
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=0)
+    return replica
+
+
+@torch.no_grad()
+def pair(folder, method, **settings):
+    """Our replica and the reference, with equal weights, and the reference's by our names."""
+    plain = reference.load(folder)
+    if method == "full":
+        return load_replica(folder, train=True, **settings), plain, dict(plain.named_parameters())
+    lora = Lora(rank=4, alpha=12, dora="dora" in method, nf4=method[0] == "q")
+    replica = load_replica(folder, train=lora, **settings)
+    layers = adapted_layers(replica.network)
+    for name, layer in layers.items() if lora.nf4 else ():
+        weight = plain.get_parameter(f"{name}.weight")
+        weight = weight.T if layer.transposed else weight
+        weight.copy_(nf4.rounded(weight))
+    transposed = any(layer.transposed for layer in layers.values())
+    config = LoraConfig(
+        r=4,
+        lora_alpha=12,
+        target_modules=list(layers),
+        use_dora=lora.dora,
+        fan_in_fan_out=transposed,
+    )
+    plain = get_peft_model(plain, config).eval()
+    theirs = {
+        name.removeprefix("base_model.model.")
+        .replace(".default", "")
+        .replace("vector.weight", "vector"): weight
+        for name, weight in plain.named_parameters()
+        if weight.requires_grad
+    }
+    torch.manual_seed(0)
+    for name, weight in replica.weights.items():
+        if "magnitude" in name:
+            torch.testing.assert_close(weight, theirs[name])
+        # B starts at zero, which would make every gradient of A zero too.
+        theirs[name].copy_(weight.add_(0.1 * torch.randn_like(weight)))
+    return replica, plain, theirs
+
+
+def assert_same_gradients(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    largest = max(weight.grad.norm() for weight in theirs.values())
+    assert largest > 0
+    for name, weight in theirs.items():
+        # Some are zero but for rounding, as that of the keys' bias is.
+        scale = max(weight.grad.norm(), 1e-3 * largest)
+        assert (ours[name].grad - weight.grad).norm() < 5e-5 * scale, name

@@ -1,10 +1,11 @@
 """Tiny random checkpoints that Transformers writes, and data that they can learn."""
 
+import copy
 import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -50,7 +51,7 @@ def make_tokenizer(template=CHATML, eos="<|im_end|>"):
     )
 
 
-def make_model(folder, *, tokenizer=None, shard_size="1GB", **overrides):
+def make_model(folder, *, tokenizer=None, shard_size="1GB", model_type="llama", **overrides):
     tokenizer = tokenizer or make_tokenizer()
     shape = {
         "vocab_size": VOCABULARY,
@@ -63,9 +64,12 @@ def make_model(folder, *, tokenizer=None, shard_size="1GB", **overrides):
         "initializer_range": 0.2,
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**shape | overrides))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **shape | copy.deepcopy(overrides))
+    )
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:  # Norms start at 1 and biases at 0, which would hide mix-ups.

@@ -61,6 +61,8 @@ def build_parser() -> Parser:
     run.add_argument("--verbose", action="store_true", help="Show KFP's and the libraries' logs.")
     add_settings(run, Settings.model_fields)
 
+    add_settings(add(commands, "plan", _plan), Settings.model_fields)
+
     data = commands.add_parser("data", help="Look at a dataset, or tokenise it.")
     data_commands = data.add_subparsers(required=True, metavar="COMMAND")
     show = add(data_commands, "show", _show)
@@ -102,6 +104,14 @@ def _run(arguments: argparse.Namespace) -> int:
     from kfp_finetune.cli.run import run_pipeline
 
     return run_pipeline(settings, verbose=arguments.verbose)
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    """Estimate a run's memory and store space, without its weights or a GPU."""
+    settings = Settings(**given_settings(arguments))
+    from kfp_finetune.runs import plan_run
+
+    print(plan_run(settings))
 
 
 def _show(arguments: argparse.Namespace) -> None:

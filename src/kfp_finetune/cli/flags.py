@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings import GROUPS, read_config
 from kfp_finetune.settings.base import AUTO, choices, is_switch
+from kfp_finetune.settings.overrides import OVERRIDE
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,6 +24,9 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         parsed, unknown = super().parse_known_args(args, namespace)
+        if self.get_default("overrides") is not None:
+            parsed.overrides = list(filter(OVERRIDE.fullmatch, unknown))
+            unknown = [word for word in unknown if word not in parsed.overrides]
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
@@ -38,9 +42,13 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *decla
     ``declared`` are settings that the command takes in a way of its own.
     """
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="YAML of 'name: value' settings; flags win."
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="YAML of 'name: value' settings, or a torchtune config. Arguments such as "
+        "optimizer.lr=1e-4 override it, and flags win.",
     )
-    parser.set_defaults(setting_names=names)
+    parser.set_defaults(setting_names=names, overrides=[])
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for name, field in group.model_fields.items():
@@ -60,5 +68,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *decla
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings of a command, from its config file and then its flags."""
-    values = (read_config(arguments.config) if arguments.config else {}) | vars(arguments)
-    return {name: value for name, value in values.items() if name in arguments.setting_names}
+    names = arguments.setting_names
+    flags = {name: value for name, value in vars(arguments).items() if name in names}
+    values = read_config(arguments.config, arguments.overrides, flags)
+    return {name: value for name, value in values.items() if name in names}

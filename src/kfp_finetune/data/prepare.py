@@ -92,7 +92,7 @@ class _Preparation:
             settings.require_held_out_rows()
         self._learned = fetch_dataset(dataset, store)
         self._held_out = fetch_dataset(eval_dataset, store, split=None) if eval_dataset else None
-        self._base = download_model(model, store)
+        self._base = download_model(model, store, weights=False)
         context = context_length(read_model_config(self._base.path))
         if settings.max_length and context and settings.max_length > context:
             raise SettingsError(

@@ -79,10 +79,15 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     return {name: value for name, value in config.items() if name.endswith("_token_id")}
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that describes the language model, if it also takes images or sound."""
+    return config.get("text_config") or config
+
+
 def context_length(config: dict[str, Any]) -> int | None:
     """The most tokens that a model can attend to, if its config says."""
-    length = config.get("max_position_embeddings") or config.get("n_positions")
-    return int(length) if length else None
+    names = ("max_position_embeddings", "n_positions", "max_seq_len")
+    return next((int(length) for length in map(text_config(config).get, names) if length), None)
 
 
 class TokenFacts(Value):
@@ -104,7 +109,9 @@ def check_tokenizer(model: Path, report: DataReport) -> TokenFacts:
         )
     if report.longest_row > (context_length(config) or report.longest_row):
         raise ModelError(f"The data has rows longer than the context of {model}. {fix}")
-    if report.highest_token_id >= config.get("vocab_size", report.highest_token_id + 1):
+    if report.highest_token_id >= text_config(config).get(
+        "vocab_size", report.highest_token_id + 1
+    ):
         raise ModelError(
             f"The data has the token id {report.highest_token_id}, and {model} has no embedding "
             "for it. After adding tokens, call resize_token_embeddings and save the model again."

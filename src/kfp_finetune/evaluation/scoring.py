@@ -14,7 +14,8 @@ from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation, Sample, Scores
-from kfp_finetune.tasks import EvaluateTask
+from kfp_finetune.storage import Store
+from kfp_finetune.tasks import CHECKPOINTS, EvaluateTask
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks
 
@@ -26,11 +27,12 @@ class _Outcome:
     matches: list[bool]
 
 
-def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
+def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Score the base model, and the tuned model or the base with its adapter, into a folder."""
     settings, data = task.settings, PreparedData(task.data)
     tokenizer = load_tokenizer(task.base, data.report.chat_template)
-    compute = Compute(settings, ranks, data.report.longest_row)
+    notes = store.place(folder / CHECKPOINTS)
+    compute = Compute(settings, ranks, data.report.longest_row, notes)
     questions = _questions(data.eval, settings.generate_samples)
     prompts = [prompt for prompt, _ in questions]
     longest = max((len(reference) for _, reference in questions), default=0)
@@ -68,7 +70,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
 
     before = after = score("base", task.base)
     if task.tuned or task.adapter:
-        gc.collect()  # FSDP's hooks hold the first model in a cycle.
+        gc.collect()  # Hooks hold the first model in a cycle.
         after = score("tuned", task.tuned or task.base, task.adapter)
     evaluation = Evaluation(
         subjects=task.subjects,
@@ -90,6 +92,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks) -> None:
         settings=settings.model_dump() | compute.as_settings() | {"max_new_tokens": limit},
     )
     if ranks.leads:
+        notes.remove()
         evaluation.write(folder)
 
 

@@ -18,17 +18,18 @@ def judge(
     drop = (base - tuned) / base if base else 0.0
     accepted = training.best_step > 0 and drop > 0 and drop >= settings.min_improvement
     change = f"{abs(drop):.1%}, from {base:.4f} to {tuned:.4f}"
+    start = "init_adapter" if training.settings.get("init_adapter") else "base model"
     if accepted:
         verdict = f"Held-out loss fell by {change}."
     elif training.best_step == 0:
         verdict = (
-            f"No checkpoint beat the base model's held-out loss of {base:.4f}. "
+            f"No checkpoint beat the {start}'s held-out loss of {training.base_loss:.4f}. "
             "Try a lower learning_rate, a smaller eval_steps or more rows."
         )
     elif drop <= 0:
         verdict = (
             f"The exported model is no better than its base: held-out loss rose by {change}. "
-            "Train for longer, or use dtype=fp32, whose export rounds nothing away."
+            "Train for longer, or use dtype=fp32 and no 4-bit method, so that nothing is rounded."
         )
     else:
         verdict = (

@@ -3,7 +3,7 @@
 import errno
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,18 @@ from kfp_finetune.data.tokenizer import (
     read_generation_config,
     read_model_config,
 )
+from kfp_finetune.models.adapters import PEFT_PREFIX
+from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.network import Lora
-from kfp_finetune.models.weights import PEFT_PREFIX, open_checkpoint, tuned_weight
+from kfp_finetune.models.weights import tuned_weight
 from kfp_finetune.storage import Source
-from kfp_finetune.storage.models import ADAPTER_FILES, TOKENIZER_FILES, WEIGHT_INDEX, WEIGHTS
+from kfp_finetune.storage.models import (
+    ADAPTER_FILES,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+)
 
 SHARD_BYTES = 4 << 30
 
@@ -30,17 +38,21 @@ class MergedModel:
     """A base model with what was trained merged in, as files that can be written one by one."""
 
     def __init__(
-        self, base: Path, trained: Mapping[str, Tensor], lora: Lora | None, dtype: torch.dtype
+        self,
+        base: BaseWeights,
+        trained: Mapping[str, Tensor],
+        lora: Lora | None,
+        dtype: torch.dtype,
+        packed: Collection[str] = (),
     ) -> None:
-        self._base, self._config = open_checkpoint(base), read_model_config(base)
-        self._trained, self._lora, self._dtype = trained, lora, dtype
+        """``packed`` are the layers that were trained through their NF4 form."""
+        self.base, self.trained, self.lora = base, trained, lora
+        self._dtype, self._packed = dtype, packed
         groups: list[list[str]] = []
         self._bytes = held = 0
-        for name, shape in self._base.shapes.items():
-            if name == "lm_head.weight" and self._config.get("tie_word_embeddings"):
-                continue
+        for name, shape in base.shapes.items():
             size = shape.numel() * dtype.itemsize
-            if not groups or held + size > SHARD_BYTES:
+            if not groups or (held + size > SHARD_BYTES and not base.is_converted):
                 groups.append([])
                 held = 0
             groups[-1].append(name)
@@ -50,11 +62,11 @@ class MergedModel:
 
     def write_shard(self, folder: Path, file_name: str) -> None:
         """Merge and write the weights of one file."""
-        merged = {
-            name: tuned_weight(name, self._base, self._trained, self._lora).to(self._dtype)
-            for name in self.shards[file_name]
-        }
-        _save_tensors(merged, folder / file_name)
+        if self.base.is_converted:
+            return self._write_converted(folder)
+        _save_tensors(
+            {name: self._merged(name) for name in self.shards[file_name]}, folder / file_name
+        )
 
     def write_description(self, folder: Path) -> None:
         """Write ``config.json``, and the index if there are several shards."""
@@ -64,14 +76,40 @@ class MergedModel:
                 folder / WEIGHT_INDEX,
                 {"metadata": {"total_size": self._bytes}, "weight_map": places},
             )
+        config = read_model_config(folder if self.base.is_converted else self.base.folder)
         # Transformers 4 reads the first key, and Transformers 5 the second.
         precision = dict.fromkeys(("torch_dtype", "dtype"), str(self._dtype).removeprefix("torch."))
-        _write(folder / "config.json", self._config | precision)
+        if "text_config" in config:
+            config["text_config"] |= precision
+        _write(folder / "config.json", config | precision)
+
+    def _merged(self, name: str) -> Tensor:
+        packed = name.removesuffix(".weight") in self._packed
+        weight = tuned_weight(name, self.base, self.trained, self.lora, packed=packed)
+        if name in self.base.transposed and name not in self.trained:
+            weight = weight.T
+        narrowed = weight.is_floating_point() and name not in self.base.buffers
+        return (weight.to(self._dtype) if narrowed else weight).contiguous()
+
+    def _write_converted(self, folder: Path) -> None:
+        """Only Transformers can undo its conversion, and it takes the whole model to do so."""
+        model = self.base.whole_model()
+        for name, weight in model.named_parameters():
+            weight.data = self._merged(name)
+        model.generation_config = type(model.generation_config)()  # Ours is written after it.
+        model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        for path in folder.glob("*.safetensors"):
+            path.chmod((folder / "config.json").stat().st_mode)
 
 
-def export_adapter(folder: Path, base: Source, trained: Mapping[str, Tensor], lora: Lora) -> None:
+def export_adapter(
+    folder: Path, base: Source, weights: BaseWeights, trained: Mapping[str, Tensor], lora: Lora
+) -> None:
     """Write a PEFT adapter that names the exact model it belongs to."""
     on_hub = base.origin.uri.startswith("hf://")
+    layers = sorted({name.partition(".lora_")[0] for name in trained})
+    names = tuple(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+    alike = [name for name in weights if name.endswith(tuple(f".{n}.weight" for n in names))]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -80,7 +118,9 @@ def export_adapter(folder: Path, base: Source, trained: Mapping[str, Tensor], lo
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         "lora_dropout": lora.dropout,
-        "target_modules": list(lora.targets),
+        "target_modules": names if len(alike) == len(layers) else layers,
+        "use_dora": lora.dora,
+        "fan_in_fan_out": f"{layers[0]}.weight" in weights.transposed,
         "bias": "none",
         "inference_mode": True,
     }
@@ -91,9 +131,10 @@ def export_adapter(folder: Path, base: Source, trained: Mapping[str, Tensor], lo
 
 
 def export_tokenizer(folder: Path, base: Source, tokens: TokenFacts) -> None:
-    """Add the tokenizer, the template that was trained with, and the tokens that end an answer."""
-    for name in TOKENIZER_FILES:
-        if name in base.files:
+    """Add the tokenizer, the template that was trained with, the tokens that end an answer, and
+    any code of the model's own."""
+    for name in base.files:
+        if name in (*TOKENIZER_FILES, *PROCESSOR_FILES) or name.endswith(".py"):
             shutil.copyfile(base.path / name, folder / name)
     if tokens.has_default_template:
         (folder / "chat_template.jinja").write_text(DEFAULT_TEMPLATE, encoding="utf-8")

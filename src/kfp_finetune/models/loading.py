@@ -2,108 +2,120 @@
 
 import math
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.models import nf4
 from kfp_finetune.models.architecture import read_architecture
-from kfp_finetune.models.llama import Llama
+from kfp_finetune.models.backend import Backend
+from kfp_finetune.models.base_weights import BaseWeights
+from kfp_finetune.models.linear import MAGNITUDE, adapt, adapted_layers
 from kfp_finetune.models.network import Lora, Network, local_part, local_rows
-from kfp_finetune.models.weights import TensorFiles, open_adapter, open_checkpoint, tuned_weight
-
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from kfp_finetune.models.weights import open_adapter, tuned_weight
 
 
-def build_network(
-    folder: Path, *, train: Lora | bool = False, dtype: torch.dtype = torch.float32
-) -> Network:
-    """A model's network from its ``config.json``, on the meta device: it takes no memory yet.
+def build_network(folder: Path, backend: Backend, dtype: torch.dtype = torch.float32) -> Network:
+    """A model's network from its ``config.json``, on the meta device: it takes no memory yet."""
+    # Each back end takes seconds to import.
+    if backend.name == "torchtune":
+        from kfp_finetune.models.decoder import Decoder
 
-    Whatever is trained is held in fp32 under any ``dtype``: in bf16 an update below 0.4% of a
-    weight would be rounded away.
+        return Decoder(read_architecture(folder), dtype)
+    from kfp_finetune.models.pretrained import Pretrained
 
-    Args:
-        folder: A Transformers checkpoint.
-        train: A new adapter to train, True to train every weight, False to train nothing.
-        dtype: Precision of the computation and of the frozen weights.
+    return Pretrained(folder, backend, dtype)
+
+
+def choose_trained(network: Network, train: Lora | bool) -> None:
+    """Give a network a new adapter to train, or train all of it (True), or none (False).
+
+    Whatever is trained is held in fp32 under any dtype: in bf16 an update below 0.4% of a weight
+    would be rounded away.
     """
-    network = Llama(read_architecture(folder), train if isinstance(train, Lora) else None, dtype)
-    _check_shapes(network, open_checkpoint(folder), folder)
+    if isinstance(train, Lora):
+        adapt(network, train)
+    whole = set(network.text_weights() if train is True else ())
     for name, weight in network.named_weights().items():
-        weight.requires_grad_(train is True or ".lora_" in name)
-        if not weight.requires_grad:
-            weight.data = weight.data.to(dtype)
-    return network
+        if weight.is_floating_point():
+            weight.requires_grad_(weight in whole or ".lora_" in name)
+            weight.data = weight.data.to(
+                torch.float32 if weight.requires_grad else network.compute_dtype
+            )
+
+
+def allocate(network: Network, device: torch.device) -> None:
+    """Give a network's parameters memory. Tied ones stay tied, and buffers keep their values."""
+    paths = list(network.named_parameters(remove_duplicate=False))
+    buffers = list(network.named_buffers(remove_duplicate=False))
+    network.to_empty(device=device)
+    first: dict[int, nn.Parameter] = {}
+    tied = [(path, first.setdefault(id(old), network.get_parameter(path))) for path, old in paths]
+    for path, tensor in (*tied, *((path, old.to(network.device)) for path, old in buffers)):
+        parent, _, name = path.rpartition(".")
+        setattr(network.get_submodule(parent), name, tensor)
 
 
 @torch.no_grad()
 def fill_network(
     network: Network,
-    folder: Path,
+    base: BaseWeights,
     *,
     adapter: Path | None = None,
     seed: int = 0,
-    on_weight: Callable[[], None] = lambda: None,
 ) -> None:
     """Give a network its values. Of a sharded weight, only this rank's rows are read.
 
     Args:
-        network: From :func:`build_network`, after ``to_empty``.
-        folder: The same checkpoint.
-        adapter: A PEFT adapter to merge into the weights.
+        network: After :func:`allocate`.
+        base: Its checkpoint.
+        adapter: A PEFT adapter to continue, or to merge in if the network has none of its own.
         seed: Decides a new adapter's first values.
-        on_weight: Called after each weight.
     """
-    base = open_checkpoint(folder)
-    lora, merged = open_adapter(adapter) if adapter else (None, TensorFiles([]))
-    for name, shape in merged.shapes.items():
-        layer, side, _ = name.rsplit(".", 2)
-        axis = int(side == "lora_A")
-        if base.shapes.get(f"{layer}.weight", (0, 0))[axis] != shape[axis]:
-            raise ModelError(f"The adapter {adapter} was made for another model than {folder}.")
+    lora, earlier = open_adapter(adapter) if adapter else (None, dict[str, Tensor]())
+    for name in earlier:
+        layer, _, part = name.partition(".lora_")
+        weight, axis = f"{layer}.weight", int(part == "A.weight")
+        size = base.shapes.get(weight, (0, 0))[axis ^ (weight in base.transposed)]
+        if size != earlier[name].shape[axis]:
+            raise ModelError(
+                f"The adapter {adapter} was made for another model than {base.folder}."
+            )
 
-    for name, weight in network.named_weights().items():
-        rows = local_rows(weight)
-        if ".lora_" in name:
-            value = _new_adapter_weight(name, weight.shape, seed)[rows]
+    layers = adapted_layers(network)
+    for name, parameter in network.named_weights().items():
+        rows, own = local_rows(parameter), layers.get(name.removesuffix(".weight"))
+        if ".lora_" not in name:
+            value = tuned_weight(name, base, {} if layers else earlier, lora, rows)
+            if value.is_floating_point() != parameter.is_floating_point():
+                raise ModelError(
+                    f"{name} in {base.folder} is {value.dtype}; use the unquantised model."
+                )
+            if own and own.lora.nf4:
+                value = nf4.pack(value.to(network.device), parameter.dtype)
+            elif not own and name in base.transposed:
+                value = tuned_weight(name, base, {} if layers else earlier, lora).T[rows]
+        elif name in earlier:
+            value = earlier[name][rows]
+        elif name.endswith(MAGNITUDE):
+            layer = name.removesuffix(f".{MAGNITUDE}")
+            packed = layers[layer].lora.nf4
+            value = tuned_weight(f"{layer}.weight", base, earlier, lora, rows, packed=packed)
+            value = value.float().norm(dim=1)
         else:
-            value = tuned_weight(name, base, merged, lora, rows)
-        if not value.is_floating_point():
-            raise ModelError(f"{name} in {folder} is {value.dtype}; use the unquantised model.")
-        local_part(weight).copy_(value)
-        on_weight()
+            value = _first_value(name, parameter.shape, seed)[rows]
+        local_part(parameter).copy_(value)
+    for path, buffer in network.named_buffers():
+        if (name := network.public_name(path)) in base:
+            buffer.copy_(base[name])
+    base.release()
 
 
-def _new_adapter_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+def _first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     """A as PEFT draws it and B zero, from a generator of its own: alike on every rank."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return nn.init.kaiming_uniform_(torch.empty(shape), a=math.sqrt(5), generator=generator)
-
-
-def _check_shapes(network: Network, base: TensorFiles, folder: Path) -> None:
-    wanted = {n: w.shape for n, w in network.named_weights().items() if ".lora_" not in n}
-    missing, unused = wanted.keys() - base.keys(), base.keys() - wanted.keys()
-    if _HEAD in unused and not missing:
-        if not torch.equal(base[_HEAD], base[_EMBEDDINGS]):
-            raise ModelError(
-                f"{folder} has an output head that differs from its embeddings, but config.json "
-                "ties them. Set tie_word_embeddings to false there."
-            )
-        unused.remove(_HEAD)
-    if missing or unused:
-        what = f"lacks the weight {min(missing)}" if missing else f"has the weight {min(unused)}"
-        raise ModelError(
-            f"{folder} {what}, so it is not the causal language model that its config.json "
-            "describes. Save it from AutoModelForCausalLM with save_pretrained."
-        )
-    for name, shape in wanted.items():
-        if base.shapes[name] != shape:
-            raise ModelError(
-                f"{name} in {folder} has the shape {list(base.shapes[name])}, but config.json "
-                f"calls for {list(shape)}. Save the model again with save_pretrained."
-            )

@@ -1,6 +1,5 @@
 """Checkpoints and PEFT adapters on disk, read one tensor at a time."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -9,11 +8,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.models import nf4
+from kfp_finetune.models.adapters import PEFT_PREFIX, read_adapter
+from kfp_finetune.models.linear import MAGNITUDE
 from kfp_finetune.models.network import Lora
 from kfp_finetune.storage.models import ADAPTER_FILES, weight_files
-
-PEFT_PREFIX = "base_model.model."
-_PEFT_VARIANTS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out")
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -57,15 +56,11 @@ def open_checkpoint(folder: Path) -> TensorFiles:
     return TensorFiles(folder / name for name in weight_files(folder))
 
 
-def open_adapter(folder: Path) -> tuple[Lora, TensorFiles]:
-    """A plain LoRA adapter in PEFT's format."""
-    config = json.loads((folder / ADAPTER_FILES[0]).read_bytes())
-    weights = TensorFiles([folder / ADAPTER_FILES[1]], PEFT_PREFIX)
-    plain = all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in weights)
-    if config.get("peft_type") != "LORA" or not plain or any(map(config.get, _PEFT_VARIANTS)):
-        raise ModelError(f"{folder} is not a plain LoRA adapter. Merge it, and give the model.")
-    targets = tuple(sorted({name.split(".")[-3] for name in weights}))
-    return Lora(rank=config["r"], alpha=config["lora_alpha"], targets=targets), weights
+def open_adapter(folder: Path) -> tuple[Lora, Mapping[str, Tensor]]:
+    """A LoRA or DoRA adapter in PEFT's format."""
+    config = read_adapter(folder)
+    lora = Lora(rank=config.rank, alpha=config.alpha, targets=config.layers, dora=config.dora)
+    return lora, TensorFiles([folder / ADAPTER_FILES[1]], PEFT_PREFIX)
 
 
 def tuned_weight(
@@ -74,12 +69,23 @@ def tuned_weight(
     trained: Mapping[str, Tensor],
     lora: Lora | None,
     rows: slice = slice(None),
+    *,
+    packed: bool = False,
 ) -> Tensor:
-    """Rows of a weight after training: replaced, merged with its adapter in fp32, or as it was."""
+    """Rows of a weight after training: replaced, merged with its adapter in fp32, or as it was.
+
+    ``packed`` says that it was trained through its NF4 form, which the adapter has learned to
+    correct, and so is merged into.
+    """
     if name in trained:
         return trained[name][rows]
-    layer = name.removesuffix(".weight")
+    layer, weight = name.removesuffix(".weight"), base[name]
+    weight = nf4.rounded(weight[rows]) if packed else weight[rows] if weight.ndim else weight
     if lora is None or f"{layer}.lora_A.weight" not in trained:
-        return base[name][rows]
+        return weight
     a, b = (trained[f"{layer}.lora_{side}.weight"].float() for side in "AB")
-    return torch.addmm(base[name][rows].float(), b[rows], a, alpha=lora.alpha / lora.rank)
+    merged = torch.addmm(weight.float(), b[rows], a, alpha=lora.alpha / lora.rank)
+    if lora.dora:
+        lengths = merged.norm(dim=1).clamp_min(1e-30)
+        merged *= (trained[f"{layer}.{MAGNITUDE}"][rows] / lengths)[:, None]
+    return merged

@@ -1,20 +1,77 @@
-"""Settings from a YAML file."""
+"""Settings from a YAML file, ours or torchtune's, with overrides and flags on top."""
 
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from kfp_finetune.errors import SettingsError
+from kfp_finetune.logs import log
 from kfp_finetune.settings.base import is_structured, unknown_setting
-from kfp_finetune.settings.groups import Settings
+from kfp_finetune.settings.groups import ScheduleSettings, Settings
+from kfp_finetune.settings.jobs import ScaleSettings
+from kfp_finetune.settings.overrides import COMPONENT, flatten, overridden
+from kfp_finetune.settings.torchtune_config import translate
+
+_ABOUT_THE_DATASET = ("dataset_subset", "dataset_split")
 
 
-def read_config(path: Path) -> dict[str, object]:
-    """Read ``name: value`` lines.
+def read_config(
+    path: Path | None, overrides: Sequence[str] = (), flags: Mapping[str, object] | None = None
+) -> dict[str, object]:
+    """Read ``name: value`` lines, or a torchtune config.
 
-    Values stay text until their setting reads them, as flags do. YAML's own guesses would make
-    a boolean of the column name ``no`` and the number 8 of ``010``.
+    Args:
+        path: The file, if there is one.
+        overrides: ``key=value`` in torchtune's names or ours, and ``~key`` to remove one of its.
+        flags: Settings that win over both.
     """
+    document = _compose(path) if path else None
+    theirs: dict[str, Any] = {}
+    ours: dict[str, object] = {}
+    if path and document and _is_torchtune(document):
+        try:
+            theirs = flatten(yaml.safe_load(path.read_bytes()))
+        except yaml.YAMLError:
+            raise SettingsError(f"{path} holds tags that plain YAML lacks; remove them.") from None
+    elif document:
+        ours = _settings(document, str(path))
+    given = dict(pair.split("=", 1) for pair in overrides if _names_ours(pair))
+    flags = given | dict(flags or {})
+    theirs = overridden(theirs, [pair for pair in overrides if not _names_ours(pair)])
+    if not theirs:
+        return ours | flags
+
+    scale = ScaleSettings.picked_from(ours | flags)
+    rows = ScheduleSettings.picked_from(ours | flags).batch_size
+    found = translate(theirs, ranks=scale.num_nodes * scale.processes, rows=rows)
+    if "batch_size" in found.settings and "batch_size" not in theirs:
+        flags.pop("batch_size", None)  # It has been multiplied.
+    for name in _ABOUT_THE_DATASET if "dataset" in flags else ():
+        found.settings.pop(name, None)
+    if found.not_needed:
+        names = dict.fromkeys(re.sub(r"(profiler|_files)\..*", r"\1", k) for k in found.not_needed)
+        log.info("Not used, since they do not change the trained model: %s.", ", ".join(names))
+    for key, instead in found.differences.items():
+        log.warning("%s is not honoured as torchtune would: %s.", key, instead)
+    return ours | found.settings | flags
+
+
+def _is_torchtune(document: yaml.MappingNode) -> bool:
+    parts = (node for _, node in document.value if isinstance(node, yaml.MappingNode))
+    return any(key.value == COMPONENT for part in parts for key, _ in part.value)
+
+
+def _names_ours(override: str) -> bool:
+    key, _, value = override.partition("=")
+    is_component = key in ("model", "dataset", "optimizer") and re.match(r"torch|bitsand", value)
+    is_theirs = key == "batch_size" or is_component or value.lower() in ("null", "none")
+    return key in Settings.model_fields and not is_theirs
+
+
+def _compose(path: Path) -> yaml.MappingNode | None:
     try:
         document = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
     except OSError as error:
@@ -24,11 +81,14 @@ def read_config(path: Path) -> dict[str, object]:
         raise SettingsError(f"{path}, line {line}: not valid YAML ({error.problem}).") from None
     except yaml.YAMLError:
         raise SettingsError(f"{path} is not UTF-8 text; save it as such.") from None
-    if document is None:
-        return {}
-    if not isinstance(document, yaml.MappingNode):
+    if document is not None and not isinstance(document, yaml.MappingNode):
         raise SettingsError(f"{path} must hold lines of the form 'name: value'.")
+    return document
 
+
+def _settings(document: yaml.MappingNode, path: str) -> dict[str, object]:
+    """Values stay text until their setting reads them, as flags do. YAML's own guesses would make
+    a boolean of the column name ``no`` and the number 8 of ``010``."""
     values: dict[str, object] = {}
     for key, node in document.value:
         name, where = str(key.value), f"{path}, line {key.start_mark.line + 1}"

@@ -1,4 +1,4 @@
-"""Getting a model: its configuration, tokenizer and safetensors weights, and nothing else."""
+"""Getting a model: its configuration, tokenizer, safetensors weights and any code they name."""
 
 import json
 from collections.abc import Callable
@@ -27,29 +27,58 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
-def download_model(model: str | Path, store: Store | None = None, *, check: Check = None) -> Source:
+def download_model(
+    model: str | Path, store: Store | None = None, *, check: Check = None, weights: bool = True
+) -> Source:
     """Make a model available to every step, downloading it at most once per store.
 
     Args:
         model: ``hf://org/name[@revision]``, ``s3://``, ``pvc://claim/path`` or a folder.
         store: The store; by default that of this machine or pod.
         check: Sees a folder with ``config.json``, and may refuse it before any weights are fetched.
+        weights: False if the configuration and the tokenizer will do.
     """
     store = store or Store()
+    if str(model).endswith(".gguf"):
+        raise _is_gguf(str(model))
     location = store.locate(str(model), "model")
     if isinstance(location, HubLocation):
-        folder = _from_hub(location, store, check)
+        folder = _from_hub(location, store, check, weights)
     else:
         remote = open_files(location, store, "model")
-        folder = usable_in_place(location, store) or _store(remote, str(location), store, check)
+        folder = usable_in_place(location, store) or _store(
+            remote, str(location), store, check, weights
+        )
     if not folder.is_dir():
         raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
-    names = _needed(_candidates(store.names(folder), str(folder)), folder)
+    names = _needed(_candidates(store.names(folder), str(folder), weights), folder)
     if check:
         check(folder)
+    return describe(folder, names, store)
+
+
+def download_adapter(adapter: str | Path, store: Store) -> Source:
+    """Make a PEFT adapter, from any model location, available to every step."""
+    location, names = store.locate(str(adapter), "init_adapter"), list(ADAPTER_FILES)
+    remote: Remote
+    if isinstance(location, HubLocation):
+        from kfp_finetune.storage.hub import HubRepository  # Slow to import, and often not needed.
+
+        remote = HubRepository(location, "model")
+    else:
+        remote = open_files(location, store, "adapter")
+    in_place = usable_in_place(location, store)
+    if missing := set(names) - set(store.names(in_place) if in_place else remote.names):
+        raise ModelError(
+            f"{location} has no {min(missing)}. Give the folder of a PEFT adapter, such as a "
+            "run's adapter/."
+        )
+    folder = in_place or store_files(remote, names, store, "adapters")
+    store.complete(folder)
     return describe(folder, names, store)
 
 
@@ -63,13 +92,15 @@ def weight_files(folder: Path) -> list[str]:
         raise ModelError(f"{folder / WEIGHT_INDEX} is damaged; save the model again.") from None
 
 
-def _from_hub(location: HubLocation, store: Store, check: Check) -> Path:
+def _from_hub(location: HubLocation, store: Store, check: Check, weights: bool) -> Path:
     from kfp_finetune.storage.hub import HubRepository  # Slow to import, and often not needed.
 
-    stored = [key for key in store.keys("models") if key["uri"] == f"hf://{location.repo}"]
+    kinds = ["models"] if weights else ["tokenizers", "models"]
+    uri = f"hf://{location.repo}"
+    stored = [(kind, key) for kind in kinds for key in store.keys(kind) if key["uri"] == uri]
 
     def stored_at(commit: str) -> Path | None:
-        entries = (store.find("models", key) for key in stored if key["revision"] == commit)
+        entries = (store.find(kind, key) for kind, key in stored if key["revision"] == commit)
         return next(filter(None, entries), None)
 
     if folder := stored_at(location.revision):
@@ -84,36 +115,39 @@ def _from_hub(location: HubLocation, store: Store, check: Check) -> Path:
             raise
         log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
         return folder
-    folder = _store(repository, str(location), store, check)
+    folder = _store(repository, str(location), store, check, weights)
     notes.write(note, repository.commit.encode())
     return folder
 
 
-def _store(remote: Remote, uri: str, store: Store, check: Check) -> Path:
-    names = _candidates(remote.names, uri)
+def _store(remote: Remote, uri: str, store: Store, check: Check, weights: bool) -> Path:
+    names = _candidates(remote.names, uri, weights)
 
     def narrow(folder: Path) -> list[str]:
+        copy_files(
+            remote, [name for name in ("config.json", WEIGHT_INDEX) if name in names], folder
+        )
         if check:
-            copy_files(remote, ["config.json"], folder)
             check(folder)
-        if WEIGHT_INDEX not in names:
-            return names
-        copy_files(remote, [WEIGHT_INDEX], folder)
         return _needed(names, folder)
 
-    return store_files(remote, names, store, "models", narrow)
+    return store_files(remote, names, store, "models" if weights else "tokenizers", narrow)
 
 
-def _candidates(names: list[str], uri: str) -> list[str]:
+def _candidates(names: list[str], uri: str, weights: bool) -> list[str]:
     """The files that may be needed, judged by name. An index then tells which shards are."""
+    if any(n.endswith(".gguf") for n in names) and not {WEIGHTS, WEIGHT_INDEX} & set(names):
+        raise _is_gguf(uri)
     if "config.json" not in names:
+        fix = "Give the repository or folder of the whole model."
         what = "no config.json, so it is not a Transformers model"
         if ADAPTER_FILES[0] in names:
             what = "an adapter without its base model"
-        elif any(name.endswith(".gguf") for name in names):
-            what = "GGUF files, which are for inference only"
-        raise ModelError(f"{uri} has {what}. Give the repository or folder of the whole model.")
-    small = [name for name in names if name in _SMALL_FILES]
+            fix = "Give its base model as model, and this as init_adapter."
+        raise ModelError(f"{uri} has {what}. {fix}")
+    small = [n for n in names if n in _SMALL_FILES or (n.endswith(".py") and "/" not in n)]
+    if not weights:
+        return small
     if WEIGHTS in names:
         return [*small, WEIGHTS]
     if WEIGHT_INDEX in names:
@@ -125,9 +159,18 @@ def _candidates(names: list[str], uri: str) -> list[str]:
 
 
 def _needed(candidates: list[str], folder: Path) -> list[str]:
-    shards = [WEIGHTS] if WEIGHTS in candidates else weight_files(folder)
+    shards = weight_files(folder) if WEIGHT_INDEX in candidates else {WEIGHTS} & set(candidates)
     if missing := sorted(set(shards) - set(candidates)):
         raise ModelError(
             f"{WEIGHT_INDEX} lists {missing[0]}, which the model lacks. Copy the whole model."
         )
-    return [name for name in candidates if not name.endswith(".safetensors") or name in shards]
+    has_code = b'"auto_map"' in (folder / "config.json").read_bytes()
+    unused = (".safetensors",) if has_code else (".safetensors", ".py")
+    return [name for name in candidates if not name.endswith(unused) or name in shards]
+
+
+def _is_gguf(uri: str) -> ModelError:
+    return ModelError(
+        f"{uri} is in GGUF, a format for inference only. Give the repository or folder of the "
+        "Transformers model that it was converted from."
+    )

@@ -5,16 +5,46 @@ long row or a few short ones, and a block attends only to itself and to its own 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kfp_finetune.data.trie import Trie
+from kfp_finetune.models.network import Rule, capped
 
 BLOCK_TOKENS = 128
 """Short rows share a block up to this size: below it, a call costs more than the masked pairs."""
+MASKED_TOKENS = 512
+"""The most queries of a long row that go under one explicit mask."""
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array as a tensor. The host does not wait for a GPU to take it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class Ancestry:
+    """Which token sees which. The keys begin with ``past`` tokens that all of the trie follows."""
+
+    def __init__(self, trie: Trie, device: torch.device, past: int = 0) -> None:
+        self.device, self.past = device, past
+        self.ends = past + np.concatenate([np.full(past, len(trie.tokens)), trie.ends])
+        self.positions = np.concatenate([np.arange(past), past + trie.positions])
+        self.cuts = [past + cut for cut in trie.cuts]
+        self._longest = int(self.positions.max()) + 1
+
+    def window(self, rule: Rule) -> int | None:
+        """A rule's window, if it hides anything."""
+        return rule.window if rule.window and rule.window < self._longest else None
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        """An :data:`~kfp_finetune.models.network.Attend`."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -25,54 +55,75 @@ class _Block:
     """None for a single run of tokens, which the plain causal kernel can take."""
 
 
-class TrieAttention:
-    """An :data:`~kfp_finetune.models.network.Attend` for the tokens of a trie."""
+class TrieAttention(Ancestry):
+    """A call of torch's attention for each block."""
 
-    def __init__(self, trie: Trie, device: torch.device) -> None:
-        self._blocks, key_indices = [], []
-        for start, end in _block_ranges(trie.cuts):
-            queries = np.arange(start, end)
-            keys = np.concatenate([np.flatnonzero(trie.ends[:start] > start), queries])
-            mask = None
-            if trie.ends[keys].min() < end or len(keys) > 2 * len(queries):
-                visible = (keys <= queries[:, None]) & (queries[:, None] < trie.ends[keys])
-                mask = torch.from_numpy(visible).to(device)
-            self._blocks.append(_Block(len(queries), len(keys), mask))
-            key_indices.append(keys)
-        self._keys = torch.from_numpy(np.concatenate(key_indices)).to(device)
+    def __init__(self, trie: Trie, device: torch.device, past: int = 0) -> None:
+        super().__init__(trie, device, past)
+        self._blocks: dict[tuple[int | None, bool], tuple[list[_Block], Tensor]] = {}
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        kind = (self.window(rule), bool(rule.cap))
+        if kind not in self._blocks:
+            self._blocks[kind] = self._cut(*kind)
+        blocks, keys = self._blocks[kind]
         # One gather and one split for all blocks: slicing each would make the backward pass
         # fill a whole-trie gradient once per block.
-        key_counts = [block.keys for block in self._blocks]
+        key_counts = [block.keys for block in blocks]
         pieces = zip(
-            self._blocks,
-            q.split([block.queries for block in self._blocks], dim=1),
-            k.index_select(1, self._keys).split(key_counts, dim=1),
-            v.index_select(1, self._keys).split(key_counts, dim=1),
+            q.transpose(0, 1).split([block.queries for block in blocks]),
+            k.transpose(0, 1).index_select(0, keys).split(key_counts),
+            v.transpose(0, 1).index_select(0, keys).split(key_counts),
+            blocks,
             strict=True,
         )
-        return torch.cat([_attend(*piece) for piece in pieces], dim=1)
+        return torch.cat([_attend(*piece, rule) for piece in pieces])
+
+    def _cut(self, window: int | None, is_capped: bool) -> tuple[list[_Block], Tensor]:
+        ends, positions, masked = self.ends, self.positions, bool(window or is_capped)
+        blocks, key_indices = [], []
+        for first, last in self._ranges():
+            size = MASKED_TOKENS if masked else last - first
+            for start in range(first, last, size):
+                queries = np.arange(start, min(last, start + size))
+                keys = np.concatenate([np.flatnonzero(ends[:start] > start), queries])
+                if window:
+                    keys = keys[positions[keys] > positions[queries].min() - window]
+                mask = None
+                if masked or ends[keys].min() <= queries[-1] or len(keys) > 2 * len(queries):
+                    visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+                    if window:
+                        visible &= positions[keys] > positions[queries, None] - window
+                    mask = to_device(visible, self.device)
+                blocks.append(_Block(len(queries), len(keys), mask))
+                key_indices.append(keys)
+        return blocks, to_device(np.concatenate(key_indices), self.device)
+
+    def _ranges(self) -> list[tuple[int, int]]:
+        ranges = [(self.cuts[0], self.cuts[1])]
+        for end in self.cuts[2:]:
+            start, previous_end = ranges[-1]
+            # Each block copies its ancestors' keys, so a long prefix calls for larger ones.
+            if end - start <= max(BLOCK_TOKENS, self.positions[start] // 2):
+                ranges[-1] = (start, end)
+            else:
+                ranges.append((previous_end, end))
+        return ranges
 
 
-def _attend(block: _Block, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, block: _Block, rule: Rule) -> Tensor:
+    """From and to ``[tokens, heads, width]``."""
     causal = block.mask is None
     # The causal kernel wants a query for every key, so the ancestors get blank ones.
     blanks = block.keys - block.queries if causal else 0
     if blanks:
-        q = F.pad(q, (0, 0, blanks, 0))
+        q = F.pad(q, (0, 0, 0, 0, blanks, 0))
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    if rule.cap and block.mask is not None:
+        scores = capped(q.unflatten(0, (len(k), -1)) @ k[:, None].mT * rule.scale, rule.cap)
+        weights = scores.masked_fill(~block.mask, -torch.inf).softmax(-1, dtype=torch.float32)
+        return (weights.to(v.dtype) @ v[:, None]).flatten(0, 1).transpose(0, 1)
     mixed = F.scaled_dot_product_attention(
-        q[None], k[None], v[None], attn_mask=block.mask, is_causal=causal, enable_gqa=True
+        q[None], k[None], v[None], block.mask, is_causal=causal, scale=rule.scale, enable_gqa=True
     )
-    return mixed[0, :, blanks:]
-
-
-def _block_ranges(cuts: list[int]) -> list[tuple[int, int]]:
-    ranges = [(cuts[0], cuts[1])]
-    for end in cuts[2:]:
-        start, previous_end = ranges[-1]
-        if end - start <= BLOCK_TOKENS:
-            ranges[-1] = (start, end)
-        else:
-            ranges.append((previous_end, end))
-    return ranges
+    return mixed.squeeze(0).transpose(0, 1)[blanks:]

@@ -9,12 +9,14 @@ import functools
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from kfp_finetune.errors import TrainingError, TransferError
 from kfp_finetune.logs import log
@@ -51,15 +53,26 @@ class Checkpoints:
     """The checkpoints of one training. Every rank makes every call."""
 
     def __init__(self, place: Place, ranks: Ranks) -> None:
-        self._place, self._ranks = place, ranks
+        self._place, self._ranks = place, ranks.twin()
         self._newest: LoopState | None = None
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
 
     def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
-        """Write a checkpoint, and prune the others."""
+        """Copy the tensors to main memory, to be written while the training goes on."""
+        self.finish()
+        staged: Any = BlockingAsyncStager().stage(tensors)
+        self._writing.append(self._writer.submit(self._save, state, [staged]))
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its failure if it had one."""
+        while self._writing:
+            self._writing.pop().result()
+
+    def _save(self, state: LoopState, staged: list[dict[str, Tensor]]) -> None:
         place = self._path(state.step)
         # The same step after its evaluation has the same tensors.
         known = self._newest if self._newest and self._newest.step == state.step else None
-        files = known.files if known else self._write(place, tensors)
+        files = known.files if known else self._write(place, staged.pop())
         self._newest = state.model_copy(update={"files": files})
         if self._ranks.leads:
             try:
@@ -118,7 +131,12 @@ class Checkpoints:
         )
         try:
             with ranks.noting_progress():
-                dcp.save(tensors, storage_writer=writer, no_dist=ranks.size == 1)
+                dcp.save(
+                    tensors,
+                    storage_writer=writer,
+                    process_group=ranks.group,
+                    no_dist=ranks.size == 1,
+                )
         except dcp.CheckpointException as error:  # Raised on every rank.
             failure = self._cannot_write(next(iter(error.failures.values()))[0])
             if isinstance(place, Folder):

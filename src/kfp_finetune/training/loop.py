@@ -1,23 +1,23 @@
 """The training loop."""
 
+import copy
 import math
 import time
 import zlib
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from kfp_finetune.data import PreparedData
+from kfp_finetune.data import PreparedData, TokenRow
 from kfp_finetune.errors import ModelError, SettingsError, StoppedError, TrainingError
 from kfp_finetune.logs import log
 from kfp_finetune.training.checkpoints import Checkpoints, LoopState
+from kfp_finetune.training.optimizer import Optimizer
 from kfp_finetune.training.progress import Progress
 from kfp_finetune.training.replica import Replica
 from kfp_finetune.training.schedule import Schedule
 from kfp_finetune.training.stopping import EarlyStopper
 
-MAX_GRAD_NORM = 1.0
 CHECKPOINT_SECONDS = 600
 """The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
 
@@ -28,9 +28,10 @@ class DivergedError(TrainingError):
 
 @dataclass(kw_only=True)
 class Loop:
-    """Trains with AdamW, evaluating the base model first and then as the schedule says."""
+    """Trains, evaluating the base model first and then as the schedule says."""
 
     replica: Replica
+    optimizer: Optimizer
     data: PreparedData
     schedule: Schedule
     stopper: EarlyStopper
@@ -46,8 +47,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._started = self._saved_at = time.monotonic()
         self._saved = (0, 0)
-        weights = self.replica.weights.values()
-        self._optimizer = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+        self._following: list[TokenRow] = []
 
     @property
     def seconds(self) -> float:
@@ -72,8 +72,11 @@ class Loop:
                 self._train()
         except StoppedError:
             self._save()
+            self.checkpoints.finish()
             log.info("Stopped at step %d; the same run again continues from there.", self.step)
             raise
+        finally:
+            self.checkpoints.finish()
 
     def _train(self) -> None:
         started = time.perf_counter()
@@ -82,14 +85,12 @@ class Loop:
         torch.manual_seed(
             zlib.crc32(b"%d %d %d" % (self.schedule.seed, self.step, self.replica.ranks.rank))
         )
-        self._optimizer.param_groups[0]["lr"] = self.schedule.learning_rate(self.step)
-        rows = [self.data.train[index] for index in self.schedule.row_indices(self.step)]
-        loss = self.replica.backward(rows)
-        grad_norm = self.replica.clip_gradients(MAX_GRAD_NORM)
+        rows, self._following = self._following or self._rows(self.step), self._rows(self.step + 1)
+        loss = self.replica.backward(rows, self._following)
+        grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
         self._require_finite("training loss", loss)
         self._require_finite("gradient norm", grad_norm)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step(self.schedule.learning_rate(self.step))
         self.progress.step(
             self.step,
             loss=loss,
@@ -97,6 +98,9 @@ class Loop:
             tokens=sum(len(row.ids) for row in rows),
             seconds=time.perf_counter() - started,
         )
+
+    def _rows(self, step: int) -> list[TokenRow]:
+        return [self.data.train[index] for index in self.schedule.row_indices(step)]
 
     def _evaluate(self) -> None:
         started = time.perf_counter()
@@ -109,27 +113,19 @@ class Loop:
         seconds = time.perf_counter() - started
         self.progress.evaluation(self.step, loss=loss, is_best=is_best, seconds=seconds)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, weight in self.replica.weights.items():
-            tensors[f"weight/{name}"] = weight.detach()
-            for moment in ("exp_avg", "exp_avg_sq"):
-                tensors[f"{moment}/{name}"] = self._optimizer.state[weight][moment]
-        return tensors
-
     def _save(self) -> None:
         if self.step == 0 or self._saved == (self.step, self.evaluated_step):
             return
         state = LoopState(
             step=self.step,
             evaluated_step=self.evaluated_step,
-            stopper=self.stopper,
+            stopper=copy.copy(self.stopper),
             base_loss=self.base_loss,
             seconds=self.seconds,
             metrics_bytes=self.progress.keep(),
             dtype=self.dtype,
         )
-        self.checkpoints.save(state, self._tensors())
+        self.checkpoints.save(state, self.optimizer.tensors())
         self._saved, self._saved_at = (self.step, self.evaluated_step), time.monotonic()
 
     def _resume(self) -> None:
@@ -142,13 +138,8 @@ class Loop:
         self.progress.start(kept_bytes=state.metrics_bytes if state else 0)
         if state is None:
             return
-        for weight in self.replica.weights.values():
-            self._optimizer.state[weight] = {
-                "step": torch.tensor(float(state.step), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-        self.checkpoints.load(state.step, self._tensors())
+        self.optimizer.allocate(state.step)
+        self.checkpoints.load(state.step, self.optimizer.tensors())
         self.step, self.evaluated_step = self._saved = state.step, state.evaluated_step
         self.stopper, self.base_loss = state.stopper, state.base_loss
         self.resumed_from_step = state.step

@@ -1,81 +1,91 @@
-"""The loss of a set of rows, computing only what it depends on.
+"""Cross-entropy through the output head, a chunk of positions at a time.
 
-No padding, each shared prefix once, and the output head only where the next token is learned.
-Loss and gradients are those of running every row alone.
+Its gradient with respect to the logits is ``softmax - onehot(target)``, so each chunk is
+differentiated at once and its logits are never kept.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kfp_finetune.data import TokenRow
-from kfp_finetune.data.trie import Ids, build_trie
-from kfp_finetune.training.attention import TrieAttention
+from kfp_finetune.models import kernels
+from kfp_finetune.models.network import Head, capped
 
-CHUNK_LOGITS = 1 << 25
-"""Logits alive at once: 128 MB in fp32."""
-
-
-def inputs(row: TokenRow) -> Ids:
-    """All before the last learned token: no loss depends on that token's state, or later ones'."""
-    return row.ids[: np.flatnonzero(row.learned)[-1]]
+CHUNK_LOGITS = 1 << 24
+"""Logits alive at once: 64 MB in fp32."""
+GPU_CHUNKS = 8
+"""A GPU takes so many of those at once."""
 
 
-def summed_loss(
-    network: Callable[..., Tensor], device: torch.device, rows: Sequence[TokenRow]
-) -> Tensor:
-    """The loss of one micro-batch, summed over its learned tokens."""
-    trie = build_trie([inputs(row) for row in rows])
-    # Targets are listed by row, not by token: the token at a branch predicts one for each row.
-    places = [np.flatnonzero(row.learned) for row in rows]
-    predictors = np.concatenate([path[at - 1] for path, at in zip(trie.paths, places, strict=True)])
-    wanted = np.concatenate([row.ids[at] for row, at in zip(rows, places, strict=True)])
-    tokens, positions, keep, targets = (
-        torch.from_numpy(array).to(device, torch.int64)
-        for array in (trie.tokens, trie.positions, predictors, wanted)
+def summed_loss(hidden: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
+    """The sum over positions of each one's loss times its weight."""
+    loss: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
+        hidden, head.weight, head.bias, head, targets, weights, torch.is_grad_enabled()
     )
+    return loss
 
-    def finish(hidden: Tensor, head: Tensor) -> Tensor:
-        loss: Tensor = _HeadLoss.apply(hidden, head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
-        return loss
 
-    return network(tokens, positions, TrieAttention(trie, device), keep, finish)
+@kernels.fusable
+def _loss_and_gradient(
+    output: Tensor, targets: Tensor, weights: Tensor, scale: float, cap: float | None, train: bool
+) -> tuple[Tensor, Tensor | None]:
+    """From a head's output, which is overwritten."""
+    logits = capped(output.float() if scale == 1 else output.float() * scale, cap)
+    slope = 1 - (logits / cap).square() if cap and train else None
+    at_target = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
+    totals = logits.exp_().sum(-1, keepdim=True)
+    loss = ((totals.log() - at_target) * weights).sum()
+    if not train:
+        return loss, None
+    gradient = logits.mul_(scale * weights / totals).scatter_add_(1, targets, -scale * weights)
+    return loss, (gradient if slope is None else gradient.mul_(slope)).to(output.dtype)
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Summed cross-entropy of ``hidden @ head.T``, a chunk of positions at a time.
-
-    Its gradient with respect to the logits is ``softmax - onehot(target)``, so each chunk is
-    differentiated at once and its logits are never kept.
-    """
-
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, training: bool) -> Tensor:
-        weight = head.to(hidden.dtype)
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Any,
+        bias: Any,
+        head: Head,
+        targets: Tensor,
+        weights: Tensor,
+        train: bool,
+    ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        to_hidden = torch.empty_like(hidden) if training else None
-        to_head = (
-            torch.zeros_like(head, dtype=torch.float32) if training and head.requires_grad else None
+        to_hidden = torch.empty_like(hidden) if train else None
+        to_weight, to_bias = (
+            torch.zeros_like(x, dtype=torch.float32) if train and wanted else None
+            for x, wanted in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        size = max(1, CHUNK_LOGITS // len(head))
-        for start in range(0, len(hidden), size):
-            chunk, wanted = hidden[start : start + size], targets[start : start + size, None]
-            log_probabilities = (chunk @ weight.T).float().log_softmax(-1)
-            at_target = log_probabilities.gather(1, wanted)
-            total -= at_target.sum()
-            if to_hidden is not None:
-                to_logits = log_probabilities.exp_().scatter_(1, wanted, at_target.expm1())
-                to_logits = to_logits.to(hidden.dtype)
-                to_hidden[start : start + size] = to_logits @ weight
-                if to_head is not None:
-                    to_head += to_logits.T @ chunk
-        ctx.save_for_backward(to_hidden, to_head)
+        weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+        vocabulary = hidden.shape[1] if weight is None else len(weight)
+        chunks = -(
+            -len(hidden) * vocabulary // (CHUNK_LOGITS * (GPU_CHUNKS if hidden.is_cuda else 1))
+        )
+        size = -(-len(hidden) // max(1, chunks))
+        for start in range(0, len(hidden), max(1, size)):
+            at = slice(start, start + size)
+            chunk = hidden[at]
+            output = chunk.clone() if weight is None else kernels.linear(chunk, weight, bias)
+            loss, gradient = _loss_and_gradient(
+                output, targets[at, None], weights[at, None], head.scale, head.cap, train
+            )
+            total += loss
+            if to_hidden is not None and gradient is not None:
+                to_hidden[at] = gradient if weight is None else kernels.linear(gradient, weight.T)
+                if to_weight is not None and gradient.dtype == to_weight.dtype:
+                    to_weight.addmm_(gradient.T, chunk)
+                elif to_weight is not None:
+                    to_weight += gradient.T @ chunk
+                if to_bias is not None:
+                    to_bias += gradient.sum(0)
+        ctx.gradients = to_hidden, to_weight, to_bias
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        to_hidden, to_head = ctx.saved_tensors
-        return to_hidden * scale, None if to_head is None else to_head * scale, None, None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(x if x is None else x.mul_(scale) for x in gradients), None, None, None, None

@@ -1,4 +1,4 @@
-"""Deciding what to train, and whether the store has it already. This needs no torch."""
+"""Deciding what to train, and whether the store has it already."""
 
 import contextlib
 import json
@@ -9,14 +9,17 @@ from typing import Any
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.errors import SettingsError
 from kfp_finetune.hashing import list_files
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
-from kfp_finetune.models.architecture import read_architecture
+from kfp_finetune.models.adapters import read_adapter
+from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Store, download_model
+from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.output import METRICS_FILE, claim, named_output
 from kfp_finetune.storage.sources import require_unchanged
 from kfp_finetune.tasks import CHECKPOINTS, TrainTask, run_task
@@ -74,22 +77,41 @@ def train(
         claim(path.parent)
     prepared = PreparedData(store.folder(str(data), "data"))
     base = download_model(model, store)
-    read_architecture(base.path)
-    resolved = resolve(TrainingSettings.taken_from(settings or TrainingSettings()), prepared.report)
+    given = TrainingSettings.taken_from(settings or TrainingSettings())
+    choose_backend(base.path, given.backend, trust_remote_code=given.trust_remote_code)
+    earlier = download_adapter(given.init_adapter, store) if given.init_adapter else None
+    adapter = earlier.path if earlier else None
+    resolved = resolve(given, prepared.report, adapter)
 
     def build(folder: Path) -> None:
+        from kfp_finetune.training.sizing import size_run  # Takes seconds to import.
+
+        tokens = check_tokenizer(base.path, prepared.report)
+        sizing = size_run(
+            base.path,
+            prepared.report,
+            resolved,
+            where,
+            locally=runs_locally(where),
+            adapter=adapter,
+        )
+        if not runs_locally(where):
+            log.info("%s", sizing)
         if store.is_folder:
+            if not (folder / CHECKPOINTS).exists():
+                sizing.require_space(folder)
             _mention_unfinished(folder, key)
         task = TrainTask(
             base=base,
-            tokens=check_tokenizer(base.path, prepared.report),
+            adapter=adapter,
+            tokens=tokens,
             data=prepared.folder,
             settings=resolved,
             # A job's pods have the store, and no other volume.
             live_metrics=[p for p in live if runs_locally(where) or p.is_relative_to(store.root)],
         )
         run_task(task, folder, where, store, run_id)
-        require_unchanged([base], store, discard=folder)
+        require_unchanged([base, earlier], store, discard=folder)
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         (folder / _KEY_FILE).unlink(missing_ok=True)
 
@@ -97,7 +119,8 @@ def train(
         "recipe": RECIPE,
         "model": base.origin.model_dump(),
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
-        "settings": result_key(resolved, where),
+        "settings": result_key(resolved, where)
+        | ({"init_adapter": earlier.origin.fingerprint} if earlier else {}),
     }
     trained = TrainedModel(store.entry("trainings", key, build, resume=True))
     for path in live:
@@ -112,23 +135,26 @@ def _mention_unfinished(folder: Path, key: dict[str, Any]) -> None:
         with contextlib.suppress(OSError, ValueError):
             theirs = json.loads(other.read_bytes())
             if theirs["model"] == key["model"] and (other.parent / CHECKPOINTS).exists():
-                changed = [
-                    n for n, value in key["settings"].items() if theirs["settings"].get(n) != value
-                ]
+                ours, others = key["settings"], theirs["settings"]
+                changed = [n for n in ours | others if ours.get(n) != others.get(n)]
                 what = ", ".join(changed) if theirs["data"] == key["data"] else "data"
                 log.info("Not continuing %s, which has other %s.", other.parent, what)
     (folder / _KEY_FILE).write_text(json.dumps(key))
 
 
-def resolve(settings: TrainingSettings, data: DataReport) -> TrainingSettings:
-    """Work out the settings that follow from the method and the amount of data."""
+def resolve(
+    settings: TrainingSettings, data: DataReport, adapter: Path | None = None
+) -> TrainingSettings:
+    """Work out the settings that follow from the method, the data and an adapter to continue."""
+    if adapter and settings.method != "full":
+        settings = _continuing(settings, adapter)
     steps = settings.max_steps or settings.epochs * steps_per_epoch(
         data.train_rows, settings.batch_size
     )
     # Where it can, evaluate no more rows in all than are trained on.
     rows_trained = steps * min(settings.batch_size, data.train_rows)
     evaluations = min(20, max(4, rows_trained // data.eval_rows))
-    is_lora = settings.method == "lora"
+    is_lora = settings.method != "full"
     worked_out = {
         "max_steps": steps,
         "eval_steps": math.ceil(steps / evaluations),
@@ -137,3 +163,18 @@ def resolve(settings: TrainingSettings, data: DataReport) -> TrainingSettings:
     }
     given = settings.model_dump()
     return settings.model_copy(update={k: v for k, v in worked_out.items() if given[k] is None})
+
+
+def _continuing(settings: TrainingSettings, adapter: Path) -> TrainingSettings:
+    earlier = read_adapter(adapter)
+    if earlier.dora and not settings.method.endswith("dora"):
+        raise SettingsError("init_adapter is a DoRA adapter. Use method=dora to continue it.")
+    names = {layer.rpartition(".")[2] for layer in earlier.layers}
+    own = {"lora_rank": earlier.rank, "lora_alpha": float(earlier.alpha)}
+    given = settings.model_dump() | {"lora_targets": set(settings.chosen_layers)}
+    for name, value in (own | {"lora_targets": names}).items():
+        if not settings.is_default(name) and given[name] != value:
+            raise SettingsError(
+                f"{name} differs from that of init_adapter, whose shape is kept. Remove {name}."
+            )
+    return settings.model_copy(update=own)

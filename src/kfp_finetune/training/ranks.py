@@ -4,6 +4,7 @@ Every decision that changes the order of collectives is taken from a value that 
 given to all ranks alike, so no rank can go one way while another waits.
 """
 
+import dataclasses
 import os
 import threading
 import time
@@ -34,18 +35,25 @@ class Ranks:
     on_this_node: int = 1
     control: Control | None = None
     leads_node: bool = True
+    group: Any = None
     _signalled: bool = False
+    _timeout: timedelta | None = None
 
     @property
     def leads(self) -> bool:
         """Whether this rank writes what only one may."""
         return self.rank == 0
 
+    def twin(self) -> "Ranks":
+        """The same ranks with collectives of their own, for another thread."""
+        group = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        return dataclasses.replace(self, group=group)
+
     def sum(self, *values: float) -> list[float]:
         """Each value added up over the ranks, in double precision."""
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(totals)
+            dist.all_reduce(totals, group=self.group)
         return totals.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -60,7 +68,7 @@ class Ranks:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def note_progress(self) -> None:
@@ -139,12 +147,13 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
     )
     device = _device(gpus, local_rank, on_this_node)
     had_group = dist.is_initialized()
+    timeout = timedelta(minutes=timeout_minutes)
     if size > 1:
-        dist.init_process_group(_backend(device), timeout=timedelta(minutes=timeout_minutes))
+        dist.init_process_group(_backend(device), timeout=timeout)
     if control:
         control.announce_watching()
     try:
-        yield Ranks(device, rank, size, on_this_node, control, leads_node=local_rank == 0)
+        yield Ranks(device, rank, size, on_this_node, control, local_rank == 0, _timeout=timeout)
     finally:
         # A rank of a job just exits: closing a group whose peer has died can block.
         if control is None and dist.is_initialized() and not had_group:

@@ -1,17 +1,18 @@
 """A whole fine-tune: load, run the loop, export the best checkpoint."""
 
+import dataclasses
+import gc
+import math
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-
-import torch
-from torch import Tensor
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.logs import log
 from kfp_finetune.models import export
+from kfp_finetune.models.adapters import read_adapter
+from kfp_finetune.models.linear import adapted_layers
 from kfp_finetune.models.network import Lora
-from kfp_finetune.records import Training
+from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import TrainingSettings
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE
@@ -19,6 +20,8 @@ from kfp_finetune.tasks import CHECKPOINTS, TrainTask
 from kfp_finetune.training.checkpoints import Checkpoints
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.loop import DivergedError, Loop
+from kfp_finetune.training.memory import Work
+from kfp_finetune.training.optimizer import Optimizer
 from kfp_finetune.training.progress import Progress
 from kfp_finetune.training.ranks import Ranks
 from kfp_finetune.training.schedule import Schedule
@@ -28,18 +31,23 @@ from kfp_finetune.training.stopping import EarlyStopper
 def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Train, or go on training, and write the exports and records into a folder."""
     settings, data = task.settings, PreparedData(task.data)
-    compute = Compute(settings, ranks, data.report.longest_row)
+    place = store.place(folder / CHECKPOINTS)
+    compute = Compute(settings, ranks, data.report.longest_row, place)
+    compute.work = training_work(compute.work, settings, data.report)
+    lora = adapter_shape(settings, task.adapter)
     schedule = _schedule(settings, len(data.train))
-    checkpoints = Checkpoints(store.place(folder / CHECKPOINTS), ranks)
+    checkpoints = Checkpoints(place, ranks)
     metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
     kept = None if store.is_folder or not ranks.leads else store.place(folder)
 
     with compute.explaining_memory():
-        replica = compute.load(task.base.path, train=_lora(settings) or True, seed=settings.seed)
+        replica = compute.load(
+            task.base.path, train=lora or True, adapter=task.adapter, seed=settings.seed
+        )
         log.info(
             "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
             f"{sum(weight.numel() for weight in replica.weights.values()):,}",
-            f"{sum(weight.numel() for weight in replica.network.parameters()):,}",
+            f"{sum(shape.numel() for shape in compute.base.shapes.values()):,}",
             settings.method,
             compute.dtype_name,
             ranks.device.type,
@@ -47,6 +55,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         )
         loop = Loop(
             replica=replica,
+            optimizer=Optimizer(replica.weights, settings),
             data=data,
             schedule=schedule,
             stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
@@ -59,7 +68,11 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         try:
             loop.run()
         except DivergedError as error:
-            diverged = error
+            diverged = str(error)
+
+    packed = list(adapted_layers(replica.network)) if lora and lora.nf4 else []
+    del replica, loop.replica, loop.optimizer  # The export needs the memory.
+    gc.collect()
 
     best_step = loop.stopper.best_step
     stopped_early = loop.step < schedule.steps and not diverged
@@ -67,7 +80,9 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         log.info("Stopping early: %d evaluations without progress.", settings.patience)
     if best_step:
         log.info("Exporting the best checkpoint, of step %d.", best_step)
-        _export(task, checkpoints.weights(best_step), compute.dtype, folder, ranks)
+        trained = checkpoints.weights(best_step)
+        merged = export.MergedModel(compute.base, trained, lora, compute.dtype, packed)
+        _export(task, merged, folder, ranks)
     if diverged:
         where = folder if store.is_folder else store.address(folder.with_suffix(""))
         best = f" The best checkpoint, of step {best_step}, is in {where}." if best_step else ""
@@ -90,31 +105,29 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         ).write(folder)
 
 
-def _export(
-    task: TrainTask, trained: Mapping[str, Tensor], dtype: torch.dtype, folder: Path, ranks: Ranks
-) -> None:
+def _export(task: TrainTask, merged: export.MergedModel, folder: Path, ranks: Ranks) -> None:
     """The ranks share the merged model's files out; the first writes all that is small."""
-    lora = _lora(task.settings)
     model, adapter = folder / "model", folder / "adapter"
     wanted = {
         model: task.settings.export != "adapter",
-        adapter: lora and task.settings.export != "merged",
+        adapter: merged.lora and task.settings.export != "merged",
     }
-    for path in filter(wanted.get, wanted) if ranks.leads else ():
+    mine = list(filter(wanted.get, wanted)) if ranks.leads else []
+    for path in mine:
         shutil.rmtree(path, ignore_errors=True)  # What an interrupted export left.
         path.mkdir()
-        export.export_tokenizer(path, task.base, task.tokens)
     ranks.wait()
     if wanted[model]:
         model.mkdir(exist_ok=True)  # This node may have a disk of its own.
-        merged = export.MergedModel(task.base.path, trained, lora, dtype)
         for name in list(merged.shards)[ranks.rank :: ranks.size]:
-            merged.write_shard(model, name)
-            ranks.note_progress()
-        if ranks.leads:
-            merged.write_description(model)
-    if lora and wanted[adapter] and ranks.leads:
-        export.export_adapter(adapter, task.base, trained, lora)
+            with ranks.noting_progress():
+                merged.write_shard(model, name)
+    if model in mine:
+        merged.write_description(model)
+    if merged.lora and adapter in mine:
+        export.export_adapter(adapter, task.base, merged.base, merged.trained, merged.lora)
+    for path in mine:
+        export.export_tokenizer(path, task.base, task.tokens)
     ranks.wait()
 
 
@@ -127,15 +140,33 @@ def _schedule(settings: TrainingSettings, rows: int) -> Schedule:
         eval_steps=settings.eval_steps,
         peak_learning_rate=settings.learning_rate,
         seed=settings.seed,
+        warmup_steps=settings.warmup_steps,
+        decay=settings.lr_schedule,
     )
 
 
-def _lora(settings: TrainingSettings) -> Lora | None:
+def adapter_shape(settings: TrainingSettings, continued: Path | None) -> Lora | None:
+    """The adapter that resolved settings train."""
     if settings.lora_alpha is None:
         return None
     return Lora(
         rank=settings.lora_rank,
         alpha=settings.lora_alpha,
-        targets=settings.target_layers,
+        targets=read_adapter(continued).layers if continued else settings.chosen_layers,
         dropout=settings.lora_dropout,
+        dora=settings.method.endswith("dora"),
+        nf4=settings.method.startswith("q"),
+    )
+
+
+def training_work(work: Work, settings: TrainingSettings, data: DataReport) -> Work:
+    """Work on the same ranks that trains."""
+    rows = min(settings.batch_size, data.train_rows)
+    computed = data.train_tokens / data.train_rows * (1 - data.prefix_share)
+    return dataclasses.replace(
+        work,
+        method=settings.method,
+        moments=settings.moments,
+        # Lengths vary, and each rank computes a shared prefix for itself.
+        step_tokens=computed * (rows + math.sqrt(rows)) + data.longest_row * (work.ranks - 1),
     )

@@ -5,8 +5,10 @@ are those of one process.
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,13 +24,17 @@ from torch.distributed.fsdp import (
 from torch.nn.parallel import DistributedDataParallel
 
 from kfp_finetune.data import TokenRow
-from kfp_finetune.data.trie import group_rows, share_rows
+from kfp_finetune.data.trie import share_rows
 from kfp_finetune.models.network import Network, local_part
-from kfp_finetune.training.loss import inputs, summed_loss
+from kfp_finetune.training.attention import Ancestry, TrieAttention
+from kfp_finetune.training.batch import Batch, Held
+from kfp_finetune.training.passes import Pass, inputs, padded_passes, trie_passes
 from kfp_finetune.training.ranks import Ranks
 
+T = TypeVar("T")
+
 _SORTED_TOGETHER = 4096
-_IDLE = [TokenRow(np.zeros(2, np.int32), np.array([False, True]))]
+_IDLE = Pass([TokenRow(np.zeros(2, np.int32), np.array([False, True]))])
 """What a rank without rows computes, at weight 0, to take part in the others' collectives."""
 
 
@@ -46,46 +52,54 @@ def shard(network: Network, ranks: Ranks, *, offload: bool) -> None:
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=keeping)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on any device."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        "can't allocate memory" in str(error)
+    )
+
+
 class Replica:
     """Runs a network in step with the other ranks."""
+
+    attention: type[Ancestry] = TrieAttention
+    make_room: Callable[[], None] | None = None
+    """Lowers the need for memory, or raises."""
 
     def __init__(
         self, network: Network, budget: int, ranks: Ranks | None = None, *, sharded: bool = False
     ) -> None:
         self.network, self.budget, self.ranks = network, budget, ranks or Ranks()
         self.weights = network.trainable_weights()
-        self._sharded = sharded
+        self.is_sharded = sharded
+        self._ahead: tuple[Sequence[TokenRow], int, list[Batch], int] | None = None
         self._training: nn.Module = network
         if self.weights and self.ranks.size > 1 and not sharded:
             # Every rank has loaded the same values already.
             self._training = DistributedDataParallel(
-                network, init_sync=False, gradient_as_bucket_view=True
+                network,
+                init_sync=False,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=network.may_skip_weights,
             )
 
-    def backward(self, rows: Sequence[TokenRow]) -> float:
-        """Give the weights the gradient of the rows' mean loss, and return that loss."""
-        shares = self._micro_batches(rows)
-        mine = shares[self.ranks.rank]
-        # FSDP communicates in every pass, DDP only in the last.
-        passes = max(map(len, shares)) if self._sharded else max(1, len(mine))
-        scale = 1 / _learned(rows)
-        total = torch.zeros((), device=self.network.device)
-        self.network.train()
-        for index in range(passes):
-            batch, weight = (mine[index], scale) if index < len(mine) else (_IDLE, 0.0)
-            with self._holding_gradients(index < passes - 1):
-                loss = summed_loss(self._training, self.network.device, batch) * weight
-                (loss * self.ranks.size).backward()  # The ranks' gradients are averaged.
-            total += loss.detach()
-            self.ranks.note_progress()
-        return self.ranks.sum(total.item())[0]
+    def backward(self, rows: Sequence[TokenRow], following: Sequence[TokenRow] = ()) -> float:
+        """Give the weights the gradient of the rows' mean loss, and return that loss.
+
+        The batches of the ``following`` rows are built while the device works.
+        """
+        total = self.with_room(lambda: self._backward(rows))
+        if following:
+            self._ahead = (following, self.budget, *self._step(following))
+        return self.ranks.sum(total.item() / self.ranks.size)[0]
 
     def clip_gradients(self, limit: float) -> float:
         """Scale the gradient down to a norm of at most ``limit``, and return the norm it had."""
         gradients = [local_part(w.grad) for w in self.weights.values() if w.grad is not None]
         squared = torch.nn.utils.get_total_norm(gradients).item() ** 2
         # Copies add theirs up too, so that all ranks hold the very same number.
-        norm = math.sqrt(self.ranks.sum(squared / (1 if self._sharded else self.ranks.size))[0])
+        norm = math.sqrt(self.ranks.sum(squared / (1 if self.is_sharded else self.ranks.size))[0])
         if limit < norm < math.inf:
             torch._foreach_mul_(gradients, limit / (norm + 1e-6))
         return norm
@@ -95,11 +109,22 @@ class Replica:
         total, learned, window = 0.0, 0, _SORTED_TOGETHER * self.ranks.size
         with self.inference():
             for start in range(0, len(rows), window):
-                for batch in self._micro_batches(rows[start : start + window])[self.ranks.rank]:
-                    total += summed_loss(self, self.network.device, batch).item()
-                    learned += _learned(batch)
+                mine = self._shares(rows[start : start + window])[self.ranks.rank]
+                total += self.with_room(functools.partial(self._summed_loss, mine))
+                learned += _learned(mine)
         total, count = self.ranks.sum(total, learned)
         return total / count
+
+    def with_room(self, action: Callable[[], T]) -> T:
+        """Do something, and again with less memory each time that it runs out."""
+        while True:
+            try:
+                return action()
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and self.make_room):
+                    raise
+            self.network.zero_grad()
+            self.make_room()  # Only here has the traceback let go of the activations.
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
@@ -108,8 +133,12 @@ class Replica:
         with torch.no_grad():
             yield
             while self.ranks.check_in():
-                if self._sharded:
-                    summed_loss(self.network, self.network.device, _IDLE)
+                if self.is_sharded:
+                    self._batch(_IDLE).loss(self.network, [])
+        self.rest()
+
+    def rest(self) -> None:
+        """Let go of the weights that a pass without gradients has left whole."""
         if isinstance(self.network, FSDPModule):
             self.network.reshard()
 
@@ -119,16 +148,58 @@ class Replica:
         result: Tensor = self.network(*arguments)
         return result
 
-    def _micro_batches(self, rows: Sequence[TokenRow]) -> list[list[list[TokenRow]]]:
-        """For each rank, its rows in groups that fit the budget."""
-        ids = [inputs(row) for row in rows]
-        return [
-            [
-                [rows[share[i]] for i in group]
-                for group in group_rows([ids[i] for i in share], self.budget)
-            ]
-            for share in share_rows(ids, self.ranks.size)
-        ]
+    def _backward(self, rows: Sequence[TokenRow]) -> Tensor:
+        ahead, self._ahead = self._ahead, None
+        is_ready = ahead and ahead[0] is rows and ahead[1] == self.budget
+        batches, working = ahead[2:] if ahead and is_ready else self._step(rows)
+        scale = self.ranks.size / _learned(rows)  # The ranks' gradients are averaged.
+        total, held = torch.zeros((), device=self.network.device), list[Held]()
+        if not self.network.training:
+            self.network.train()
+        for index, batch in enumerate(batches):
+            with self._holding_gradients(index < len(batches) - 1):
+                loss = batch.loss(self._training, held, scale if index < working else 0.0)
+                if not batch.is_held:
+                    loss.backward()
+                for _ in range(batch.closes):
+                    held.pop().backward()
+            total += loss.detach()
+            self.ranks.note_progress()
+        return total
+
+    def _step(self, rows: Sequence[TokenRow]) -> tuple[list[Batch], int]:
+        """This rank's batches, and how many of them are not idle."""
+        shares = self._shares(rows)
+        mine = self._passes(shares[self.ranks.rank], training=True)
+        count = len(mine)
+        if self.is_sharded:  # FSDP communicates in every pass.
+            count = max(len(self._passes(share, training=True)) for share in shares)
+        elif self.ranks.size > 1 and (not mine or mine[-1].closes):
+            count += 1  # DDP does in the last, which must be a whole one.
+        return [self._batch(work) for work in mine + [_IDLE] * (count - len(mine))], len(mine)
+
+    def _summed_loss(self, rows: Sequence[TokenRow]) -> float:
+        total, held = torch.zeros((), device=self.network.device), list[Held]()
+        for batch in map(self._batch, self._passes(rows, training=False)):
+            total += batch.loss(self, held)
+            del held[len(held) - batch.closes :]
+        return total.item()
+
+    def _shares(self, rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
+        shares = share_rows([inputs(row) for row in rows], self.ranks.size)
+        return [[rows[index] for index in share] for share in shares]
+
+    def _passes(self, rows: Sequence[TokenRow], *, training: bool) -> list[Pass]:
+        if self.network.plain_because:
+            return padded_passes(rows, 1 if self.network.rows_alone else self.budget)
+        # FSDP gathers a block for gradients that reach its output, not for those at its keys.
+        hold = not (training and self.is_sharded)
+        return trie_passes(rows, self.budget, hold=hold, held_count=training)
+
+    def _batch(self, work: Pass) -> Batch:
+        return Batch(
+            work, self.network.device, None if self.network.plain_because else self.attention
+        )
 
     def _holding_gradients(self, hold: bool) -> contextlib.AbstractContextManager[None]:
         if hold and isinstance(self._training, DistributedDataParallel):

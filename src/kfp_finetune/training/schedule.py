@@ -21,6 +21,8 @@ class Schedule:
     eval_steps: int
     peak_learning_rate: float
     seed: int
+    warmup_steps: int | None = None
+    decay: str = "cosine"
 
     def row_indices(self, step: int) -> list[int]:
         """The rows of a step."""
@@ -33,12 +35,14 @@ class Schedule:
         return step / steps_per_epoch(self.rows, self.batch_size)
 
     def learning_rate(self, step: int) -> float:
-        """A linear rise to the peak, then a cosine that would reach 0 one step after the last."""
-        warmup = math.ceil(self.steps * WARMUP_SHARE)
+        """A linear rise to the peak, then a decay that would reach 0 one step after the last."""
+        warmup = self.warmup_steps
+        warmup = math.ceil(self.steps * WARMUP_SHARE) if warmup is None else warmup
         if step <= warmup:
             return self.peak_learning_rate * step / warmup
         progress = (step - warmup) / (self.steps - warmup + 1)
-        return self.peak_learning_rate * (1 + math.cos(math.pi * progress)) / 2
+        shares = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
+        return self.peak_learning_rate * shares.get(self.decay, 1)
 
     def evaluates_after(self, step: int) -> bool:
         """Whether an evaluation follows a step. One always follows the last."""
@@ -50,6 +54,6 @@ def steps_per_epoch(rows: int, batch_size: int) -> int:
     return math.ceil(rows / batch_size)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _shuffled(rows: int, seed: int, epoch: int) -> Indices:
     return np.random.default_rng([seed, epoch]).permutation(rows)

@@ -1,0 +1,115 @@
+"""Whether a run fits, from its config, token lengths and settings, before any job starts."""
+
+import dataclasses
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from kubernetes.utils.quantity import parse_quantity
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.logs import gigabytes
+from kfp_finetune.models.backend import Backend
+from kfp_finetune.models.export import SHARD_BYTES
+from kfp_finetune.models.loading import build_network, choose_trained
+from kfp_finetune.records import DataReport
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.training import memory
+from kfp_finetune.training.compute import backend_for, memory_of
+from kfp_finetune.training.footprint import measure
+from kfp_finetune.training.layout import Layout, choose_layout
+from kfp_finetune.training.recipe import adapter_shape, training_work
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """A run's needs in bytes: of one rank's device, of main memory, and of the store."""
+
+    backend: Backend
+    layout: Layout
+    parameters: int
+    trained: int
+    available: float | None
+    training: float
+    evaluation: float
+    export: float
+    store: float
+
+    def __str__(self) -> str:
+        has = gigabytes(self.available) if self.available else "unknown; set device_memory"
+        lines = {
+            "back end": f"{self.backend.name} ({self.backend.reason})",
+            "parameters": f"{self.parameters:,}; {self.trained:,} are trained",
+            "layout": self.layout,
+            "a rank has": has,
+            "training": f"{gigabytes(self.training)} a rank",
+            "evaluation": f"{gigabytes(self.evaluation)} a rank",
+            "export": f"{gigabytes(self.export)} of main memory",
+            "store": f"{gigabytes(self.store)}, beside the model and the data",
+        }
+        return "\n".join(f"{name:<12}{value}" for name, value in lines.items())
+
+    def require_space(self, folder: Path) -> None:
+        """Refuse a disk that would fill."""
+        if (free := shutil.disk_usage(folder).free) < self.store:
+            raise SettingsError(
+                f"Checkpoints and the export need {gigabytes(self.store)}, and the store has "
+                f"{gigabytes(free)} free. Free some space or enlarge the volume; an adapter method "
+                "with export=adapter needs the least."
+            )
+
+
+def size_run(
+    model: Path,
+    data: DataReport,
+    settings: TrainingSettings,
+    launch: LaunchSettings,
+    *,
+    locally: bool,
+    adapter: Path | None = None,
+) -> Sizing:
+    """Estimate a run under resolved settings. The model's weights are not read.
+
+    Raises:
+        SettingsError: if it cannot fit.
+    """
+    found = torch.cuda.device_count() if locally else 0
+    on_gpu = bool(found if launch.gpus_per_node is None else launch.gpus_per_node)
+    available = None
+    if settings.device_memory:
+        available = settings.device_memory * 1e9
+    elif locally and (found or not on_gpu):
+        available = memory_of(torch.device("cuda" if on_gpu else "cpu"), launch.processes)
+    elif launch.memory and not on_gpu:
+        available = float(parse_quantity(launch.memory)) / launch.processes
+    bf16 = settings.dtype == "bf16" or (settings.dtype == "auto" and on_gpu)
+    backend = backend_for(model, settings, data.longest_row)
+    network = build_network(model, backend, torch.bfloat16 if bf16 else torch.float32)
+    choose_trained(network, adapter_shape(settings, adapter) or True)
+    footprint = measure(network)
+
+    scoring = memory.Work(
+        method="",
+        value_bytes=2 if bf16 else 4,
+        ranks=launch.num_nodes * launch.processes,
+        on_gpu=on_gpu,
+        longest_row=data.longest_row,
+    )
+    work = training_work(scoring, settings, data)
+    layout = choose_layout(settings, footprint, work, available)
+    answers = min(32, data.eval_rows) * data.longest_row // scoring.ranks
+    scoring = dataclasses.replace(
+        scoring, answer_tokens=min(answers, 8 * layout.micro_batch_tokens)
+    )
+    return Sizing(
+        backend=backend,
+        layout=layout,
+        parameters=footprint.parameters,
+        trained=memory.trained(footprint, work),
+        available=available,
+        training=layout.need(footprint, work),
+        evaluation=choose_layout(settings, footprint, scoring, available).need(footprint, scoring),
+        export=memory.export_bytes(footprint, work, SHARD_BYTES),
+        store=memory.store_bytes(footprint, work, settings.export),
+    )
