@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .tools/peers-env
 
-.PHONY: demo test test-full test-cluster bench-data check generate tools
+.PHONY: demo test test-full test-cluster bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
@@ -16,6 +17,25 @@ test-full: .venv/dev.installed tools
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
 test-cluster: .venv/dev.installed
 	$(BIN)/pytest -m cluster --verbose
+
+test-gpu: .venv/dev.installed
+	$(BIN)/pytest -m gpu
+
+bench: .venv/dev.installed $(PEERS)/installed
+	$(BIN)/python benchmarks/train_speed.py --peers $(PEERS)/bin/python
+
+# Random weights at the size of Llama 3.2 1B, in bf16.
+bench-gpu: .venv/dev.installed $(PEERS)/installed
+	$(BIN)/python benchmarks/train_speed.py --peers $(PEERS)/bin/python --gpu
+
+bench-ranks bench-memory bench-generate: bench-%: .venv/dev.installed
+	$(BIN)/python benchmarks/$*.py
+
+$(PEERS)/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 # TRL needs nothing that .venv lacks, and is kept out of it.
 bench-data: .venv/dev.installed

@@ -54,7 +54,9 @@ def test_logits_and_greedy_answers_equal_transformers(family, messages):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_gradients_equal_the_plain_ones_and_the_export_has_the_reported_loss(family, dataset, method):
+def test_gradients_equal_the_plain_ones_and_the_export_has_the_reported_loss(
+    family, dataset, method
+):
     _, folder = family
     data = prepare_dataset(dataset, folder)
     replica, plain, theirs = pair(folder, method)

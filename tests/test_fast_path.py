@@ -86,7 +86,7 @@ def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
     assert_same_gradients(pair[0].weights, expected)
 
 
-@pytest.mark.parametrize("budget", [1000, 103], ids=["one-pass", "a-held-prefix"])
+@pytest.mark.parametrize("budget", [1000, 6], ids=["one-pass", "a-held-prefix"])
 def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(
     model, budget
 ):

@@ -22,7 +22,12 @@ from kfp_finetune.settings.torchtune_config import translate
 from kfp_finetune.training.stock_recipe import run_torchtune_recipe
 
 LORA = CONFIGS / "llama3_2/1B_lora_single_device.yaml"
-SHIPPED = {each.file_path: recipe.name for recipe in get_all_recipes() for each in recipe.configs if (CONFIGS / each.file_path).exists()}
+SHIPPED = {
+    each.file_path: recipe.name
+    for recipe in get_all_recipes()
+    for each in recipe.configs
+    if (CONFIGS / each.file_path).exists()
+}
 SUPERVISED = sorted(
     path
     for path, recipe in SHIPPED.items()

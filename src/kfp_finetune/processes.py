@@ -1,6 +1,7 @@
 """Signals, and child processes that use every core and never outlive their parent."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
 import math
@@ -19,6 +20,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _inherited: Callable[[Any], Any]
 
 
@@ -31,6 +33,22 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, math.ceil(quota / period))
     return count
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what one pass frees for the next, where it would return it to the system
+    and take a page fault for every 4 KB again."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_THRESHOLD, 1 << 27) or mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def return_freed_memory() -> None:
+    """Give the system back all that is not in use."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def end_with_parent() -> None:

@@ -61,12 +61,17 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
             store.place(folder).save(Uploads(files=files))
 
 
-def main(folder: Path) -> int:
-    """Run this rank's part. An error goes into the job's folder, for the step to show."""
+def adopt_mpi_variables() -> None:
+    """Under mpirun, set the variables that torchrun would have set."""
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         os.environ.update(
             {ours: os.environ[f"OMPI_COMM_WORLD_{mpi}"] for ours, mpi in _FROM_MPI.items()}
         )
+
+
+def main(folder: Path) -> int:
+    """Run this rank's part. An error goes into the job's folder, for the step to show."""
+    adopt_mpi_variables()
     rank = int(os.environ.get("RANK", "0"))
     logs.configure(sys.stdout, logs.tag)
     logs.log.disabled = rank != 0

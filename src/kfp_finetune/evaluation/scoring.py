@@ -1,6 +1,5 @@
 """Loss, perplexity and exact match of two models, one in memory at a time."""
 
-import gc
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from kfp_finetune.data.trie import Ids
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
+from kfp_finetune.processes import return_freed_memory
 from kfp_finetune.records import Evaluation, Sample, Scores
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import CHECKPOINTS, EvaluateTask
@@ -70,7 +70,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> Non
 
     before = after = score("base", task.base)
     if task.tuned or task.adapter:
-        gc.collect()  # Hooks hold the first model in a cycle.
+        return_freed_memory()  # Hooks hold the first model in a cycle.
         after = score("tuned", task.tuned or task.base, task.adapter)
     evaluation = Evaluation(
         subjects=task.subjects,

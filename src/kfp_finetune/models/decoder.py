@@ -96,6 +96,13 @@ class _Layer(TransformerSelfAttentionLayer):
         return output
 
 
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x.dtype != self.weight.dtype:
+            return super().forward(x)
+        return kernels.linear(x, self.weight, self.bias)
+
+
 class _Norm(RMSNorm):
     def __init__(self, shape: Architecture) -> None:
         super().__init__(shape.width, eps=shape.norm_eps)
@@ -163,8 +170,8 @@ class Decoder(Network):
 
 def _layer(shape: Architecture, index: int) -> nn.Module:
     fused, is_gemma = shape.family == "phi3", shape.family == "gemma2"
-    project = partial(nn.Linear, shape.width, bias=shape.attention_bias or shape.family == "qwen2")
-    feed = partial(nn.Linear, bias=shape.mlp_bias)
+    project = partial(_Linear, shape.width, bias=shape.attention_bias or shape.family == "qwen2")
+    feed = partial(_Linear, bias=shape.mlp_bias)
     queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
     attention = _Attention(
         embed_dim=queries,
@@ -174,7 +181,7 @@ def _layer(shape: Architecture, index: int) -> nn.Module:
         q_proj=project(queries + 2 * keys * fused),
         k_proj=nn.Identity() if fused else project(keys),
         v_proj=nn.Identity() if fused else project(keys),
-        output_proj=nn.Linear(queries, shape.width, bias=shape.attention_bias),
+        output_proj=_Linear(queries, shape.width, bias=shape.attention_bias),
     )
     attention.layer = index
     attention.rule = Rule(

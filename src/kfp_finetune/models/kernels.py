@@ -1,8 +1,12 @@
-"""The arithmetic that a step spends its time in."""
+"""The arithmetic that a step spends its time in.
+
+Each elementwise function has a plain form, which the compiler fuses on a GPU, and for a CPU one
+with a backward pass of its own, which allocates and keeps far less than autograd would.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +14,9 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+FEW_ROWS = 48
+"""Below this, a CPU's BLAS is up to three times faster with the weight on the left."""
 
 _compiling = False
 
@@ -20,43 +27,116 @@ def use_compiler(wanted: bool) -> None:
     _compiling = wanted
 
 
-def fusable(function: Callable[P, R]) -> Callable[P, R]:
+def fusable(function: Callable[P, R], by_hand: Any = None) -> Callable[P, R]:
     """Marks elementwise work. It is compiled for sizes that vary, so no step compiles anew."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
 
     @functools.wraps(function)
     def run(*given: P.args, **options: P.kwargs) -> R:
-        return (compiled() if _compiling else function)(*given, **options)
+        first: Any = given[0]
+        if _compiling:
+            return compiled()(*given, **options)
+        if by_hand and not first.is_cuda and first.dtype == torch.float32:
+            result: R = by_hand.apply(*given)
+            return result
+        return function(*given, **options)
 
     return run
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``x W' + bias`` in a new contiguous tensor, outside autograd."""
-    y = x.new_empty(*x.shape[:-1], len(weight))
+    y, flat = x.new_empty(*x.shape[:-1], len(weight)), x.flatten(0, -2)
+    if x.is_cpu and 1 < len(flat) < FEW_ROWS and weight.is_contiguous():
+        y.flatten(0, -2).copy_((weight @ flat.T).T)
+        return y if bias is None else y.add_(bias)
     if bias is None:
-        torch.mm(x.flatten(0, -2), weight.T, out=y.flatten(0, -2))
+        torch.mm(flat, weight.T, out=y.flatten(0, -2))
     else:
-        torch.addmm(bias, x.flatten(0, -2), weight.T, out=y.flatten(0, -2))
+        torch.addmm(bias, flat, weight.T, out=y.flatten(0, -2))
     return y
 
 
-@fusable
-def rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
     """Computed in fp32."""
     return F.rms_norm(x.float(), scale.shape, scale.float(), eps).to(x.dtype)
 
 
-@fusable
-def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Any:
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        inverse = lengths.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, scale, inverse)
+        return (x * inverse).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, scale, inverse = ctx.saved_tensors
+        products = to_y * x
+        to_scale = inverse.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        along_x = (products @ scale.float())[..., None] * inverse.square() / x.shape[-1]
+        to_x = torch.mul(to_y, scale, out=products).addcmul_(x, along_x, value=-1).mul_(inverse)
+        return to_x, to_scale, None
+
+
+def _gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """SwiGLU's or GeGLU's product."""
-    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
+    return _activated(gate, gelu) * up
 
 
-@fusable
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _activated(gate: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+        ctx.gelu = gelu
+        ctx.save_for_backward(gate, up)
+        return _activated(gate, gelu).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor, Tensor, None]:
+        gate, up = ctx.saved_tensors
+        to_gate = to_y * up
+        if ctx.gelu:
+            torch.ops.aten.gelu_backward(to_gate, gate, approximate="tanh", grad_input=to_gate)
+        else:
+            torch.ops.aten.silu_backward(to_gate, gate, grad_input=to_gate)
+        return to_gate, _activated(gate, ctx.gelu).mul_(to_y), None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """RoPE on ``[tokens, heads, width]``, turning the halves of its first part into each other."""
     half = cos.shape[-1]
     first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
     turned = (first * cos - second * sin, second * cos + first * sin, rest)
     return torch.cat(turned, dim=-1).to(x.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _Rotate.turn(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return _Rotate.turn(to_y, cos, sin, -1), None, None
+
+    @staticmethod
+    def turn(x: Tensor, cos: Tensor, sin: Tensor, way: int) -> Tensor:
+        y, half = x.new_empty(x.shape), cos.shape[-1]
+        sizes = [half, half, x.shape[-1] - 2 * half]
+        (first, second, rest), into = x.split(sizes, dim=-1), y.split(sizes, dim=-1)
+        torch.mul(first, cos, out=into[0]).addcmul_(second, sin, value=-way)
+        torch.mul(second, cos, out=into[1]).addcmul_(first, sin, value=way)
+        into[2].copy_(rest)
+        return y
+
+
+rms_norm = fusable(_rms_norm, _RmsNorm)
+gated = fusable(_gated, _Gated)
+rotate = fusable(_rotate, _Rotate)

@@ -124,7 +124,11 @@ def adapted_layers(network: Network) -> dict[str, Adapted]:
 def is_linear(module: nn.Module) -> bool:
     """Whether a module computes ``x W + b`` and nothing else."""
     kind = type(module)
-    return kind.forward is nn.Linear.forward or kind.__name__ in ("Conv1D", "FalconLinear")
+    return kind.forward is nn.Linear.forward or kind.__name__ in (
+        "_Linear",
+        "Conv1D",
+        "FalconLinear",
+    )
 
 
 def _chosen(targets: tuple[str, ...], layers: list[str]) -> set[str]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from kfp_finetune.models import kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Head:
-    """From hidden states to logits. Without a weight, the states are the logits already."""
+    """From hidden states to logits, outside autograd. Without a weight, they are logits."""
 
     weight: Tensor | None
     bias: Tensor | None = None
@@ -33,7 +34,7 @@ class Head:
     def __call__(self, hidden: Tensor) -> Tensor:
         if self.weight is not None:
             bias = None if self.bias is None else self.bias.to(hidden.dtype)
-            hidden = F.linear(hidden, self.weight.to(hidden.dtype), bias)
+            hidden = kernels.linear(hidden, self.weight.to(hidden.dtype), bias)
         return capped(hidden.float() if self.scale == 1 else hidden.float() * self.scale, self.cap)
 
 

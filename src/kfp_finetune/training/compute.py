@@ -16,6 +16,7 @@ from kfp_finetune.models.backend import Backend, choose_backend
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.loading import allocate, build_network, choose_trained, fill_network
 from kfp_finetune.models.network import Lora, Network
+from kfp_finetune.processes import keep_freed_memory
 from kfp_finetune.records import Record
 from kfp_finetune.settings.groups import ComputeSettings
 from kfp_finetune.storage.places import Place
@@ -107,6 +108,7 @@ class Compute:
             fill_network(network, self.base, adapter=adapter, seed=seed)
         replica = Replica(network, layout.micro_batch_tokens, ranks, sharded=sharded)
         kernels.use_compiler(False)
+        keep_freed_memory()
         if backend.name == "transformers":
             probing.settle_transformers(replica)
         if ranks.device.type == "cuda" and settings.compile:
@@ -132,7 +134,7 @@ class Compute:
         """Halve the micro-batch, down to one row; then keep no activations."""
         layout, work = self.layout, self.work
         used = min(layout.micro_batch_tokens, work.step_tokens / work.ranks)
-        if layout.micro_batch_tokens > max(1, work.longest_row // 2):
+        if layout.micro_batch_tokens > max(1, work.longest_row // 8):
             layout = dataclasses.replace(layout, micro_batch_tokens=max(1, int(used) // 2))
         elif work.method and not layout.activation_checkpointing:
             layout = dataclasses.replace(layout, activation_checkpointing=True)

@@ -1,6 +1,7 @@
 """Counting a network's weights and activations without giving it any memory."""
 
 import contextlib
+import copy
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def _kept_by_a_block(network: Network, width: int) -> tuple[int, int, int]:
         raise _Enough
 
     tokens = torch.zeros(_TOKENS, dtype=torch.int64, device="meta")
-    state = {name: buffer.to("meta") for name, buffer in network.named_buffers()}
+    network = copy.deepcopy(network).to("meta")  # A pass may leave tensors behind in it.
     given = (tokens[None], tokens, None) if network.plain_because else (tokens, tokens, attend)
     try:
         with contextlib.ExitStack() as stack:
@@ -80,7 +81,7 @@ def _kept_by_a_block(network: Network, width: int) -> tuple[int, int, int]:
             stack.enter_context(block.register_forward_pre_hook(lambda *_: saved.clear()))
             stack.enter_context(block.register_forward_hook(enough))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda x: x))
-            torch.func.functional_call(network, state, (*given, tokens, None))
+            network(*given, tokens, None)
     except _Enough:
         # In values of the block's own type: what it keeps in fp32 counts double under bf16.
         size = next(w for w in block.parameters() if w.is_floating_point()).dtype.itemsize

@@ -89,8 +89,8 @@ def _layouts(settings: ComputeSettings, work: Work) -> Iterator[Layout]:
         return [False, True][: 1 + useful] if chosen is None else [chosen]
 
     # Room beyond the longest row, so that rows still share a prefix that fills most of it.
-    least, most = work.longest_row + 256, 8192 if work.on_gpu else 1024
-    halved = [max(least, most >> times) for times in range(4 if work.on_gpu else 3)]
+    least, most = work.longest_row + 256, 8192 if work.on_gpu else 512
+    halved = [max(least, most >> times) for times in range(4 if work.on_gpu else 1)]
     budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halved
     sharding = None if settings.parallelism == "auto" else settings.parallelism == "fsdp"
     for offload, recompute, sharded, budget in itertools.product(

@@ -51,11 +51,11 @@ def trie_passes(
         rows: Any rows.
         budget: The most tokens of a pass.
         hold: Whether prefixes may be held.
-        held_count: Whether held tokens take from the budget, as they do with their activations.
+        held_count: Whether held tokens take from the budget, up to half of it.
     """
 
     def cut(rows: list[_Sorted], start: int) -> list[Pass]:
-        room = budget - start * held_count
+        room = max(budget - start * held_count, budget // 2)
         rows = [each for each in rows if each.length > start]
         firsts = [
             i

@@ -1,7 +1,6 @@
 """A whole fine-tune: load, run the loop, export the best checkpoint."""
 
 import dataclasses
-import gc
 import math
 import shutil
 from pathlib import Path
@@ -12,6 +11,7 @@ from kfp_finetune.models import export
 from kfp_finetune.models.adapters import read_adapter
 from kfp_finetune.models.linear import adapted_layers
 from kfp_finetune.models.network import Lora
+from kfp_finetune.processes import return_freed_memory
 from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import TrainingSettings
 from kfp_finetune.storage import Store
@@ -72,7 +72,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
 
     packed = list(adapted_layers(replica.network)) if lora and lora.nf4 else []
     del replica, loop.replica, loop.optimizer  # The export needs the memory.
-    gc.collect()
+    return_freed_memory()
 
     best_step = loop.stopper.best_step
     stopped_early = loop.step < schedule.steps and not diverged

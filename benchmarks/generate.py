@@ -1,0 +1,52 @@
+"""Greedy answers to `prompted` beside Transformers' batched generate: `make bench-generate`."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import workloads
+from transformers import AutoModelForCausalLM
+
+from kfp_finetune.evaluation.generation import generate
+from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.storage import download_model
+from kfp_finetune.training.compute import Compute
+from kfp_finetune.training.ranks import Ranks
+
+PROMPTS, NEW_TOKENS = 8, 32
+
+
+def main() -> None:
+    folder = download_model(workloads.MODEL).path
+    with tempfile.TemporaryDirectory() as scratch:
+        data = workloads.prepare("prompted", folder, Path(scratch))
+        prompts = [row.ids[: row.answer[0]].copy() for row in data.train[:PROMPTS]]
+    replica = Compute(ComputeSettings(), Ranks(), data.report.longest_row).load(folder)
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    (stop,), length = data.report.end_of_turn_ids, max(map(len, prompts))
+
+    def theirs() -> list[list[int]]:
+        ids = torch.tensor([[-1] * (length - len(row)) + row.tolist() for row in prompts])
+        options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": stop, "do_sample": False}
+        rows = plain.generate(ids.clamp_min(0), attention_mask=ids >= 0, **options)[:, length:]
+        return [row[: row.index(stop) + 1] if stop in row else row for row in rows.tolist()]
+
+    def ours() -> list[list[int]]:
+        return generate(replica, prompts, max_new_tokens=NEW_TOKENS, stop_tokens=[stop])
+
+    seconds, answers = {ours: [], theirs: []}, {}
+    for tool in [ours, theirs] * 3:
+        started = time.perf_counter()
+        answers[tool] = tool()
+        seconds[tool].append(time.perf_counter() - started)
+    fast, slow = map(statistics.median, seconds.values())
+    same = sum(a == b for a, b in zip(*answers.values(), strict=True))
+    print(
+        f"ours {fast:.1f} s, Transformers {slow:.1f} s: {slow / fast:.1f}x; {same} of {PROMPTS} alike"
+    )
+
+
+if __name__ == "__main__":
+    main()

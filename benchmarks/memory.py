@@ -1,0 +1,61 @@
+"""The memory plan beside the peak of a real training and evaluation: `make bench-memory`."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import workloads
+
+from kfp_finetune.data import prepare_dataset
+from kfp_finetune.evaluation import evaluate
+from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
+from kfp_finetune.storage import Store, download_model
+from kfp_finetune.training import plan, recipe
+from kfp_finetune.training.sizing import size_run
+
+LARGER, GPT2 = workloads.MODEL.replace("135M", "360M"), "hf://distilbert/distilgpt2"
+CASES = [
+    *((workloads.MODEL, {"method": method}) for method in ("lora", "qlora", "dora", "full")),
+    (LARGER, {"activation_checkpointing": True}),
+    (GPT2, {}),
+]
+
+
+def one(number: int, folder: Path) -> None:
+    (uri, chosen), store = CASES[number], Store(root=folder / "store")
+    model = download_model(uri).path
+    lines = (workloads.DATA / "gsm8k/train.jsonl").read_text().splitlines(True)
+    for name, part in (("train", lines[:16]), ("eval", lines[-4:])):
+        (folder / name).write_text("".join(part))
+    data = prepare_dataset(folder / "train", model, eval_dataset=folder / "eval", store=store)
+    settings = plan.resolve(TrainingSettings(max_steps=2, eval_steps=2, **chosen), data.report)
+    planned, peaks = size_run(model, data.report, settings, LaunchSettings(), locally=True), {}
+    release = recipe.return_freed_memory
+
+    def between_training_and_export() -> None:
+        peaks["training"] = workloads.peak_bytes()
+        release()
+        workloads.reset_peak()
+
+    recipe.return_freed_memory = between_training_and_export
+    tuned = plan.train(model, data.folder, settings, store=store).model
+    peaks["export"] = workloads.peak_bytes()
+    release()
+    workloads.reset_peak()
+    evaluate(model, tuned, data.folder, EvaluationSettings(max_new_tokens=2), store=store)
+    peaks["evaluation"] = workloads.peak_bytes()
+    cells = (
+        f"{name} {getattr(planned, name) / 1e9:.2f} of {peak / 1e9:.2f} GB "
+        f"({getattr(planned, name) / peak - 1:+.0%})"
+        for name, peak in peaks.items()
+    )
+    print(uri.rpartition("/")[2], chosen, *cells, sep=" | ")
+
+
+if __name__ == "__main__":
+    for number in () if sys.argv[1:] else range(len(CASES)):
+        subprocess.run([sys.executable, __file__, str(number)], check=True)
+    if sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            one(int(sys.argv[1]), Path(scratch))

@@ -1,0 +1,209 @@
+"""Training speed beside TRL and torchtune, each at its best setting. Run it with `make bench`.
+
+A sweep finds each peer's best setting for each workload. Then all three take turns on the same
+steps, three times, each in a new process, and the medians are compared.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import workloads
+from trainers import RANK, ROWS
+
+from kfp_finetune.data.trie import build_trie
+from kfp_finetune.storage import download_model
+from kfp_finetune.training.passes import inputs
+
+TIMED_STEPS = {"short": 3, "math": 2, "document": 1, "prompted": 1}
+
+
+class Bench:
+    def __init__(self, folder: Path, peers: str, gpu: bool) -> None:
+        self.folder, self.peers, self.gpu = folder, peers, gpu
+        self.model = download_model(workloads.MODEL).path
+        self.rows = {}
+        for name in workloads.NAMES:
+            rows = list(workloads.prepare(name, self.model, folder).train)
+            self.rows[name] = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))]
+        if gpu:
+            self.model = random_llama_1b(self.model, folder / "model")
+        # The first step of a process warms it up; a compiler needs to see its sizes vary.
+        self.warm_up = self.rows["short"][-3 * ROWS :]
+
+    def steps(self, name: str) -> list:
+        return self.rows[name][: ROWS * (20 if self.gpu else TIMED_STEPS[name])]
+
+    def run(self, tool: str, setting: dict, rows: list) -> dict | None:
+        """The steps after the warm-up, and the peak of memory. None if the tool fails."""
+        skipped = 3 if setting.get("compile") or self.gpu else 1
+        size = setting.get("rows", ROWS)
+        rows = (self.warm_up * size)[: skipped * size] + rows
+        job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": self.gpu}
+        job["rows"] = [
+            {"tokens": row.ids.tolist(), "labels": np.where(row.learned, row.ids, -100).tolist()}
+            for row in rows
+        ]
+        (path := self.folder / "job.json").write_text(json.dumps(job))
+        python = sys.executable if tool == "ours" else self.peers
+        command = [python, Path(__file__).with_name("trainers.py"), path]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            print(f"{tool} {setting} failed: {done.stderr.strip()[-1000:]}", flush=True)
+            return None
+        found = json.loads(done.stdout.splitlines()[-1])
+        return found | {"steps": found["steps"][skipped:]}
+
+    def sweep(self, tool: str, names: list[str]) -> dict[str, dict]:
+        """The fastest setting for each workload, by the time of one step. Micro-batches grow
+        until one is more than 10% slower than the best."""
+        seconds: dict[str, dict[str, float]] = {name: {} for name in names}
+
+        def best(name: str) -> dict:
+            return json.loads(min(seconds[name], key=seconds[name].get))
+
+        def is_near(setting: dict, name: str) -> bool:
+            return seconds[name].get(json.dumps(setting), 1e9) < 1.1 * min(seconds[name].values())
+
+        def attempt(setting: dict, names: list[str], times: int = 1) -> None:
+            found = self.run(tool, setting, [r for n in names for r in self.rows[n][:ROWS] * times])
+            for place, name in enumerate(names if found else ()):
+                taken = found["steps"][(place + 1) * times - 1]["seconds"]
+                seconds[name][json.dumps(setting)] = taken
+                print(f"sweep {tool:9} {name:9} {taken:6.2f} s  {setting}", flush=True)
+
+        for packed, sizes in ((False, (1, 2, 4, 8)), (True, (2, 4, 8))):
+            hopeful = names
+            for size in sizes:
+                if hopeful:
+                    setting = {"micro_batch": size, "packed": packed}
+                    attempt(setting, hopeful, 2 if self.gpu else 1)
+                    hopeful = [name for name in hopeful if self.gpu or is_near(setting, name)]
+        # Compiling takes minutes, so other winners get it only if it has helped the first.
+        winners = {name: best(name) for name in names}
+        for name in sorted(names, key=lambda name: name != "math"):
+            setting = winners[name] | {"compile": True}
+            if json.dumps(setting) not in seconds[name]:
+                attempt(setting, [n for n in names if winners[n] == winners[name]], 2)
+                if not is_near(setting, name):
+                    break
+        return {name: best(name) for name in names}
+
+    def compare(self, name: str, settings: dict[str, dict], peak_flops: float) -> None:
+        rows, runs = self.steps(name), {tool: [] for tool in settings}
+        for tool in [*settings] * 3:
+            runs[tool].append(self.run(tool, settings[tool], rows))
+        speeds = {tool: [len(rows) / seconds(run) for run in runs[tool]] for tool in runs}
+        median = {tool: statistics.median(found) for tool, found in speeds.items()}
+        print(f"\n{name}: {statistics.mean(len(row.ids) for row in rows):.0f} tokens a row")
+        for tool, (first, *_) in runs.items():
+            apart = [
+                max(
+                    abs(a[k] / b[k] - 1)
+                    for a, b in zip(first["steps"], runs["ours"][0]["steps"], strict=True)
+                )
+                for k in ("loss", "norm")
+            ]
+            print(
+                f"  {tool:17} {median[tool]:6.2f} rows/s ({min(speeds[tool]):.2f} to "
+                f"{max(speeds[tool]):.2f})  ours is {median['ours'] / median[tool]:5.2f}x  "
+                f"peak {statistics.median(run['peak'] for run in runs[tool]) / 1e9:.2f} GB  "
+                f"loss within {apart[0]:.0e}, norm {apart[1]:.0e}  {settings[tool]}"
+            )
+        share = self.flops(rows) * median["ours"] / len(rows) / peak_flops
+        print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
+
+    def flops(self, rows: list) -> float:
+        """Of the linear layers, the adapters and the head, for the tokens that must be computed."""
+        config = json.loads((self.model / "config.json").read_bytes())
+        width, inner = config["hidden_size"], config["intermediate_size"]
+        keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+        shapes = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
+        layer = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes)
+        steps = (rows[start : start + ROWS] for start in range(0, len(rows), ROWS))
+        tokens = sum(len(build_trie(list(map(inputs, step))).tokens) for step in steps)
+        learned = sum(int(row.learned.sum()) for row in rows)
+        return (
+            tokens * layer * config["num_hidden_layers"]
+            + learned * 4 * width * config["vocab_size"]
+        )
+
+
+def seconds(run: dict) -> float:
+    return sum(step["seconds"] for step in run["steps"])
+
+
+def matrix_peak(gpu: bool) -> float:
+    """The best rate of a large square product, in operations a second."""
+    x = (
+        torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+        if gpu
+        else torch.randn(2048, 2048)
+    )
+    times = []
+    for _ in range(20):
+        started = time.perf_counter()
+        (x @ x)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * len(x) ** 3 / min(times)
+
+
+def random_llama_1b(tokenizer: Path, folder: Path) -> Path:
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    config = LlamaConfig(
+        **sizes,
+        vocab_size=128256,
+        num_key_value_heads=8,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=True,
+    )
+    LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", required=True, help="The Python that has TRL and torchtune.")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
+    parser.add_argument("--tokens", type=int, help="Our micro_batch_tokens. On a CPU: 512.")
+    parser.add_argument("--best", type=Path, help="Keeps the sweep's result, to skip it next time.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        bench, peak = (
+            Bench(Path(folder), arguments.peers, arguments.gpu),
+            matrix_peak(arguments.gpu),
+        )
+        print(f"Matrix peak: {peak / 1e9:.0f} GFLOP/s", flush=True)
+        kept, ours = (
+            arguments.best,
+            {"tokens": arguments.tokens or (None if arguments.gpu else 512)},
+        )
+        best = json.loads(kept.read_bytes()) if kept and kept.exists() else {}
+        for tool in {"torchtune", "trl"} - best.keys():
+            # Rows are as long in both, and to a peer that is all that matters.
+            best[tool] = bench.sweep(tool, ["short", "math", "prompted"])
+            best[tool]["document"] = best[tool]["prompted"]
+            if kept:
+                kept.write_text(json.dumps(best))
+        for name in arguments.workloads:
+            bench.compare(name, {"ours": ours} | {tool: best[tool][name] for tool in best}, peak)
+        rows = bench.rows["math"][: 10 * ROWS]
+        small, large = (
+            seconds(bench.run("ours", ours | {"rows": n}, rows)) for n in (ROWS, len(rows))
+        )
+        print(f"\nA step of ten times the rows takes {10 * large / small:.1f} times as long.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,224 @@
+"""One tool's LoRA training on given steps: ``python trainers.py JOB.json`` prints what it measured.
+
+The peers run their own trainers, unmodified, in an environment without kfp-finetune. All get the
+same token ids, masks, first adapter and optimiser, so their curves can be compared.
+"""
+
+import json
+import re
+import runpy
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import torch
+from workloads import peak_bytes, reset_peak
+
+RANK, ALPHA, RATE, ROWS = 16, 32, 2e-4, 8
+_TORCHTUNE_NAMES = {"output_proj": "o_proj", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+class Clock:
+    """Notes each step's seconds, loss and gradient norm."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def start(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+        reset_peak()
+        self._last = time.perf_counter()
+
+    def note(self, loss: float, grad_norm: float) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self.steps.append(
+            {"seconds": now - self._last, "loss": float(loss), "norm": float(grad_norm)}
+        )
+        self._last = now
+
+
+@torch.no_grad()
+def start_alike(named_weights) -> None:
+    for name, weight in named_weights:
+        if found := re.search(r"layers\.(\d+)\..*\.(\w+)\.lora_[aA]\.", name):
+            key = f"{found[1]} {_TORCHTUNE_NAMES.get(found[2], found[2])}"
+            generator = torch.Generator().manual_seed(zlib.crc32(key.encode()))
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
+
+
+def ours(job: dict, rows: list[dict], clock: Clock) -> None:
+    import numpy as np
+
+    from kfp_finetune.data import TokenRow
+    from kfp_finetune.models.network import Lora
+    from kfp_finetune.settings.groups import ComputeSettings, OptimizerSettings
+    from kfp_finetune.training.compute import Compute
+    from kfp_finetune.training.optimizer import Optimizer
+    from kfp_finetune.training.ranks import join
+
+    tokens = [TokenRow(np.array(r["tokens"], np.int32), np.array(r["labels"]) >= 0) for r in rows]
+    size = job["setting"].get("rows", ROWS)
+    steps = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    settings = ComputeSettings(micro_batch_tokens=job["setting"].get("tokens"))
+    with join(None, int(job["gpu"]), 5) as ranks:
+        compute = Compute(settings, ranks, max(len(row.ids) for row in tokens))
+        replica = compute.load(Path(job["model"]), train=Lora(rank=RANK, alpha=ALPHA))
+        start_alike(replica.weights.items())
+        optimizer = Optimizer(replica.weights, OptimizerSettings())
+        clock.start()
+        for step, following in zip(steps, [*steps[1:], ()], strict=True):
+            loss, norm = replica.backward(step, following), replica.clip_gradients(1.0)
+            optimizer.step(RATE)
+            clock.note(loss, norm)
+
+
+def trl(job: dict, rows: list[dict], clock: Clock) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Timing(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            clock.start()
+
+        def on_log(self, *_, logs, **__):
+            if "grad_norm" in logs:
+                clock.note(logs["loss"], logs["grad_norm"])
+
+    setting, dtype = job["setting"], torch.bfloat16 if job["gpu"] else torch.float32
+    arguments = SFTConfig(
+        job["scratch"],
+        per_device_train_batch_size=setting["micro_batch"],
+        gradient_accumulation_steps=ROWS // setting["micro_batch"],
+        padding_free=setting.get("packed", False),
+        torch_compile=setting.get("compile", False),
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=False,
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        num_train_epochs=1,
+        max_length=None,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=not job["gpu"],
+        bf16=job["gpu"],
+    )
+    trainer = SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype),
+        arguments,
+        train_dataset=Dataset.from_list(
+            [{"input_ids": r["tokens"], "labels": r["labels"]} for r in rows]
+        ),
+        processing_class=AutoTokenizer.from_pretrained(job["model"]),
+        peft_config=LoraConfig(
+            r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
+        callbacks=[Timing()],
+    )
+    start_alike(trainer.model.named_parameters())
+    trainer.train()
+
+
+def torchtune(job: dict, rows: list[dict], clock: Clock) -> None:
+    import torchtune
+    from omegaconf import OmegaConf
+
+    setting, size = job["setting"], job["setting"]["micro_batch"]
+    if packed := setting.get("packed", False):  # Packs with no padding, which hold the same rows.
+        packs = [rows[start : start + size] for start in range(0, len(rows), size)]
+        rows = [
+            {
+                **{
+                    k: torch.tensor([x for row in pack for x in row[k]])
+                    for k in ("tokens", "labels")
+                },
+                "input_pos": torch.cat([torch.arange(len(row["tokens"])) for row in pack]),
+                "seq_lens": torch.tensor([len(row["tokens"]) for row in pack]),
+            }
+            for pack in packs
+        ]
+
+    class Given:
+        """The tokenizer, the dataset and the logger."""
+
+        pad_id = 0
+
+        def __init__(self, *_, **__):
+            self.log_config = self.close = lambda *_: None
+
+        def __len__(self):
+            return len(rows)
+
+        def __getitem__(self, index):
+            return rows[index]
+
+        def log_dict(self, logged, step):
+            clock.note(logged["loss"], logged["grad_norm"])
+
+    sys.modules["__main__"].Given, given = Given, {"_component_": "__main__.Given"}
+    model = json.loads(Path(job["model"], "config.json").read_bytes())
+    recipes = Path(torchtune.__file__).parents[1] / "recipes"
+    config = OmegaConf.load(recipes / "configs/llama3_2/1B_lora_single_device.yaml")
+    config.model = {
+        "_component_": "torchtune.models.llama3_2.lora_llama3_2",
+        "lora_attn_modules": ["q_proj", "k_proj", "v_proj", "output_proj"],
+        "apply_lora_to_mlp": True,
+        "lora_rank": RANK,
+        "lora_alpha": ALPHA,
+        "vocab_size": model["vocab_size"],
+        "num_layers": model["num_hidden_layers"],
+        "num_heads": model["num_attention_heads"],
+        "num_kv_heads": model["num_key_value_heads"],
+        "embed_dim": model["hidden_size"],
+        "intermediate_dim": model["intermediate_size"],
+        "max_seq_len": 8192,
+        "rope_base": model.get("rope_theta") or model["rope_parameters"]["rope_theta"],
+        "scale_factor": 1,
+    }
+    config.tokenizer, config.metric_logger, config.dataset = (
+        given,
+        given,
+        given | {"packed": packed},
+    )
+    config.merge_with(
+        {
+            "output_dir": job["scratch"],
+            "checkpointer": {"checkpoint_dir": job["model"]},
+            "optimizer": {"lr": RATE, "weight_decay": 0},
+            "batch_size": 1 if packed else size,
+            "gradient_accumulation_steps": ROWS // size,
+            "compile": setting.get("compile", False),
+            "clip_grad_norm": 1.0,
+            "shuffle": False,
+            "log_peak_memory_stats": False,
+            **({} if job["gpu"] else {"device": "cpu", "dtype": "fp32"}),
+        }
+    )
+    config.lr_scheduler = {
+        "_component_": "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup",
+        "num_warmup_steps": 0,
+        "num_cycles": 0,
+    }
+    scope = runpy.run_path(str(recipes / "lora_finetune_single_device.py"))
+    recipe = scope["LoRAFinetuneRecipeSingleDevice"](config)
+    recipe.setup(config)
+    recipe.save_checkpoint = lambda epoch: None
+    start_alike(recipe._model.named_parameters())
+    clock.start()
+    recipe.train()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        job, clock = json.loads(Path(sys.argv[1]).read_bytes()) | {"scratch": scratch}, Clock()
+        {"ours": ours, "trl": trl, "torchtune": torchtune}[job["tool"]](job, job["rows"], clock)
+    peak = torch.cuda.max_memory_allocated() if job["gpu"] else peak_bytes()
+    print("\n" + json.dumps({"steps": clock.steps, "peak": peak}))
