@@ -11,7 +11,7 @@ test: check tools
 	$(BIN)/pytest -m "not slow and not cluster"
 
 # The slow rest: clean installs, and every launcher.
-test-full: .venv/dev.installed tools
+test-full: .venv/dev.installed tools .tools/mlflow/installed
 	$(BIN)/pytest -m slow
 
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
@@ -31,6 +31,12 @@ bench-gpu: .venv/dev.installed $(PEERS)/installed
 bench-ranks bench-memory bench-generate: bench-%: .venv/dev.installed
 	$(BIN)/python benchmarks/$*.py
 
+# A real MLflow server for the tests. It pins packages of its own.
+.tools/mlflow/installed: | tools
+	$(PYTHON) -m venv .tools/mlflow
+	.tools/mlflow/bin/python -m pip install --quiet "mlflow>=3,<4"
+	touch $@
+
 $(PEERS)/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
@@ -49,7 +55,7 @@ check: .venv/dev.installed
 
 # The files that are derived from the code. A test fails when one is stale.
 generate: .venv/dev.installed
-	$(BIN)/kfp-finetune compile --output pipelines/finetune.yaml
+	$(BIN)/python scripts/compile_yaml.py
 	$(BIN)/python scripts/reference_docs.py
 
 tools:

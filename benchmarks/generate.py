@@ -15,7 +15,7 @@ from kfp_finetune.storage import download_model
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks
 
-PROMPTS, NEW_TOKENS = 8, 32
+PROMPTS, NEW_TOKENS = 32, 32  # The defaults of a run.
 
 
 def main() -> None:
@@ -44,7 +44,7 @@ def main() -> None:
     fast, slow = map(statistics.median, seconds.values())
     same = sum(a == b for a, b in zip(*answers.values(), strict=True))
     print(
-        f"ours {fast:.1f} s, Transformers {slow:.1f} s: {slow / fast:.1f}x; {same} of {PROMPTS} alike"
+        f"ours {fast:.1f} s, Transformers {slow:.1f} s: {slow / fast:.1f}x; {same} answers alike"
     )
 
 

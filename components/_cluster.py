@@ -4,7 +4,7 @@ from typing import Any
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import STORE_MOUNT, STORE_VARIABLE, S3Location, parse_location
-from kfp_finetune.logs import HF_SECRETS, S3_KEYS
+from kfp_finetune.logs import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
 from kfp_finetune.settings import Settings
 
 Task = Any
@@ -49,3 +49,11 @@ def use_secrets(
         if secret is not None:
             kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=True)
     return task
+
+
+def use_tracking(task: Task, mlflow_secret: str = _FIELDS["mlflow_secret"].default) -> Task:
+    """Put MLflow's credentials into the environment of train or tune, where they exist."""
+    from kfp import kubernetes
+
+    keys = {key: key for key in (*MLFLOW_SECRETS, "MLFLOW_TRACKING_USERNAME")}
+    return kubernetes.use_secret_as_env(task, mlflow_secret, keys, optional=True)

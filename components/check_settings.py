@@ -2,11 +2,13 @@ from typing import NamedTuple
 
 from kfp_finetune.components._step import step
 from kfp_finetune.settings import Settings
+from kfp_finetune.settings.groups import line_name
 
 
 class Outputs(NamedTuple):
     output: str
     run_settings: str
+    name: str
 
 
 @step
@@ -16,7 +18,8 @@ def check_settings(settings: Settings) -> Outputs:
     Returns:
         output: The folder that will receive the result.
         run_settings: All the settings as JSON, for the report.
+        name: The line of versions, worked out if it was not given.
     """
     from kfp_finetune.runs import start_run
 
-    return Outputs(str(start_run(settings)), settings.model_dump_json())
+    return Outputs(str(start_run(settings)), settings.model_dump_json(), line_name(settings))

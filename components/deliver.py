@@ -14,7 +14,7 @@ def deliver(training: str, report: str, output: str, storage: StorageSettings) -
 
     Args:
         training: The output of train.
-        report: The output of report.
+        report: The output of publish, or of report.
         output: The folder, pvc://claim/path or s3://bucket/prefix to fill.
 
     Returns:

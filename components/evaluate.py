@@ -42,6 +42,6 @@ def evaluate(
     )
     evaluation = Evaluation.read(folder)
     for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):
-        for name, value in scores.model_dump(exclude_none=True).items():
+        for name, value in scores.model_dump(exclude={"metrics"}, exclude_none=True).items():
             metrics.log_metric(f"{side}_{name}", value)
     return Outputs(folder)

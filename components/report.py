@@ -21,6 +21,8 @@ def report(
     storage: StorageSettings,
     html: dsl.Output[dsl.HTML],
     run_settings: str = "{}",
+    gate: str = "",
+    trials: str = "",
 ) -> Outputs:
     """Judge a fine-tune and show it on one page: curves, scores, sample answers and inputs.
 
@@ -28,6 +30,8 @@ def report(
         training: The output of train.
         evaluation: The output of evaluate.
         run_settings: A JSON object of further settings to list, such as check_settings gives.
+        gate: The output of gate. Empty: compare only with the base model.
+        trials: The output search of tune, to show its trials.
 
     Returns:
         report: The folder with result.json and report.html.
@@ -38,7 +42,13 @@ def report(
     from kfp_finetune.storage.output import REPORT_FILE
 
     folder = write_report(
-        training, evaluation, settings, run_settings=json.loads(run_settings), store=Store(storage)
+        training,
+        evaluation,
+        settings,
+        run_settings=json.loads(run_settings),
+        gate=gate,
+        search=trials,
+        store=Store(storage),
     )
     shutil.copyfile(folder / REPORT_FILE, html.path)
     return Outputs(folder)

@@ -2,7 +2,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kfp_finetune.components._step import step
-from kfp_finetune.settings import LaunchSettings, StorageSettings, TrainingSettings
+from kfp_finetune.settings import (
+    LaunchSettings,
+    StorageSettings,
+    TrackingSettings,
+    TrainingSettings,
+)
 
 
 class Outputs(NamedTuple):
@@ -17,6 +22,7 @@ def train(
     settings: TrainingSettings,
     launch: LaunchSettings,
     storage: StorageSettings,
+    tracking: TrackingSettings,
     output: str = "",
     run_id: str = "",
 ) -> Outputs:
@@ -36,6 +42,13 @@ def train(
     from kfp_finetune.training import train
 
     trained = train(
-        model, data, settings, output=output, launch=launch, run_id=run_id, store=Store(storage)
+        model,
+        data,
+        settings,
+        output=output,
+        launch=launch,
+        tracking=tracking,
+        run_id=run_id,
+        store=Store(storage),
     )
     return Outputs(trained.folder, trained.tuned)

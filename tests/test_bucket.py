@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +20,7 @@ from kfp_finetune.errors import OutputError, SourceError, StoppedError, StoreErr
 from kfp_finetune.launch import Job
 from kfp_finetune.launch.relay import BucketControl
 from kfp_finetune.locations import parse_location
+from kfp_finetune.processes import on_termination
 from kfp_finetune.settings import JobSettings
 from kfp_finetune.storage import Store, download_model, fetch_dataset, lease, remote
 from kfp_finetune.storage.output import claim, replace_contents
@@ -220,12 +222,25 @@ def test_a_builder_that_has_lost_its_lease_commits_nothing(machine, bucket):
     store = machine()
 
     def overtaken(folder):
-        (lock,) = objects(bucket)
+        (lock,) = (name for name in objects(bucket) if name.endswith(".lock"))
         bucket.put(lock, b"someone else")
 
     with pytest.raises(StoreError, match="Another run took over"):
         store.entry("things", {}, overtaken)
     assert not store.has("things", {})
+
+
+def test_a_builder_is_stopped_as_soon_as_it_has_lost_its_lease(machine, bucket, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.5)
+    store, signals = machine(), []
+
+    def overtaken(folder):
+        (lock,) = (name for name in objects(bucket) if name.endswith(".lock"))
+        wait_until(lambda: bucket.put(lock, b"someone else") and signals, 20, pause=0.2)
+
+    with on_termination(signals.append), pytest.raises(StoreError, match="Another run took over"):
+        store.entry("things", {}, overtaken)
+    assert signals == [signal.SIGTERM]
 
 
 def test_an_output_in_a_bucket_is_replaced_whole_and_other_objects_are_safe(bucket, store, model):

@@ -4,13 +4,18 @@ import shlex
 
 import pytest
 from kfp import compiler
+from support.kfp_server import KfpServer
 from support.processes import ROOT
 
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.client.server import ClusterRun
+from kfp_finetune.evaluation.metrics import Metric
+from kfp_finetune.models.stock_config import CONFIGS
+from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings, read_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -26,7 +31,8 @@ def test_the_reference_pages_are_current():
 
 def test_every_command_in_the_docs_is_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
-    lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
+    lines = "".join(blocks("sh")).replace("\\\n", " ")
+    lines = lines.replace(" 1B_lora", f" {CONFIGS}/llama3_2/1B_lora").splitlines()
     commands = [shlex.split(line, comments=True) for line in lines]
 
     ours = [command[1:] for command in commands if command and command[0].endswith("kfp-finetune")]
@@ -34,12 +40,14 @@ def test_every_command_in_the_docs_is_accepted(monkeypatch):
     assert len(ours) >= 3
     for arguments in ours:
         parsed = build_parser().parse_args(arguments)
-        if arguments[0] == "run":
+        if arguments[0] in ("run", "tune", "plan", "submit", "schedule"):
             Settings(**given_settings(parsed))
 
 
 @pytest.mark.parametrize(
-    "source", blocks("python"), ids=lambda source: re.search(r"def (\w+)", source)[1]
+    "source",
+    [source for source in blocks("python") if "@dsl.pipeline" in source],
+    ids=lambda source: re.search(r"def (\w+)", source)[1],
 )
 def test_an_example_pipeline_compiles(tmp_path, source):
     (tmp_path / "example.py").write_text(source)
@@ -48,6 +56,30 @@ def test_an_example_pipeline_compiles(tmp_path, source):
     compiler.Compiler().compile(pipeline, str(tmp_path / "example.yaml"))
 
     assert "mountPath: /mnt/kfp-finetune" in (tmp_path / "example.yaml").read_text()
+
+
+def test_the_other_snippets_run(monkeypatch, tmp_path, store):
+    client, metric = (source for source in blocks("python") if "@dsl.pipeline" not in source)
+    (tmp_path / "mine.py").write_text(metric)
+    own = Metric(f"{tmp_path}/mine.py:contains_label", store)
+    monkeypatch.setattr(ClusterRun, "state", "succeeded")
+    result = Result.read(next(ROOT.glob("tests/formats/1/store/reports/*")))
+    monkeypatch.setattr(ClusterRun, "result", result)
+
+    with KfpServer() as server:
+        exec(client.replace("http://localhost:8080", server.url), {})
+        server.shutdown()
+
+    assert (len(server.all("runs")), len(server.all("recurringruns"))) == (3, 1)
+    assert own.compute(["", ""], ["a cat", "dog"], ["cat", "cow"]) == 0.5
+
+
+def test_every_message_in_troubleshooting_is_one_that_the_code_gives():
+    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    source = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
+
+    assert len(quoted) > 20
+    assert [text for text in quoted if text not in re.sub(r'"\s+f?"', "", source)] == []
 
 
 def test_the_example_settings_are_accepted(tmp_path):

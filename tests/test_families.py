@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import reference, tiny
-from support.families import FAMILIES, LONG_ROPE
+from support.families import FAMILIES, LONG_ROPE, branching_rows
 from support.networks import (
     assert_logits_equal_transformers,
     assert_same_gradients,
@@ -21,17 +21,6 @@ from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.models import pretrained
 
 METHODS = ["full", "lora", "qlora", "dora", "qdora"]
-
-
-def branching_rows():
-    """A long prefix, a second under it, an equal pair and a stranger; all beyond any window."""
-    draw = np.random.default_rng(0)
-    first, second, *ends = (draw.integers(7, tiny.VOCABULARY, n) for n in (70, 66, 12, 25, 18, 30))
-    parts = [[first, second, ends[0]], [first, second, ends[1]], *[[first, ends[2]]] * 2, [ends[3]]]
-    rows = [np.concatenate(each).astype(np.int32) for each in parts]
-    return [
-        TokenRow(ids, (draw.random(len(ids)) < 0.4) & (np.arange(len(ids)) > 0)) for ids in rows
-    ]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -117,6 +106,12 @@ def test_a_leak_that_no_flag_announces_is_found_by_trying(tmp_path, monkeypatch,
     assert_logits_equal_transformers(FAMILIES["LFM2"].make(tmp_path), 2e-4)
 
     assert any("plain path" in line for line in messages)
+
+
+def test_a_model_that_attends_twice_in_a_layer_takes_the_plain_path(tmp_path, messages):
+    assert_logits_equal_transformers(tiny.make_model(tmp_path, model_type="diffllama"), 2e-4)
+
+    assert any("attends more than once" in line for line in messages)
 
 
 def test_a_head_whose_result_is_changed_in_an_unknown_way_is_not_bypassed(tmp_path, messages):

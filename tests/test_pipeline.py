@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 
 import pytest
@@ -44,10 +45,17 @@ def runner(tmp_path):
     local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "kfp"))
 
 
-def test_the_committed_yaml_is_current(tmp_path):
-    compile_pipeline(finetune, tmp_path / "now.yaml")
+def test_the_committed_yaml_is_current_and_loads_without_the_package(tmp_path):
+    paths = runpy.run_path(ROOT / "scripts/compile_yaml.py")["compile_all"](tmp_path)
 
-    assert documents(COMMITTED) == documents(tmp_path / "now.yaml"), "run `make generate`"
+    def content(path):
+        return re.sub("sdkVersion: .*", "", path.read_text())
+
+    assert sorted(paths) == sorted(p.relative_to(ROOT) for p in ROOT.glob("[cp][oi]*s/*.yaml"))
+    for path in paths:
+        assert content(ROOT / path) == content(tmp_path / path), "run `make generate`"
+        assert load_component_from_file(str(ROOT / path)).name == path.stem.replace("_", "-")
+    assert len(paths) == len(STEPS) + 3
     assert sorted(load_component_from_file(str(COMMITTED)).required_inputs) == ["dataset", "model"]
 
 
@@ -89,11 +97,11 @@ def test_only_steps_that_reach_outside_get_the_secrets_and_both_are_optional():
         if "secretAsEnv" in pod
     }
 
-    for name in ("exec-check-settings", "exec-deliver"):  # For an s3:// output.
-        assert [each["secretNameParameter"] for each in secrets.pop(name)] == [
-            passed_down("s3_secret")
-        ]
-    assert sorted(secrets) == ["exec-download-dataset", "exec-download-model"]
+    (for_the_output,) = secrets.pop("exec-deliver")
+    assert for_the_output["secretNameParameter"] == passed_down("s3_secret")
+    assert secrets["exec-train"].pop()["secretNameParameter"] == passed_down("mlflow_secret")
+    reaching = ("check-settings", "download-dataset", "download-model", "gate", "publish", "train")
+    assert sorted(secrets) == [f"exec-{name}" for name in reaching]
     for hub, s3 in secrets.values():
         assert hub["optional"] is s3["optional"] is True
         assert hub["secretNameParameter"] == passed_down("hf_secret")
@@ -117,7 +125,7 @@ def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
         container = pipeline["deploymentSpec"]["executors"][name]["container"]
         assert container["env"] == [{"name": "KFP_FINETUNE_STORE", "value": "s3://b/store"}]
         assert "pvcMount" not in pod
-        assert pod["secretAsEnv"][-1]["secretNameParameter"] == passed_down("s3_secret")
+        assert passed_down("s3_secret") in [each["secretNameParameter"] for each in pod["secretAsEnv"]]
 
 
 def test_compile_overwrites_no_file_but_its_own(tmp_path):

@@ -84,7 +84,7 @@ def test_a_run_that_never_beats_its_base_exports_nothing(model, data, tmp_path):
     with pytest.raises(RejectedError, match="No checkpoint beat the base model"):
         deliver(*finish(model, data, method="full", learning_rate=5, max_steps=2), tmp_path)
 
-    assert names(tmp_path) == ["metrics.jsonl", "report.html", "result.json"]
+    assert names(tmp_path) == ["metrics.jsonl", "report.html", "result.json", "tensorboard"]
     assert Result.read(tmp_path).best_step == 0
 
 
@@ -100,4 +100,4 @@ def test_a_new_result_leaves_no_part_of_the_last_one(model, data, tmp_path):
 
     deliver(*finish(model, data, method="full"), tmp_path)
 
-    assert names(tmp_path) == ["metrics.jsonl", "model", "report.html", "result.json"]
+    assert names(tmp_path) == ["metrics.jsonl", "model", "report.html", "result.json", "tensorboard"]

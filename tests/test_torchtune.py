@@ -101,6 +101,14 @@ def test_overrides_need_no_file_and_a_local_dataset_keeps_its_columns():
     assert (local.dataset, local.prompt_column, local.response_column) == ("a.csv", "q", "a")
 
 
+def test_an_override_is_read_together_with_the_other_settings():
+    qlora = CONFIGS / "llama3_2/1B_qlora_single_device.yaml"
+
+    assert settings_of("--config", LORA, "epochs=3", "max_steps_per_epoch=100").max_steps == 300
+    assert settings_of("--config", qlora, "model.quantize_base=False").method == "lora"
+    assert settings_of("--config", qlora, "model.use_dora=True").method == "qdora"
+
+
 @pytest.mark.parametrize(
     ("override", "words"),
     [
@@ -108,6 +116,7 @@ def test_overrides_need_no_file_and_a_local_dataset_keeps_its_columns():
         ("optimizer._component_=antigravity.fly", "antigravity.fly, which cannot be honoured"),
         ("model._component_=antigravity.fly", "antigravity.fly, which cannot be honoured"),
         ("dataset.split=train[:5%]", "name a whole split"),
+        ("dataset.conversation_column=chosen", "Rename the column"),
         ("batch_size=many", "whole number"),
         ("output_dir=${oc.env:HOME}", "has no value"),
         ("~nothing", "no nothing to remove"),
@@ -212,6 +221,7 @@ def test_a_stock_recipe_runs_and_its_model_is_evaluated(model, data, messages):
 
     found = scores(model, tuned, data, generate_samples=0)
     assert tuned.name == "epoch_1"
-    assert found.tuned.loss == pytest.approx(plain_loss(data, model, tuned), rel=1e-4)
+    assert found.tuned.loss == pytest.approx(plain_loss(data, tuned), rel=1e-4)
+    assert found.tuned.loss == pytest.approx(plain_loss(data, model, tuned / "adapter"), rel=1e-4)
     assert found.tuned.loss < 0.8 * found.base.loss
     assert any("lora_finetune_single_device" in line for line in messages)

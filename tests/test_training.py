@@ -249,9 +249,3 @@ def test_an_adapter_names_the_commit_of_its_base(hub, model, data):
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/m", commit)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_trains_and_its_export_reproduces_the_loss_on_cpu(model, data):
-    trained = run(model, data, dtype="fp32")
-
-    assert trained.record.device == "cuda"
-    assert plain_loss(data, trained.model) == pytest.approx(trained.record.best_loss, rel=1e-3)

@@ -27,6 +27,8 @@ class Failure(Record):
     exit_status: int = 1
     may_pass: bool = False
     """Whether starting again from the checkpoint could help."""
+    is_planned: bool = False
+    """Whether the next attempt is sure to differ, and so does not count as a restart."""
 
 
 class Control:

@@ -12,18 +12,24 @@ from kfp_finetune.errors import FinetuneError
 
 HF_SECRETS = ("HF_TOKEN",)
 S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+MLFLOW_SECRETS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
+KFP_TOKEN = "KFP_TOKEN"
 S3_KEYS = (*S3_SECRETS, "AWS_ENDPOINT_URL", "AWS_REGION")
 """What is taken from the Secret that ``s3_secret`` names."""
 
 TAGGED_LINE = re.compile(r" *\[kfp-finetune (?P<level>\w+)\] (?P<text>.*)")
 """A step's own line among KFP's. ``kfp-finetune run`` shows these and logs the rest."""
 
+RESULT = logging.DEBUG + 1
+"""The level of the line that carries a run's result to a client."""
+logging.addLevelName(RESULT, "RESULT")
+
 log = logging.getLogger("kfp_finetune")
 
 
 def redact(text: str) -> str:
     """Hide the credentials of this process, and those inside URLs."""
-    for name in (*HF_SECRETS, *S3_SECRETS):
+    for name in (*HF_SECRETS, *S3_SECRETS, *MLFLOW_SECRETS, KFP_TOKEN):
         secret = os.environ.get(name, "").strip()
         # A very short value would blank out ordinary words, and so give itself away.
         if len(secret) >= 8:
@@ -34,7 +40,7 @@ def redact(text: str) -> str:
 
 def tag(level: str, text: str) -> str:
     """Mark every line of a text as a step's own."""
-    return "\n".join(f"[kfp-finetune {level}] {line}" for line in text.splitlines())
+    return "\n".join(f"[kfp-finetune {level}] {line}" for line in text.split("\n"))
 
 
 def label(level: str, text: str) -> str:
@@ -48,7 +54,10 @@ class _Formatter(logging.Formatter):
         self._decorate = decorate
 
     def format(self, record: logging.LogRecord) -> str:
-        return self._decorate(record.levelname.lower(), redact(super().format(record)))
+        text = super().format(record)
+        # A result holds only settings and figures, and must stay valid JSON.
+        text = text if record.levelno == RESULT else redact(text)
+        return self._decorate(record.levelname.lower(), text)
 
 
 def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:

@@ -35,6 +35,15 @@ def cores() -> int:
     return count
 
 
+def main_memory() -> int:
+    """Bytes that this machine, or this pod, has."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse what one pass frees for the next, where it would return it to the system
     and take a page fault for every 4 KB again."""

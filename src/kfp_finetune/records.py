@@ -144,6 +144,8 @@ class Scores(Value):
     loss: float
     perplexity: float
     exact_match: float | None = None
+    metrics: dict[str, float] = {}
+    """The user's own."""
 
 
 class Sample(Value):
@@ -181,12 +183,70 @@ class Evaluation(Record):
     settings: dict[str, Any]
 
 
+class Trial(Record):
+    """One set of values in a search."""
+
+    file_name = "trial.json"
+
+    folder: str
+    started: float
+    values: dict[str, str]
+    """As flags would give them."""
+    settings: dict[str, Any]
+    status: Literal["running", "completed", "stopped", "failed"] = "running"
+    message: str = ""
+    steps: int = 0
+    loss: float | None = None
+    metrics: dict[str, float] = {}
+    curve: list[tuple[float, float]] = []
+    """Held-out loss by the share of the trial's steps."""
+
+    @property
+    def label(self) -> str:
+        """Its values on one line."""
+        return ", ".join(f"{name}={text:.40}" for name, text in self.values.items())
+
+
+class Search(Record):
+    """What ``tune`` tried."""
+
+    file_name = "search.json"
+
+    engine: str
+    objective: str
+    best: int
+    """A place in ``trials``."""
+    trials: list[Trial]
+
+
+class Gate(Record):
+    """What ``gate`` found."""
+
+    file_name = "gate.json"
+
+    name: str
+    training: str
+    current: int | None
+    """The version that was current."""
+    same_as: int | None
+    """A version from the same model, data and settings."""
+    base: Scores
+    tuned: Scores
+    previous: Scores | None
+    """The current version on the same rows."""
+    guard: dict[str, float] | None
+    """Loss of ``base`` and ``tuned`` on ``guard_dataset``."""
+    objections: list[str]
+    inputs: dict[str, str]
+    settings: dict[str, Any]
+
+
 class Result(Record):
     """The outcome of a run."""
 
     file_name = "result.json"
 
-    status: Literal["succeeded", "rejected"]
+    status: Literal["succeeded", "rejected", "unchanged"]
     verdict: str
     stop_reason: Literal["completed", "early_stopping"]
     steps: int
@@ -200,3 +260,12 @@ class Result(Record):
     inputs: dict[str, Origin]
     settings: dict[str, Any]
     version: str
+    """Of kfp-finetune."""
+    name: str = ""
+    published_version: int | None = None
+    published: str | None = None
+    """That version's folder."""
+    previous: Scores | None = None
+    """The version that was current, on the same rows."""
+    guard: dict[str, float] | None = None
+    trials: list[Trial] = []

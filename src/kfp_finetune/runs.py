@@ -1,30 +1,40 @@
 """The two ends of a run: checking it before any download, and handing over its result."""
 
+import json
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kfp_finetune import logs
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.data.rows import RowReader
 from kfp_finetune.errors import RejectedError, SettingsError
+from kfp_finetune.evaluation.gate import read_guard
+from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.launchers import missing_launcher
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import Result
-from kfp_finetune.settings import Settings
+from kfp_finetune.settings import DataSettings, Settings
 from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset
 from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.output import (
+    EVENTS,
     METRICS_FILE,
     REPORT_FILE,
     Output,
     claim,
     named_output,
+    open_output,
     output_folder,
     replace_contents,
 )
+from kfp_finetune.storage.places import Place
 from kfp_finetune.storage.sources import existing_path
 from kfp_finetune.tasks import job_on
+from kfp_finetune.tracking import read_records, write_events
 from kfp_finetune.training import TrainedModel
 from kfp_finetune.training.plan import resolve
 
@@ -46,6 +56,14 @@ def start_run(settings: Settings, store: Store | None = None) -> Output:
                 existing_path(location, store, name)
             else:
                 next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
+    for metric in settings.metrics:
+        Metric(metric, store).fingerprint()
+    if settings.guard_dataset:
+        _check_guard(settings, store)
+    if settings.serve_as:
+        from kfp_finetune.publishing.serving import check_serving  # Slow to import.
+
+        check_serving(store)
     if settings.init_adapter:
         location = parse_location(settings.init_adapter, "init_adapter")
         if not isinstance(location, HubLocation | S3Location):
@@ -70,6 +88,13 @@ def plan_run(settings: Settings, store: Store | None = None) -> "Sizing":
     # A plan for GPUs or several nodes is about another machine than this one.
     is_here = settings.num_nodes == 1 and settings.job_kind in ("auto", "local")
     return size_run(base.path, data.report, resolved, settings, locally=is_here, adapter=adapter)
+
+
+def _check_guard(settings: Settings, store: Store) -> None:
+    rows = fetch_dataset(settings.guard_dataset, store)
+    read_guard(
+        DataSettings.taken_from(settings), lambda how: next(RowReader(how, quiet=True).rows(rows))
+    )
 
 
 def _check_launch(settings: Settings, store: Store) -> None:
@@ -101,17 +126,31 @@ def deliver(
 
     exports = {"model": trained.model, "adapter": trained.adapter}
     contents: dict[str, Path | None] = {"rejected": None}
-    if result.status == "succeeded":
-        contents |= exports
-    else:
+    if result.status == "rejected":
         contents |= {f"rejected/{name}": path for name, path in exports.items() if path}
-    # result.json comes last, so that whoever sees it can trust the rest.
-    contents |= {
-        METRICS_FILE: trained.folder / METRICS_FILE,
-        REPORT_FILE: reported / REPORT_FILE,
-        Result.file_name: reported / Result.file_name,
-    }
-    replace_contents(folder, contents, store)
+    elif not _has_exports(open_output(folder, store), result, exports):
+        contents |= exports
+    with tempfile.TemporaryDirectory() as scratch:
+        metrics, events = trained.folder / METRICS_FILE, Path(scratch, EVENTS)
+        write_events(read_records(metrics.read_bytes()), events)
+        # result.json comes last, so that whoever sees it can trust the rest.
+        contents |= {EVENTS: events, METRICS_FILE: metrics}
+        contents |= {name: reported / name for name in (REPORT_FILE, Result.file_name)}
+        replace_contents(folder, contents, store)
+    logs.log.log(logs.RESULT, "%s", json.dumps(result.model_dump(mode="json")))
     if result.status == "rejected":
         raise RejectedError(f"The run is rejected. {result.verdict} See {folder}/{REPORT_FILE}.")
     return folder
+
+
+def _has_exports(output: Place, result: Result, exports: Mapping[str, Path | None]) -> bool:
+    """Whether an output folder holds the version that an unchanged run would copy into it."""
+    if result.status != "unchanged":
+        return False
+    try:
+        earlier = output.load(Result)
+    except (ValueError, KeyError):
+        return False
+    there = {name.partition("/")[0] for name in output.names()}
+    is_same = earlier and (earlier.published, earlier.tuned) == (result.published, result.tuned)
+    return bool(is_same) and all((name in there) == bool(path) for name, path in exports.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from pathlib import Path
 from typing import Literal
 
@@ -23,7 +24,7 @@ from kfp_finetune.settings import (
 from kfp_finetune.storage import Source, Store
 from kfp_finetune.storage.store import Uploads, open_store
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
 
 
 class TrainTask(Value):
@@ -37,11 +38,29 @@ class TrainTask(Value):
     live_metrics: list[Path]
     adapter: Path | None = None
     """One to start from."""
+    is_of_trial: bool = False
+    """Whether a trial has done the training, and only the export is left."""
 
     @property
     def inputs(self) -> list[Path]:
         """The folders that the ranks read."""
         return list(filter(None, (self.base.path, self.adapter, self.data)))
+
+
+class TrialTask(Value):
+    """Train, and measure the best checkpoint in place of exporting it."""
+
+    kind: Literal["trial"] = "trial"
+    training: TrainTask
+    metrics: list[str]
+    """The objective first."""
+    answering: EvaluationSettings
+    stops_itself: bool
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return self.training.inputs
 
 
 class EvaluateTask(Value):
@@ -62,12 +81,15 @@ class EvaluateTask(Value):
         return list(filter(None, (self.base, self.tuned, self.adapter, self.data)))
 
 
+Task = TrainTask | TrialTask | EvaluateTask
+
+
 class Assignment(Record):
     """What every rank of a job is to do."""
 
     file_name = "assignment.json"
 
-    task: TrainTask | EvaluateTask = Field(discriminator="kind")
+    task: Task = Field(discriminator="kind")
     folder: Path
     """The store entry under construction."""
     gpus_per_node: int | None
@@ -86,6 +108,8 @@ class Assignment(Record):
     @property
     def result(self) -> Path:
         """The record that the task writes last."""
+        if self.task.kind == "trial":
+            return self.folder / TRIAL_DONE
         if not self.shares_disk:
             return self.folder / Uploads.file_name
         return self.folder / (Training if self.task.kind == "train" else Evaluation).file_name
@@ -100,18 +124,9 @@ def job_on(store: Store, name: str, settings: LaunchSettings) -> Job:
     return dataclasses.replace(job, claim="", env=store.environment)
 
 
-def run_task(
-    task: TrainTask | EvaluateTask,
-    folder: Path,
-    settings: LaunchSettings,
-    store: Store,
-    run_id: str,
-) -> None:
-    """Fill a store entry's folder: in this process if one rank on this machine will do."""
-    # Named by content, so that a retried step finds the job of its first attempt.
-    where = store.settings.pvc_name if store.is_folder else str(store)
-    job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
-    assignment = Assignment(
+def assign(task: Task, folder: Path, settings: LaunchSettings, store: Store) -> Assignment:
+    """A task as the ranks of a job get it."""
+    return Assignment(
         task=task,
         folder=folder,
         gpus_per_node=settings.gpus_per_node,
@@ -120,9 +135,28 @@ def run_task(
         store=str(store),
         store_root=store.root,
         storage=StorageSettings.taken_from(store.settings),
-        shares_disk=bool(job.claim),
+        shares_disk=store.is_folder or runs_locally(settings),
     )
-    if runs_locally(settings) and settings.processes == 1 and settings.is_default("launcher"):
+
+
+def run_task(
+    task: Task,
+    folder: Path,
+    settings: LaunchSettings,
+    store: Store,
+    run_id: str,
+    cancel: threading.Event | None = None,
+) -> None:
+    """Fill a folder in the store: in this process if one rank on this machine will do.
+
+    ``cancel`` is for a thread, which no signal reaches. It always gets a job.
+    """
+    # Named by content, so that a retried step finds the job of its first attempt.
+    where = store.settings.pvc_name if store.is_folder else str(store)
+    job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
+    assignment = assign(task, folder, settings, store)
+    is_simple = settings.processes == 1 and settings.is_default("launcher")
+    if runs_locally(settings) and is_simple and not cancel:
         from kfp_finetune.worker import work  # Takes seconds to import.
 
         work(assignment)
@@ -135,7 +169,7 @@ def run_task(
     if run_id and (failure := failed.load(Failure)):
         raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
     try:
-        run_job(job, control=control)
+        run_job(job, control=control, cancel=cancel)
     except JobError as error:
         with contextlib.suppress(OSError, FinetuneError):
             failed.save(Failure(message=str(error), exit_status=error.exit_status))

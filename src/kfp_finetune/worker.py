@@ -11,7 +11,7 @@ from kfp_finetune.control import Control, Failure
 from kfp_finetune.errors import OutOfRoomError, StoppedError, TransferError
 from kfp_finetune.processes import end_with_parent, on_termination
 from kfp_finetune.storage.store import Uploads
-from kfp_finetune.tasks import Assignment, TrainTask
+from kfp_finetune.tasks import Assignment, TrainTask, TrialTask
 
 _FROM_MPI = {
     "RANK": "RANK",
@@ -24,6 +24,7 @@ _FROM_MPI = {
 def work(assignment: Assignment, control: Control | None = None) -> None:
     """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
     from kfp_finetune.evaluation.scoring import compare
+    from kfp_finetune.search.trial import run_trial
     from kfp_finetune.training.loop import DivergedError
     from kfp_finetune.training.ranks import join
     from kfp_finetune.training.recipe import fine_tune
@@ -51,10 +52,12 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
         try:
             if isinstance(task, TrainTask):
                 fine_tune(task, folder, ranks, store)
+            elif isinstance(task, TrialTask):
+                return run_trial(task, folder, ranks, store)
             else:
                 compare(task, folder, ranks, store)
         except DivergedError:
-            if not store.is_folder:
+            if not store.is_folder and isinstance(task, TrainTask):
                 upload()  # The best checkpoint until then.
             raise
         if not assignment.shares_disk and (files := upload()) and ranks.leads:
@@ -91,6 +94,7 @@ def _failure(error: Exception, who: str) -> Failure:
         return Failure(
             message=message,
             exit_status=status,
+            is_planned=isinstance(error, OutOfRoomError),
             may_pass=isinstance(error, StoppedError | TransferError | OutOfRoomError),
         )
     # Most often a collective that lost its peer, or a fault of the hardware.

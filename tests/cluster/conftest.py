@@ -3,11 +3,24 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.kube import Namespace, script
+from support.kube import ACCOUNT, Namespace, script
 from support.processes import ROOT, program
 from support.steps import Volume
 
+from kfp_finetune.launch.api import Api
+from kfp_finetune.launch.cluster import ClusterBackend
+
 IMAGE = "localhost/kfp-finetune:test"
+CRDS = {
+    "pytorchjob": "training-operator-v1.9.4/kubeflow.org_pytorchjobs.yaml",
+    "mpijob": "mpi-operator-v0.8.0/kubeflow.org_mpijobs.yaml",
+    "katib": "katib-v0.19.0/experiment.yaml",
+    "kserve": "kserve-v0.20.0/serving.kserve.io_inferenceservices.yaml",
+    "runtime": "trainer-v2.3.0/trainer.kubeflow.org_trainingruntimes.yaml",
+} | {
+    v: f"trainer-v{v}/trainer.kubeflow.org_trainjobs.yaml"
+    for v in ("2.0.1", "2.1.0", "2.2.1", "2.3.0")
+}
 
 
 def pytest_collection_modifyitems(items):
@@ -16,7 +29,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cluster)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def api_server(tmp_path_factory):
     """A control plane of its own, because these tests swap its CRDs. Pods stay Pending."""
     program("micromamba")
@@ -52,3 +65,29 @@ def volume(node):
     space = Namespace(kubeconfig)
     yield Volume(space, image)
     space.kubectl("delete", "--wait=false", f"namespace/{space.name}", f"pv/{space.name}")
+
+
+@pytest.fixture(scope="session")
+def crds(shared, api_server):
+    admin = Namespace(api_server)
+
+    def only(*names):
+        admin.kubectl("delete", "crd", "--all")
+        for name in names:
+            admin.install_crd(shared / "kubeflow/crds" / CRDS[name])
+
+    return only
+
+
+@pytest.fixture
+def cluster(api_server, crds, monkeypatch):
+    """Make a namespace on a cluster with some CRDs, and the API as a step sees it there."""
+    monkeypatch.setenv("KUBECONFIG", api_server)
+    monkeypatch.setattr(ClusterBackend, "poll_seconds", 0.1)
+
+    def make(*names):
+        crds(*names)
+        space = Namespace(api_server, "manifests/trainer" if "runtime" in names else "manifests")
+        return space, Api(space.name, account=ACCOUNT)
+
+    return make

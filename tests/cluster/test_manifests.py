@@ -25,14 +25,6 @@ from kfp_finetune.launch.kinds import Unusable
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.settings import LaunchSettings
 
-CRDS = {
-    "pytorchjob": "training-operator-v1.9.4/kubeflow.org_pytorchjobs.yaml",
-    "mpijob": "mpi-operator-v0.8.0/kubeflow.org_mpijobs.yaml",
-    "runtime": "trainer-v2.3.0/trainer.kubeflow.org_trainingruntimes.yaml",
-} | {
-    v: f"trainer-v{v}/trainer.kubeflow.org_trainjobs.yaml"
-    for v in ("2.0.1", "2.1.0", "2.2.1", "2.3.0")
-}
 EVERYWHERE = {
     "num_nodes": 3,
     "gpus_per_node": 8,
@@ -70,32 +62,6 @@ TRACES = {
     "pod_patch": '"mountPath": "/scratch"',
     "fs_group": '"fsGroup": 4242',
 }
-
-
-@pytest.fixture(scope="module")
-def crds(shared, api_server):
-    admin = Namespace(api_server)
-
-    def only(*names):
-        admin.kubectl("delete", "crd", "--all")
-        for name in names:
-            admin.install_crd(shared / "kubeflow/crds" / CRDS[name])
-
-    return only
-
-
-@pytest.fixture
-def cluster(api_server, crds, monkeypatch):
-    """Make a namespace on a cluster with some CRDs, and the API as a step sees it there."""
-    monkeypatch.setenv("KUBECONFIG", api_server)
-    monkeypatch.setattr(ClusterBackend, "poll_seconds", 0.1)
-
-    def make(*names):
-        crds(*names)
-        space = Namespace(api_server, "manifests/trainer" if "runtime" in names else "manifests")
-        return space, Api(space.name, account=ACCOUNT)
-
-    return make
 
 
 @pytest.fixture

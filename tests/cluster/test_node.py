@@ -69,7 +69,7 @@ def test_the_compiled_pipeline_fine_tunes_to_the_end_in_a_two_pod_job(run, undis
     result = run.volume.json("out/result.json")
     assert (result["status"], result["steps"], record(run)["ranks"]) == ("succeeded", 250, 2)
     assert result["tuned"]["loss"] == undisturbed
-    assert "Using fsdp on 2 ranks" in log
+    assert re.search("Using fsdp.* on 2 ranks", log)
     assert [log.count(f"step {step:3}/250  held-out") for step in range(0, 251, 50)] == [1] * 6
     assert "model.safetensors" in run.volume.shell("ls out/model")
     assert_nothing_is_left(run.space)

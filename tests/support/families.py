@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from kfp_finetune.data import TokenRow
 from support import tiny
 
 WINDOW = {"sliding_window": 9}
@@ -78,3 +81,14 @@ FAMILIES = {
         "lfm2", "transformers", {"layer_types": ["conv", "full_attention"]}, is_plain=True
     ),
 }
+
+
+def branching_rows():
+    """A long prefix, a second under it, an equal pair and a stranger; all beyond any window."""
+    draw = np.random.default_rng(0)
+    first, second, *ends = (draw.integers(7, tiny.VOCABULARY, n) for n in (70, 66, 12, 25, 18, 30))
+    parts = [[first, second, ends[0]], [first, second, ends[1]], *[[first, ends[2]]] * 2, [ends[3]]]
+    rows = [np.concatenate(each).astype(np.int32) for each in parts]
+    return [
+        TokenRow(ids, (draw.random(len(ids)) < 0.4) & (np.arange(len(ids)) > 0)) for ids in rows
+    ]

@@ -1,5 +1,6 @@
 """A Hugging Face Hub on the loopback interface, for what the real one cannot be made to do."""
 
+import base64
 import hashlib
 import json
 import re
@@ -15,6 +16,7 @@ class Repository:
     refs: dict = field(default_factory=dict)
     card: dict | None = None
     token: str | None = None
+    private: bool = False
 
 
 class Hub(ThreadingHTTPServer):
@@ -37,6 +39,10 @@ class Hub(ThreadingHTTPServer):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         repository.commits[commit], repository.refs[ref] = files, commit
         return commit
+
+    def files(self, name, ref="main"):
+        repository = self.repositories[name]
+        return dict(repository.commits[repository.refs[ref]])
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -68,6 +74,37 @@ class _Handler(BaseHTTPRequestHandler):
         return self.send_file(unquote(file_name), files[unquote(file_name)], commit)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        hub, path = self.server, urlsplit(self.path).path
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.headers["Authorization"] != "Bearer hf_may-write" and "validate" not in path:
+            return self.reply(401)
+        answer, (name, action, rest) = {}, (None, None, None)
+        if found := re.fullmatch(r"/api/models/(.+)/(preupload|commit|tag)/(.+)", path):
+            name, action, rest = found.groups()
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            if name not in hub.repositories:
+                private = asked.get("private", asked.get("visibility") == "private")
+                hub.publish(name, {}, private=private)
+            answer = {"url": f"{hub.url}/{name}"}
+        elif action == "preupload":
+            mode = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [each | mode for each in json.loads(body)["files"]]}
+        elif action == "commit":
+            files = hub.files(name)
+            for change in map(json.loads, body.splitlines()):
+                if change["key"] == "file":
+                    files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
+                elif change["key"] == "deletedFile":
+                    del files[change["value"]["path"]]
+            commit = hub.publish(name, files)
+            answer = {"commitOid": commit, "commitUrl": f"{hub.url}/{name}/commit/{commit}"}
+        elif action == "tag":
+            hub.repositories[name].refs[json.loads(body)["tag"]] = rest
+        return self.reply(200, body=json.dumps(answer).encode())
 
     def send_file(self, name, content, commit):
         hub = self.server

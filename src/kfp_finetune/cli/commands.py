@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kfp_finetune import __version__, logs
+from kfp_finetune.cli import published, remote
 from kfp_finetune.cli.flags import Parser, add_settings, given_settings
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import (
     DatasetSettings,
     DataSettings,
     LaunchSettings,
+    SearchSettings,
     Settings,
     StorageSettings,
 )
@@ -56,10 +58,17 @@ def build_parser() -> Parser:
         command.set_defaults(command=function)
         return command
 
-    run = add(commands, "run", _run)
+    searching = SearchSettings.model_fields
+    run, tune = add(commands, "run", _run), add(commands, "tune", _tune)
     run.usage = "%(prog)s --model URI --dataset URI --output DIR [SETTINGS]"
-    run.add_argument("--verbose", action="store_true", help="Show KFP's and the libraries' logs.")
-    add_settings(run, Settings.model_fields)
+    tune.usage = (
+        "%(prog)s --model URI --dataset URI --output DIR --search NAME=VALUES... [SETTINGS]"
+    )
+    for command, left_out in ((run, searching), (tune, ())):
+        command.add_argument(
+            "--verbose", action="store_true", help="Show KFP's and the libraries' logs."
+        )
+        add_settings(command, Settings.model_fields, *left_out)
 
     add_settings(add(commands, "plan", _plan), Settings.model_fields)
 
@@ -90,11 +99,45 @@ def build_parser() -> Parser:
 
     compile_ = add(commands, "compile", _compile)
     compile_.add_argument("--image", help="The image that the steps run in.")
-    for command in (doctor, compile_):
+    compile_.add_argument(
+        "--pipeline",
+        default="finetune",
+        choices=("finetune", "tune_and_finetune", "serve_published"),
+    )
+
+    submit, schedule = (
+        add(commands, "submit", remote.submit),
+        add(commands, "schedule", remote.schedule),
+    )
+    submit.add_argument("--follow", action="store_true", help="Wait for the result.")
+    schedule.add_argument("--cron", required=True, help="As in Unix, in UTC: '0 2 * * *'.")
+    for command in (submit, schedule):
+        command.usage = "%(prog)s --host URL --model URI --dataset URI [OPTIONS] [SETTINGS]"
+        remote.add_server_flags(command)
+        add_settings(command, Settings.model_fields)
+
+    versions, rollback, prune = (
+        add(commands, each.__name__, each)
+        for each in (published.versions, published.rollback, published.prune)
+    )
+    versions.add_argument("line", metavar="NAME", nargs="?")
+    rollback.add_argument("line", metavar="NAME")
+    rollback.add_argument(
+        "version", type=published.version_number, nargs="?", help="Default: the one before."
+    )
+    prune.add_argument("--days", type=float, default=30, help="Of not being used. Default: 30.")
+    prune.add_argument("--dry-run", action="store_true", help="Only list what would go.")
+    for command in (versions, rollback, prune):
+        add_settings(command, {"s3_endpoint", "s3_region"})
+        command.add_argument(
+            "--store", default="", metavar="URI", help="Default: KFP_FINETUNE_STORE."
+        )
+
+    for command in (doctor, compile_, submit, schedule):
         command.add_argument(
             "--store", default="", metavar="URI", help="An s3://bucket/prefix in place of a volume."
         )
-    compile_.add_argument("--output", type=Path, default=Path("finetune.yaml"), metavar="FILE")
+    compile_.add_argument("--output", type=Path, metavar="FILE")
     return parser
 
 
@@ -104,6 +147,13 @@ def _run(arguments: argparse.Namespace) -> int:
     from kfp_finetune.cli.run import run_pipeline
 
     return run_pipeline(settings, verbose=arguments.verbose)
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    """Search for the best settings on this machine, and export their model."""
+    if not given_settings(arguments).get("search"):
+        raise SettingsError("Name what to vary, as in --search 'learning_rate=log(1e-5,1e-3)'.")
+    return _run(arguments)
 
 
 def _plan(arguments: argparse.Namespace) -> None:
@@ -167,14 +217,14 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 
 def _compile(arguments: argparse.Namespace) -> None:
-    """Write the finetune pipeline as YAML, to upload in the KFP UI."""
-    path = arguments.output
+    """Write a pipeline as YAML, to upload in the KFP UI."""
+    path = arguments.output or Path(f"{arguments.pipeline}.yaml")
     if path.suffix not in (".yaml", ".yml") or path.is_dir() or not path.parent.is_dir():
         raise SettingsError(f"--output is {path}; name a .yaml file in a folder that exists.")
     if path.exists() and not b"# PIPELINE DEFINITION".startswith(path.read_bytes()[:21]):
         raise SettingsError(f"{path} exists and is no compiled pipeline; choose another --output.")
-    from kfp_finetune.pipelines import compile_pipeline, finetune, finetune_on
+    from kfp_finetune.pipelines import ON_A_STORE, compile_pipeline
 
-    pipeline = finetune_on(arguments.store) if arguments.store else finetune
-    compile_pipeline(pipeline, arguments.output, arguments.image)
-    print(arguments.output)
+    pipeline = ON_A_STORE[arguments.pipeline](arguments.store)
+    compile_pipeline(pipeline, path, arguments.image)
+    print(path)

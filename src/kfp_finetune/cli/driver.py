@@ -29,17 +29,20 @@ def main() -> int:
 
     from kfp import local
 
-    from kfp_finetune.pipelines import finetune
+    from kfp_finetune.pipelines import finetune_on, tune_and_finetune_on
+
+    pipeline = (tune_and_finetune_on if parameters["search"] else finetune_on)("")
+    takes = pipeline.component_spec.inputs
 
     # KFP pastes this path into a shell command as it is, spaces and all.
     sys.executable = shlex.quote(sys.executable)
     # The retries are for steps whose pod is lost. Here a killed step is better told to the user.
-    for component in finetune.pipeline_spec.components.values():
+    for component in pipeline.pipeline_spec.components.values():
         for task in component.dag.tasks.values():
             task.ClearField("retry_policy")
     try:
         local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=tempfile.mkdtemp())
-        finetune(**parameters)
+        pipeline(**{name: value for name, value in parameters.items() if name in takes})
     except RuntimeError as error:
         print(error)
         return STEP_FAILED

@@ -36,6 +36,14 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
+class _Joined(argparse.Action):
+    """A flag that may be given several times."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest, "")
+        setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
+
+
 def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *declared: str) -> None:
     """Add ``--config`` and a flag for each named setting. A flag not given leaves no value.
 
@@ -58,6 +66,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *decla
             note = "" if field.is_required() or default in ("", [], {}) else f" Default: {default}."
             section.add_argument(
                 f"--{name.replace('_', '-')}",
+                action=_Joined if name in ("search", "extra_metrics") else "store",
                 default=argparse.SUPPRESS,
                 nargs="?" if is_switch(field) else None,
                 const=True if is_switch(field) else None,

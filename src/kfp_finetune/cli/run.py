@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,12 +11,13 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
 from kfp_finetune import logs
+from kfp_finetune.cli.summary import summary
 from kfp_finetune.errors import FinetuneError, RejectedError
 from kfp_finetune.hashing import digest
 from kfp_finetune.locations import STORE_VARIABLE
@@ -29,8 +31,8 @@ STEP_FAILED = 4
 """The driver's exit status when the pipeline ran, and one of its steps failed."""
 
 
-def run_pipeline(settings: Settings, *, verbose: bool) -> int:
-    """Run the pipeline, print a summary, and give the exit status."""
+def run_pipeline(settings: Settings, *, verbose: bool, copy: Path | None = None) -> int:
+    """Run the pipeline, print a summary, and give the exit status. ``copy`` gets the log too."""
     for package in ("pyarrow", "transformers", "torch", "torchao", "torchtune"):
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
@@ -44,34 +46,12 @@ def run_pipeline(settings: Settings, *, verbose: bool) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
         status = _drive(settings, str(store), log_file, verbose)
+        if copy:
+            shutil.copyfile(log_file.name, copy)
         place = open_output(output, store)
         if status in (0, RejectedError.exit_status) and (result := place.load(Result)):
             print(summary(result, output, {name.partition("/")[0] for name in place.names()}))
     return status
-
-
-def summary(result: Result, folder: object, names: Collection[str] = ("report.html",)) -> str:
-    """A run's outcome in a few lines."""
-    base, tuned = result.base, result.tuned
-    early = result.stop_reason == "early_stopping"
-    ending = f"{'stopped early after' if early else 'ran'} {result.steps} steps"
-    lines = [
-        "",
-        f"{result.status.capitalize()}: {ending}; the best was step {result.best_step}.",
-        f"  {'':<14}{'base':>10}{'tuned':>10}",
-        f"  {'loss':<14}{base.loss:>10.4f}{tuned.loss:>10.4f}  on {result.eval_rows} held-out rows",
-        f"  {'perplexity':<14}{base.perplexity:>10.5g}{tuned.perplexity:>10.5g}",
-    ]
-    if result.generated_rows:
-        lines.append(
-            f"  {'exact match':<14}{base.exact_match:>10.3f}{tuned.exact_match:>10.3f}"
-            f"  on {result.generated_rows} of them"
-        )
-    exports = ("model", "adapter") if result.status == "succeeded" else ("rejected",)
-    for name in (*exports, "report.html"):
-        if name in names:
-            lines.append(f"  {name.removesuffix('.html'):<14}{folder}/{name}")
-    return "\n".join(lines)
 
 
 def _drive(settings: Settings, store: str, log_file: TextIO, verbose: bool) -> int:
@@ -143,7 +123,8 @@ class _Stopper:
 def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int, str]:
     """Show the steps' own lines. Give the exit status that one reported, and the last lines."""
     status, last_lines = 0, deque[str](maxlen=12)
-    for line in map(logs.redact, lines):
+    for raw in lines:
+        line = raw if "[kfp-finetune result]" in raw else logs.redact(raw)
         log_file.write(line)
         if line.strip(" -\n"):
             last_lines.append(line)
@@ -152,6 +133,21 @@ def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int,
             status = int(own["text"])
         if verbose:
             print(line, end="", file=sys.stderr)
-        elif own and own["level"] not in ("exit", "debug"):
+        elif own and own["level"] not in ("exit", "debug", "result"):
             print(logs.label(own["level"], own["text"]), file=sys.stderr)
     return status, "".join(last_lines).rstrip()
+
+
+def main(log_file: Path) -> int:
+    """For ``Client.local``: the settings come as JSON on standard input."""
+    logs.configure(sys.stderr, logs.label)
+    try:
+        return run_pipeline(Settings(**json.load(sys.stdin)), verbose=False, copy=log_file)
+    except Exception as error:
+        message, status = logs.explain(error) or (repr(error), 1)
+        log_file.write_text(f"{logs.tag('error', message)}\n{logs.tag('exit', str(status))}\n")
+        return logs.report_failure(error)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -69,6 +69,11 @@ def prepare_shard(
         preparation.part(shard_index, shard_count)
 
 
+def prepare_held_out(dataset: str, model: Path, settings: DataSettings, store: Store) -> Path:
+    """Tokenise a dataset all of whose rows are for evaluation."""
+    return _Preparation(dataset, model, settings, dataset, store).whole(1)
+
+
 def _require_shard(index: int, count: int) -> None:
     if not 0 <= index < count:
         raise SettingsError(
@@ -137,7 +142,8 @@ class _Preparation:
             ).write(folder)
             require_unchanged([self._learned, self._held_out], self.store, discard=folder)
 
-        entry = self.store.entry("prepared", self.key, build)
+        needs = [source.path for source in (self._learned, self._held_out) if source]
+        entry = self.store.entry("prepared", self.key, build, needs=needs)
         for part in parts:
             self.store.remove(part)
         return entry

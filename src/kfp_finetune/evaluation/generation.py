@@ -148,9 +148,11 @@ class _Cache:
             (positions[..., -1:] - rule.window + 1).clamp_min(0) if rule.window else 0
         )
         # h: kv head, r: row, g: query head within it, t: cached token, d: width.
-        q = (q.unflatten(0, (len(k), -1)) * rule.scale).transpose(1, 2)
-        scores = torch.cat([torch.einsum("hrgd,htd->hrgt", q, shared[0]), q @ own[0].mT], dim=-1)
-        weights = capped(scores.float(), rule.cap).masked_fill_(hidden, -torch.inf).softmax(-1)
+        q = (q.float().unflatten(0, (len(k), -1)) * rule.scale).transpose(1, 2)
+        with torch.autocast(q.device.type, enabled=False):  # bf16 is too coarse for large scores.
+            parts = [torch.einsum("hrgd,htd->hrgt", q, shared[0].float()), q @ own[0].float().mT]
+        scores = torch.cat(parts, dim=-1)
+        weights = capped(scores, rule.cap).masked_fill_(hidden, -torch.inf).softmax(-1)
         on_shared, on_own = weights.to(v.dtype).split([self._shared_length, self._used], dim=-1)
         mixed: Tensor = torch.einsum("hrgt,htd->hrgd", on_shared, shared[1]) + on_own @ own[1]
         return mixed.transpose(0, 1).flatten(1, 2)

@@ -79,9 +79,11 @@ def evaluate(
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
         "settings": result_key(chosen, where),
     }
-    folder = store.entry("evaluations", key, build, resume=True)
+    needs = [base.path, source and source.path, prepared.folder]
+    folder = store.entry("evaluations", key, build, resume=True, needs=needs)
     found = Evaluation.read(folder)
-    log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
+    if source:
+        log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
     return folder
 
 

@@ -7,17 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from kfp_finetune.data import PreparedData, TokenRows
-from kfp_finetune.data.tokenizer import last_message, load_tokenizer
+from kfp_finetune.data.tokenizer import TokenFacts, last_message, load_tokenizer
 from kfp_finetune.data.trie import Ids
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
 from kfp_finetune.processes import return_freed_memory
 from kfp_finetune.records import Evaluation, Sample, Scores
+from kfp_finetune.settings import EvaluationSettings
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import CHECKPOINTS, EvaluateTask
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks
+from kfp_finetune.training.replica import Replica
 
 
 @dataclass(frozen=True)
@@ -27,25 +29,52 @@ class _Outcome:
     matches: list[bool]
 
 
+class Questions:
+    """Held-out rows for a model to answer."""
+
+    def __init__(
+        self, model: Path, data: PreparedData, settings: EvaluationSettings, tokens: TokenFacts
+    ) -> None:
+        self._tokenizer, self._stops = (
+            load_tokenizer(model, data.report.chat_template),
+            tokens.stops,
+        )
+        drawn = _draw(data.eval, settings.generate_samples)
+        self._prompts = [prompt for prompt, _ in drawn]
+        longest = max((len(reference) for _, reference in drawn), default=0)
+        self.limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
+        self.prompts = list(map(self._text, self._prompts))
+        self.questions = [last_message(self._tokenizer, prompt) for prompt in self.prompts]
+        self.references = [self._text(reference[:-1]).strip() for _, reference in drawn]
+
+    def answer(self, replica: Replica) -> tuple[list[str], list[bool]]:
+        """The answers, and whether each has ended and equals its reference."""
+        generated = generate(
+            replica, self._prompts, max_new_tokens=self.limit, stop_tokens=self._stops
+        )
+        ended = [ids[-1] in self._stops for ids in generated]
+        answers = [
+            self._text(ids[:-1]).strip() if done else f"{self._text(ids).strip()} [...]"
+            for ids, done in zip(generated, ended, strict=True)
+        ]
+        return answers, [
+            d and a == r for d, a, r in zip(ended, answers, self.references, strict=True)
+        ]
+
+    def _text(self, ids: Ids | list[int]) -> str:
+        return str(self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
+
+
 def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Score the base model, and the tuned model or the base with its adapter, into a folder."""
     settings, data = task.settings, PreparedData(task.data)
-    tokenizer = load_tokenizer(task.base, data.report.chat_template)
     notes = store.place(folder / CHECKPOINTS)
     compute = Compute(settings, ranks, data.report.longest_row, notes)
-    questions = _questions(data.eval, settings.generate_samples)
-    prompts = [prompt for prompt, _ in questions]
-    longest = max((len(reference) for _, reference in questions), default=0)
-    limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
-    stops = task.tokens.stops
+    asked = Questions(task.base, data, settings, task.tokens)
 
-    def text(ids: Ids | list[int]) -> str:
-        return str(tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
-
-    references = [text(reference[:-1]).strip() for _, reference in questions]
-
-    def score(name: str, model: Path, adapter: Path | None = None) -> _Outcome:
-        log.info("Scoring the %s model: %d rows, %d answers.", name, len(data.eval), len(prompts))
+    def score(model: Path, adapter: Path | None = None) -> _Outcome:
+        counts = len(data.eval), len(asked.prompts)
+        log.info("Scoring %s: %d rows, %d answers.", store.address(adapter or model), *counts)
         with compute.explaining_memory():
             replica = compute.load(model, adapter=adapter)
             loss = replica.mean_loss(data.eval)
@@ -54,13 +83,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> Non
                     f"The held-out loss of {adapter or model} is {loss}: its weights hold NaN "
                     "or overflow. Check the checkpoint, and any step that altered it."
                 )
-            generated = generate(replica, prompts, max_new_tokens=limit, stop_tokens=stops)
-        ended = [ids[-1] in stops for ids in generated]
-        answers = [
-            text(ids[:-1]).strip() if done else f"{text(ids).strip()} [...]"
-            for ids, done in zip(generated, ended, strict=True)
-        ]
-        matches = [d and a == r for d, a, r in zip(ended, answers, references, strict=True)]
+            answers, matches = asked.answer(replica)
         scores = Scores(
             loss=loss,
             perplexity=math.exp(min(loss, 700)),  # Still a finite float.
@@ -68,10 +91,10 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> Non
         )
         return _Outcome(scores, answers, matches)
 
-    before = after = score("base", task.base)
+    before = after = score(task.base)
     if task.tuned or task.adapter:
         return_freed_memory()  # Hooks hold the first model in a cycle.
-        after = score("tuned", task.tuned or task.base, task.adapter)
+        after = score(task.tuned or task.base, task.adapter)
     evaluation = Evaluation(
         subjects=task.subjects,
         rows=len(data.eval),
@@ -79,24 +102,24 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> Non
         tuned=after.scores,
         samples=[
             Sample(
-                question=last_message(tokenizer, text(prompt)),
-                prompt=text(prompt),
-                reference=references[i],
+                question=asked.questions[i],
+                prompt=prompt,
+                reference=asked.references[i],
                 base=before.answers[i],
                 tuned=after.answers[i],
                 base_matches=before.matches[i],
                 tuned_matches=after.matches[i],
             )
-            for i, prompt in enumerate(prompts)
+            for i, prompt in enumerate(asked.prompts)
         ],
-        settings=settings.model_dump() | compute.as_settings() | {"max_new_tokens": limit},
+        settings=settings.model_dump() | compute.as_settings() | {"max_new_tokens": asked.limit},
     )
     if ranks.leads:
         notes.remove()
         evaluation.write(folder)
 
 
-def _questions(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
+def _draw(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
     """Prompts and last answers of rows drawn at random, because files are often sorted."""
     questions: list[tuple[Ids, Ids]] = []
     for index in np.random.default_rng(0).permutation(len(rows)):

@@ -43,6 +43,9 @@ PODS, SERVICES, EVENTS, CLAIMS = (
 )
 
 
+EXPERIMENTS = Resource("kubeflow.org/v1beta1", "experiments")
+
+
 class Refused(ClusterError):
     """The API server answered, and said no."""
 
@@ -90,6 +93,11 @@ class Api:
         """Create an object. Strictly: otherwise an unknown field, a mount say, is dropped."""
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return dict(json.loads(self._call("POST", self._path(resource), query, body)))
+
+    def patch(self, resource: Resource, name: str, body: Object) -> Object:
+        """Merge fields into an object, and leave its others as they are."""
+        path = f"{self._path(resource)}/{name}"
+        return dict(json.loads(self._call("PATCH", path, {"fieldValidation": "Strict"}, body)))
 
     def delete(self, resource: Resource, name: str) -> None:
         """Delete an object and what it owns; by default a Job's pods would be left running."""
@@ -154,7 +162,9 @@ class Api:
                 path,
                 method,
                 query_params=list(query.items()),
-                header_params={"Content-Type": "application/json"},
+                header_params={
+                    "Content-Type": f"application/{'merge-patch+' * (method == 'PATCH')}json"
+                },
                 body=body,
                 auth_settings=["BearerToken"],
                 _return_http_data_only=True,

@@ -36,7 +36,7 @@ def plan_job(job: Job, api: Api) -> Plan:
     Raises:
         Unusable: with the cause and the fix.
     """
-    _require_rights(api, _COMMON_RIGHTS)
+    require_rights(api, _COMMON_RIGHTS)
     one_node_only = bool(job.claim) and _check_claim(job, api)
     step = api.get(PODS, name) if (name := os.environ.get("KFP_POD_NAME")) else None
     inherited = Inherited.from_pod(step, same_node=one_node_only) if step else Inherited()
@@ -79,7 +79,7 @@ def _candidates(job: Job) -> list[Kind]:
 
 
 def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]) -> Object:
-    _require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.further_rights)
+    require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.further_rights)
     manifest = {
         "apiVersion": kind.resource.api_version,
         "kind": kind.name,
@@ -102,7 +102,8 @@ def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]
     return manifest
 
 
-def _require_rights(api: Api, rights: Rights) -> None:
+def require_rights(api: Api, rights: Rights) -> None:
+    """Refuse an account that lacks any of some rights."""
     missing = [
         f"{verb} {resource.plural}"
         for resource, verbs in rights.items()

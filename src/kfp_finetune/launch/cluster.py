@@ -6,7 +6,7 @@ import time
 from datetime import UTC, datetime
 
 from kfp_finetune.hashing import digest
-from kfp_finetune.launch.api import EVENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.api import EVENTS, EXPERIMENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.job import Backend, Job, Status
 from kfp_finetune.launch.kinds import KINDS
@@ -169,10 +169,11 @@ class ClusterBackend(Backend):
 def delete_run_jobs(run_id: str, api: Api | None = None) -> list[str]:
     """Delete every job that a run has left, of any kind, and give their names."""
     api, deleted = api or Api(patience=300), []
-    for kind in KINDS.values():
-        if api.serves(kind.resource) and api.may("list", kind.resource):
-            for job in api.find(kind.resource, labelSelector=f"{RUN_LABEL}={run_label(run_id)}"):
-                api.delete(kind.resource, job["metadata"]["name"])
-                log.info("Deleted the %s %s.", kind.name, job["metadata"]["name"])
-                deleted.append(job["metadata"]["name"])
+    # An Experiment first, or it would start new trials.
+    for resource in (EXPERIMENTS, *(kind.resource for kind in KINDS.values())):
+        if api.serves(resource) and api.may("list", resource):
+            for job in api.find(resource, labelSelector=f"{RUN_LABEL}={run_label(run_id)}"):
+                api.delete(resource, name := job["metadata"]["name"])
+                log.info("Deleted %s/%s.", resource.plural, name)
+                deleted.append(name)
     return deleted

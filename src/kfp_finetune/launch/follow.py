@@ -1,6 +1,7 @@
 """The one routine that starts a job, follows it, restarts it and takes it away."""
 
 import itertools
+import threading
 import time
 from dataclasses import dataclass
 
@@ -22,12 +23,17 @@ _STOP_REASONS = {
 }
 
 
-def run_job(job: Job, backend: Backend | None = None, control: Control | None = None) -> None:
+def run_job(
+    job: Job,
+    backend: Backend | None = None,
+    control: Control | None = None,
+    cancel: threading.Event | None = None,
+) -> None:
     """Run a job to its end. However this returns or raises, the job is gone.
 
     Raises:
         JobError: with the first failing rank's own error.
-        StoppedError: after SIGTERM or Ctrl-C.
+        StoppedError: after SIGTERM or Ctrl-C, or once ``cancel`` is set.
     """
     if backend is None and runs_locally(job.settings):
         backend = LocalBackend(job)
@@ -35,7 +41,7 @@ def run_job(job: Job, backend: Backend | None = None, control: Control | None = 
         from kfp_finetune.launch.cluster import ClusterBackend  # Slow to import.
 
         backend = ClusterBackend(job)
-    _Follower(job, backend, control or Control(job.folder)).run()
+    _Follower(job, backend, control or Control(job.folder), cancel).run()
 
 
 @dataclass
@@ -43,6 +49,7 @@ class _Follower:
     job: Job
     backend: Backend
     control: Control
+    cancel: threading.Event | None
     ending: bool = False
     interrupted: bool = False
 
@@ -69,10 +76,11 @@ class _Follower:
     def _attempts(self) -> None:
         limit = self.job.settings.max_restarts
         attached = self.backend.attach() and self.control.stop_reason() is None
-        for restarts in itertools.count():
+        restarts = 0
+        for attempt in itertools.count():
             if self._has_result():
                 return
-            if attached and not restarts:
+            if attached and not attempt:
                 log.info("Following %s, which is under way already.", self.job.name)
             else:
                 self._wind_down()
@@ -83,12 +91,16 @@ class _Follower:
                 return
             if not failure.may_pass:
                 raise JobError(failure.message, failure.exit_status)
+            if failure.is_planned:
+                log.warning("%s", failure.message)
+                continue
             if restarts == limit:
                 raise JobError(
                     f"{failure.message}\nGave up after {limit} restarts (max_restarts). "
                     "The same run again continues from the last checkpoint."
                 )
-            log.warning("%s\nRestart %d of %d.", failure.message, restarts + 1, limit)
+            restarts += 1
+            log.warning("%s\nRestart %d of %d.", failure.message, restarts, limit)
 
     def _has_result(self) -> bool:
         return bool(self.job.result and self.control.exists(self.job.result))
@@ -99,6 +111,8 @@ class _Follower:
         seen: tuple[object, ...] = ()
         said, lines, since = "", 0, time.monotonic()
         while True:
+            if self.cancel and self.cancel.is_set():
+                self._interrupt(0)
             status = self.backend.status()
             lines += self._relay()
             if status.phase == "succeeded":

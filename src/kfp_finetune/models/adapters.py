@@ -51,6 +51,6 @@ def read_adapter(folder: Path) -> AdapterConfig:
     return AdapterConfig(
         rank=config["r"],
         alpha=config["lora_alpha"] * (math.sqrt(config["r"]) if config.get("use_rslora") else 1),
-        dora=bool(config.get("use_dora")),
+        dora=any(name.endswith(_PARTS[-1]) for name in names),  # torchtune's config does not say.
         layers=tuple(sorted(layers)),
     )

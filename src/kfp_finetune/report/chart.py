@@ -1,4 +1,4 @@
-"""The geometry of the loss chart. The template draws it as SVG, so the page needs no script."""
+"""The geometry of the charts. The template draws them as SVG, so the page needs no script."""
 
 import math
 from dataclasses import dataclass
@@ -48,6 +48,36 @@ def loss_chart(metrics: list[dict[str, Any]], best_step: int) -> Chart:
         steps_per_point=size,
         x_ticks=[(place(step, 0)[0], f"{step:,}") for step in range(0, last + 1, x_unit)],
         y_ticks=[(place(0, i * y_unit)[1], f"{i * y_unit:g}") for i in range(lines + 1)],
+    )
+
+
+@dataclass(frozen=True)
+class TrialChart:
+    """Pixel positions of each trial that has a value, by its number, and of the axes' labels."""
+
+    points: dict[int, Point]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def trial_chart(values: list[float | None]) -> TrialChart:
+    """Lay out the objective of each trial."""
+    known = {number: value for number, value in enumerate(values, 1) if value is not None}
+    low, high = min(known.values()), max(known.values())
+    unit = _round_unit((high - low or abs(high) or 1) / 5)
+    first = math.floor(low / unit)
+    lines = max(1, math.ceil(high / unit) - first)
+
+    def place(number: int, value: float) -> Point:
+        x = LEFT + (RIGHT - LEFT) * (number - 0.5) / len(values)
+        return round(x, 1), round(BOTTOM - (BOTTOM - TOP) * (value / unit - first) / lines, 1)
+
+    labelled = range(1, len(values) + 1, math.ceil(len(values) / 20))
+    levels = [(first + line) * unit for line in range(lines + 1)]
+    return TrialChart(
+        points={number: place(number, value) for number, value in known.items()},
+        x_ticks=[(place(number, low)[0], str(number)) for number in labelled],
+        y_ticks=[(place(1, level)[1], f"{level:g}") for level in levels],
     )
 
 

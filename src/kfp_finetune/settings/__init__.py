@@ -16,21 +16,35 @@ from kfp_finetune.settings.groups import (
     VerdictSettings,
 )
 from kfp_finetune.settings.jobs import JobSettings, LaunchSettings
+from kfp_finetune.settings.publishing import (
+    GateSettings,
+    NameSettings,
+    PublishSettings,
+    ServeSettings,
+    TrackingSettings,
+)
+from kfp_finetune.settings.search import SearchSettings
 
 __all__ = [
     "GROUPS",
     "DataSettings",
     "DatasetSettings",
     "EvaluationSettings",
+    "GateSettings",
     "JobSettings",
     "LaunchSettings",
     "ModelSettings",
+    "NameSettings",
     "OutputSettings",
+    "PublishSettings",
+    "SearchSettings",
     "SecretSettings",
+    "ServeSettings",
     "Settings",
     "SettingsGroup",
     "ShardSettings",
     "StorageSettings",
+    "TrackingSettings",
     "TrainingSettings",
     "VerdictSettings",
     "read_config",

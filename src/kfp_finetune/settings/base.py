@@ -32,7 +32,7 @@ def is_structured(field: FieldInfo) -> bool:
     return get_origin(field.annotation) in (list, dict)
 
 
-def _structure(field: FieldInfo, value: object) -> object:
+def read_structure(field: FieldInfo, value: object) -> object:
     """Read JSON or YAML, ``a=b,c=d`` for a mapping, or ``a,b`` for a list of names."""
     of_text = get_args(field.annotation)[-1] is str
     if value is None or value == "":
@@ -98,7 +98,7 @@ class SettingsGroup(BaseModel):
         if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
             raise ValueError("it must be UTF-8 text")
         if is_structured(field):
-            return _structure(field, value)
+            return read_structure(field, value)
         if is_automatic(field) and value == AUTO:
             return None
         if value is None and field.default in ("", AUTO):

@@ -45,8 +45,13 @@ def read_config(
         return ours | flags
 
     scale = ScaleSettings.picked_from(ours | flags)
-    rows = ScheduleSettings.picked_from(ours | flags).batch_size
-    found = translate(theirs, ranks=scale.num_nodes * scale.processes, rows=rows)
+    schedule, method = (
+        ScheduleSettings.picked_from(ours | flags),
+        (ours | flags).get("method", "lora"),
+    )
+    theirs |= {"epochs": schedule.epochs} if "epochs" in ours | flags else {}
+    ranks = scale.num_nodes * scale.processes
+    found = translate(theirs, ranks=ranks, rows=schedule.batch_size, method=str(method))
     if "batch_size" in found.settings and "batch_size" not in theirs:
         flags.pop("batch_size", None)  # It has been multiplied.
     for name in _ABOUT_THE_DATASET if "dataset" in flags else ():

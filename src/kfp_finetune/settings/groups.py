@@ -1,11 +1,14 @@
 """The settings of the model and its training, and all groups together as those of a run."""
 
 import re
-from typing import Literal, Self
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Self, get_args
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.hashing import digest
 from kfp_finetune.locations import HubLocation, parse_location
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.data import DatasetSettings, DataSettings, FileSettings, RowSettings
@@ -15,13 +18,21 @@ from kfp_finetune.settings.jobs import (
     PodSettings,
     ScaleSettings,
     SupervisionSettings,
+    kubernetes_name,
 )
+from kfp_finetune.settings.publishing import (
+    GateSettings,
+    NameSettings,
+    PublishSettings,
+    ServeSettings,
+    TrackingSettings,
+)
+from kfp_finetune.settings.search import SearchSettings
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _OTHER_LAYERS = (
     "c_attn", "c_fc", "dense", "fc1", "fc2", "key", "query", "query_key_value", "value",
 )  # fmt: skip
-_KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 
 class ModelSettings(SettingsGroup):
@@ -314,16 +325,6 @@ class OutputSettings(SettingsGroup):
         return self
 
 
-def _kubernetes_name(value: str, info: ValidationInfo) -> str:
-    # The value is not repeated: people paste the token itself where its Secret's name belongs.
-    if not _KUBERNETES_NAME.fullmatch(value):
-        raise SettingsError(
-            f"{info.field_name} must be the name of a Kubernetes object (lower-case letters, "
-            "digits, - and .), not its content. Remove it to use the default."
-        )
-    return value
-
-
 class StorageSettings(SettingsGroup):
     """Storage"""
 
@@ -339,7 +340,7 @@ class StorageSettings(SettingsGroup):
         default="", description="Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION."
     )
 
-    _check_claim = field_validator("pvc_name")(_kubernetes_name)
+    _check_claim = field_validator("pvc_name")(kubernetes_name)
 
     @field_validator("s3_endpoint")
     @classmethod
@@ -365,7 +366,7 @@ class SecretSettings(SettingsGroup):
         "AWS_SECRET_ACCESS_KEY. It need not exist.",
     )
 
-    _check_secrets = field_validator("hf_secret", "s3_secret")(_kubernetes_name)
+    _check_secrets = field_validator("hf_secret", "s3_secret")(kubernetes_name)
 
 
 class TrainingSettings(
@@ -382,9 +383,15 @@ class Settings(
     LaunchSettings,
     SecretSettings,
     StorageSettings,
+    TrackingSettings,
+    ServeSettings,
+    PublishSettings,
     OutputSettings,
     ShardSettings,
+    GateSettings,
     VerdictSettings,
+    NameSettings,
+    SearchSettings,
     TrainingSettings,
     EvaluationSettings,
     DataSettings,
@@ -397,7 +404,65 @@ class Settings(
     def _check_run(self) -> Self:
         if not self.has_eval_set:
             self.require_held_out_rows()
+        if self.guard_dataset:
+            parse_location(self.guard_dataset, "guard_dataset")
+        if not self.generate_samples and (needy := set(self.metrics) - {"loss"}):
+            raise SettingsError(
+                f"The metric {min(needy)} needs answers, and generate_samples is 0."
+            )
+        if self.serve_as and (self.export == "adapter" or not self.publish):
+            raise SettingsError(
+                "serve_as needs a merged model that is published. Remove export or publish."
+            )
+        for name in SearchSettings.model_fields if not self.search else ():
+            if not self.is_default(name):
+                raise SettingsError(f"{name} is set, but search is empty. Name what to vary.")
+        check_space(self, self.model_dump())
         return self
+
+    @property
+    def metrics(self) -> list[str]:
+        """Every metric that the settings name."""
+        return [self.objective, self.gate_metric, *self.extra_metrics]
+
+
+def line_name(settings: Settings) -> str:
+    """``name``, or one that stands for the model and the dataset."""
+    inputs = [str(parse_location(getattr(settings, name), name)) for name in ("model", "dataset")]
+    words = (re.sub(r"[^a-z0-9]+", "-", Path(uri).name.lower())[:40].strip("-") for uri in inputs)
+    return settings.name or "-".join(filter(None, [*words, digest(inputs)[:8]]))
+
+
+def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> TrainingSettings:
+    """Settings with a trial's values in their place, less those that its method has no use for."""
+    merged = {**own, **values}
+    unused = ["lora_"] * (merged.get("method") == "full")
+    unused += ["adam_" if merged.get("optimizer") == "sgd" else "momentum"]
+    return TrainingSettings.picked_from(
+        {name: value for name, value in merged.items() if not name.startswith(tuple(unused))}
+    )
+
+
+def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
+    """Refuse a search over what is no setting of a trial, or over values that it cannot have."""
+    fixed = {"init_adapter", "export", "trust_remote_code"}
+    varying = {*TrainingSettings.model_fields, *DataSettings.model_fields} - fixed
+    for name, dimension in search.space.items():
+        if name not in varying:
+            raise SettingsError(
+                f"search has {name}, which is no setting that shapes the data or the training."
+                f"{suggestion(name, varying)}"
+            )
+        field, is_data = Settings.model_fields[name], name in DataSettings.model_fields
+        is_whole = int in (field.annotation, *get_args(field.annotation))
+        if (is_data and not 0 < len(dimension.points) <= 32) or (is_whole and not dimension.points):
+            form = "at most 32 values, since each is prepared once" if is_data else "int(low,high)"
+            raise SettingsError(f"search has a range for {name}. Give {form}.")
+        for value in dimension.choices or (dimension.low, dimension.high):
+            # Only its own rules: the other values of a trial are not known yet.
+            base = {"optimizer": "sgd"} if name == "momentum" else {}
+            group = DataSettings if is_data else TrainingSettings
+            group.picked_from({**(own if is_data else base), name: value})
 
 
 def result_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, object]:
@@ -425,7 +490,13 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     StoppingSettings,
     ComputeSettings,
     GenerationSettings,
+    SearchSettings,
+    NameSettings,
     VerdictSettings,
+    GateSettings,
+    PublishSettings,
+    ServeSettings,
+    TrackingSettings,
     ScaleSettings,
     LauncherSettings,
     PodSettings,

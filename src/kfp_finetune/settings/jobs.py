@@ -14,7 +14,29 @@ _RESERVED_ENV = re.compile(
     r"|JOB_COMPLETION_INDEX"
 )
 _SECRET_ENV = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY(_ID)?)", re.IGNORECASE)
+_KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 _PAIRS = "As name=value with commas between, or as JSON."
+
+
+def kubernetes_name(value: str, info: ValidationInfo) -> str:
+    """Refuse what cannot name a Kubernetes object."""
+    # The value is not repeated: people paste the token itself where its Secret's name belongs.
+    if not _KUBERNETES_NAME.fullmatch(value):
+        raise SettingsError(
+            f"{info.field_name} must be the name of a Kubernetes object (lower-case letters, "
+            "digits, - and .), not its content. Remove it to use the default."
+        )
+    return value
+
+
+def check_quantity(value: str, info: ValidationInfo) -> str:
+    """Refuse what Kubernetes would misread: memory=64 as bytes, and 64m as thousandths of one."""
+    is_size = info.field_name != "cpu"
+    if not value and info.field_name in ("cpu", "memory"):
+        return value
+    if not _QUANTITY.fullmatch(value) or (is_size and value[-1] not in "kMGTPi"):
+        raise ValueError(f"it must be written like {'64Gi' if is_size else '8 or 500m'}")
+    return value
 
 
 class ScaleSettings(SettingsGroup):
@@ -108,16 +130,7 @@ class PodSettings(SettingsGroup):
         "List items merge by name; the container is named node.",
     )
 
-    @field_validator("cpu", "memory", "shm_size")
-    @classmethod
-    def _check_quantity(cls, value: str, info: ValidationInfo) -> str:
-        is_size = info.field_name != "cpu"
-        if not value and info.field_name != "shm_size":
-            return value
-        # Kubernetes would take memory=64 as bytes, and 64m as thousandths of one.
-        if not _QUANTITY.fullmatch(value) or (is_size and value[-1] not in "kMGTPi"):
-            raise ValueError(f"it must be written like {'64Gi' if is_size else '8 or 500m'}")
-        return value
+    _check_quantities = field_validator("cpu", "memory", "shm_size")(check_quantity)
 
     @model_validator(mode="after")
     def _check_pods(self) -> Self:
@@ -137,6 +150,13 @@ class PodSettings(SettingsGroup):
                 "put everything under metadata or spec."
             )
         return self
+
+    @property
+    def memory_bytes(self) -> float | None:
+        """``memory``, if it is set."""
+        from kubernetes.utils.quantity import parse_quantity  # Slow to import.
+
+        return float(parse_quantity(self.memory)) if self.memory else None
 
 
 class SupervisionSettings(SettingsGroup):

@@ -17,7 +17,6 @@ _SAME_MEANING = {
     "epochs": "epochs",
     "seed": "seed",
     "dtype": "dtype",
-    "compile": "compile",
     "enable_activation_checkpointing": "activation_checkpointing",
     "fsdp_cpu_offload": "cpu_offload",
     "fsdp.cpu_offload": "cpu_offload",
@@ -37,9 +36,9 @@ _NOT_NEEDED = re.compile(
     r"(profiler|metric_logger|dataloader|tensor_parallel_plan)\..*|log_\w+|ac_(mode|option)"
     r"|tokenizer\.(_component_|path|merges_file|merges_path|vocab_path|special_tokens_path)"
     r"|checkpointer\.(checkpoint_files.*|output_dir|model_type|recipe_checkpoint)"
-    r"|optimizer\.(fused|foreach|offload_gradients)|loss\.num_output_chunks|dataset\.conversation_\w+"
+    r"|optimizer\.(fused|foreach|offload_gradients)|loss\.num_output_chunks|dataset\.conversation_style"
     r"|resume_from_checkpoint|enable_activation_offloading|optimizer_in_bwd|low_cpu_ram"
-    r"|custom_sharded_layers|memory_efficient_fsdp_wrap|tensor_parallel_dim"
+    r"|custom_sharded_layers|memory_efficient_fsdp_wrap|tensor_parallel_dim|compile"
 )
 """Keys for what is chosen automatically here, and leaves the trained model as it is."""
 _HONOURED_ONLY_AS = {
@@ -93,15 +92,18 @@ class Translation:
     """By key, how the training here will differ from torchtune's."""
 
 
-def translate(config: Mapping[str, Any], *, ranks: int = 1, rows: int = 8) -> Translation:
+def translate(
+    config: Mapping[str, Any], *, ranks: int = 1, rows: int = 8, method: str = "lora"
+) -> Translation:
     """Map a flat config, or some of its keys.
 
     Args:
         config: Values by dotted keys.
         ranks: Processes in all, since torchtune's ``batch_size`` is that of one.
         rows: The rows of a step, if the config gives none.
+        method: The method, if the config names no model builder.
     """
-    return _Translator(dict(config)).run(ranks, rows)
+    return _Translator(dict(config)).run(ranks, rows, method)
 
 
 class _Translator:
@@ -109,10 +111,10 @@ class _Translator:
         self._left, self._result = config, Translation()
         self._is_whole = f"model.{COMPONENT}" in config and "checkpointer.checkpoint_dir" in config
 
-    def run(self, ranks: int, rows: int) -> Translation:
+    def run(self, ranks: int, rows: int, method: str) -> Translation:
         left, result = self._left, self._result
         self._component("loss", _LOSSES, "only supervised fine-tuning is done")
-        self._model()
+        self._model(method)
         self._dataset()
         self._optimizer()
         self._steps(ranks, rows)
@@ -144,15 +146,20 @@ class _Translator:
             raise SettingsError(f"{part}.{COMPONENT} is {name}, which cannot be honoured: {limit}.")
         return name
 
-    def _model(self) -> None:
+    def _model(self, method: str) -> None:
         left, settings = self._left, self._result.settings
         builder = self._component("model", _MODELS, "it must build one of torchtune's text models")
         found = _MODELS.fullmatch(builder or "")
-        method = (found["method"] or "full_")[:-1] if found else "lora"
+        method = (found["method"] or "full_")[:-1] if found else method
         packed, dora = (left.pop(f"model.{key}", None) for key in ("quantize_base", "use_dora"))
-        if method != "full" and (packed or dora):
-            method = "q" * bool(packed or method == "qlora") + ("dora" if dora else "lora")
-        if found or packed or dora:
+        is_changed = packed is not None or dora is not None
+        if method == "full" and (packed or dora):
+            raise SettingsError("model.quantize_base and model.use_dora need an adapter method.")
+        if method != "full":
+            packed = method.startswith("q") if packed is None else packed
+            dora = method.endswith("dora") if dora is None else dora
+            method = "q" * bool(packed) + ("dora" if dora else "lora")
+        if found or is_changed:
             settings["method"] = method
         attention, mlp = (
             left.pop(f"model.{k}", None) for k in ("lora_attn_modules", "apply_lora_to_mlp")
@@ -207,6 +214,15 @@ class _Translator:
                     "eval_fraction holds rows out."
                 )
             settings["dataset_split"] = split
+        if (turns := left.pop("dataset.conversation_column", None)) not in (
+            None,
+            "messages",
+            "conversations",
+        ):
+            raise SettingsError(
+                f"dataset.conversation_column is {turns}, which cannot be honoured: turns are read "
+                "from messages or conversations. Rename the column."
+            )
         if column := left.pop("dataset.column", None):
             settings["text_column"] = column
         if "alpaca" not in (builder or ""):

@@ -6,7 +6,6 @@ from pathlib import Path
 from kfp_finetune.locations import S3Location
 from kfp_finetune.records import Result
 from kfp_finetune.storage.bucket import Bucket
-from kfp_finetune.storage.bucket_store import BucketStore
 from kfp_finetune.storage.store import Store
 
 
@@ -20,9 +19,7 @@ def replace_objects(
     for name, path in contents.items():
         for inner in (store.names(path) if path.is_dir() else [""]) if path else ():
             assert path
-            in_bucket = isinstance(store, BucketStore) and store.address(path) != str(path)
-            file = store.place(path / inner) if in_bucket else path / inner
-            assert isinstance(file, Path | Bucket)
+            file = store.sendable(path / inner) if store.entry_name(path) else path / inner
             sources[Path(name, inner).as_posix()] = file
     staging = output / ".incoming"
     local = {name: source for name, source in sources.items() if isinstance(source, Path)}

@@ -8,8 +8,10 @@ import contextlib
 import os
 import re
 import shutil
+import signal
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -29,12 +31,13 @@ from kfp_finetune.locations import (
 from kfp_finetune.logs import log
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.bucket import Bucket
-from kfp_finetune.storage.lease import Lease
+from kfp_finetune.storage.lease import EXPIRY_SECONDS, Lease
 from kfp_finetune.storage.remote import copy_files
 from kfp_finetune.storage.s3 import S3Objects
 from kfp_finetune.storage.store import Manifest, Store, Uploads, cache_folder, named_bucket
+from kfp_finetune.storage.usage import ENTRY, KINDS, entry_names
 
-_IN_ENTRY = re.compile(r"([a-z]+/[0-9a-f]{24})(/.*)?")
+_IN_ENTRY = re.compile(rf"({ENTRY}|published/[\w.-]+/v\d+)(/.*)?")
 
 
 class BucketStore(Store):
@@ -133,6 +136,29 @@ class BucketStore(Store):
         self.place(entry).remove()
         super().remove(entry)
 
+    def sendable(self, path: Path) -> "Path | Bucket":
+        return self.place(path) if path.is_relative_to(self.root) else path
+
+    def link(self, folder: Path, files: Mapping[str, Path]) -> None:
+        self.place(folder).receive({name: self.sendable(path) for name, path in files.items()})
+
+    def unfinished(self) -> set[str]:
+        listing = self._listing()
+        return entry_names(listing, ".partial") | entry_names(listing, ".lock")
+
+    def is_busy(self, entry: Path) -> bool:
+        name = entry.with_suffix(".lock").relative_to(self.root).as_posix()
+        if (first := self.bucket.read(name)) is None:
+            return False
+        for _ in range(10):  # A lease that is held keeps changing.
+            time.sleep(EXPIRY_SECONDS / 10)
+            if self.bucket.read(name) != first:
+                return True
+        return False
+
+    def _listing(self) -> list[str]:
+        return [f"{kind}/{name}" for kind in KINDS for name in (self.bucket / kind).names()]
+
     def upload(self, partial: Path) -> dict[str, str]:
         files = super().upload(partial)
         self.place(partial.with_suffix("")).upload(partial, files)
@@ -143,7 +169,8 @@ class BucketStore(Store):
         with super().locked(path):
             name = path.with_suffix(".lock").relative_to(self.root).as_posix()
             self._leases[path] = Lease(self.bucket, name, self._owner)
-            with self._leases[path].held():
+            # Going on after losing it would mix two runs' files, so the step stops as on SIGTERM.
+            with self._leases[path].held(lambda: os.kill(os.getpid(), signal.SIGTERM)):
                 yield
 
     @cached_property

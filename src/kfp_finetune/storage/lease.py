@@ -8,7 +8,7 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kfp_finetune.errors import FinetuneError, StoreError
 from kfp_finetune.logs import log
@@ -24,15 +24,20 @@ class Lease:
         self._bucket, self._name, self._owner = bucket, name, owner.encode()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Wait for the lease, and keep it."""
         self._acquire()
         done = threading.Event()
 
         def keep() -> None:
             while not done.wait(EXPIRY_SECONDS / 10):
-                with contextlib.suppress(FinetuneError):
+                try:
                     self.renew()
+                except StoreError as error:
+                    log.error("%s", error)
+                    return on_loss()
+                except FinetuneError:
+                    continue
 
         keeper = threading.Thread(target=keep, daemon=True)
         keeper.start()

@@ -28,8 +28,9 @@ Output = Path | S3Location
 
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
+EVENTS = "tensorboard"
 _CONTENTS = {
-    "run": {"model", "adapter", "rejected", METRICS_FILE, REPORT_FILE, "result.json"},
+    "run": {"model", "adapter", "rejected", EVENTS, METRICS_FILE, REPORT_FILE, "result.json"},
     "data": {"train", "eval", "report.json", "rejects.jsonl"},
 }
 
@@ -57,7 +58,7 @@ def _require_apart(output: Output, settings: Settings, store: Store) -> None:
         is_local = isinstance(location, Path | VolumeLocation)
         return store.local_path(location).resolve() if is_local else Path(str(location))
 
-    names = ("model", "dataset", "eval_dataset")
+    names = ("model", "dataset", "eval_dataset", "guard_dataset")
     texts = {"the store": str(store)} | {name: getattr(settings, name) for name in names}
     folder = comparable(output)
     for name, text in texts.items():

@@ -1,7 +1,7 @@
 """The little that a folder and a bucket's prefix can both do."""
 
-import os
 import shutil
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -78,7 +78,7 @@ class Folder(Place):
     def write(self, name: str, content: bytes) -> None:
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.{os.getpid()}")
+        temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
         temporary.write_bytes(content)
         temporary.replace(path)
 

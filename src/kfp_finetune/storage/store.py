@@ -4,10 +4,12 @@ An entry is built under a temporary name by whoever holds its lock, gets a manif
 and is then renamed into place. The locks are the kernel's, so they end with their process.
 """
 
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from kfp_finetune.logs import log
 from kfp_finetune.records import Record
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.places import Folder, Place
+from kfp_finetune.storage.usage import KINDS, TRIALS, USED, Use, entry_names
 
 
 class Manifest(Record):
@@ -172,7 +175,85 @@ class Store:
     def find(self, kind: str, key: dict[str, Any]) -> Path | None:
         """The entry for a key, if it is there with every file as it was written."""
         entry = self._path(kind, key)
+        if not self.has(kind, key):
+            return None
+        self._note_use(entry)
         return entry if self._found(entry) else None
+
+    def is_whole(self, folder: Path) -> bool:
+        """Whether a folder with a manifest has every file as it was written."""
+        return self._found(folder)
+
+    def sendable(self, path: Path) -> Any:
+        """A file of the store, as ``Bucket.receive`` takes it."""
+        return path
+
+    def link(self, folder: Path, files: Mapping[str, Path]) -> None:
+        """Give files of the store a second place in it, where possible without copying them."""
+        for name, path in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
+            try:
+                os.link(path, folder / name)
+            except OSError:  # Some shared volumes have no links.
+                shutil.copyfile(path, folder / name)
+
+    def assemble(
+        self, folder: Path, files: Mapping[str, Path], written: Mapping[str, bytes]
+    ) -> None:
+        """Make a folder of files of the store and some new ones. Its manifest comes last."""
+        hashes = {
+            name: self.hashes(path.parent, [path.name])[path.name] for name, path in files.items()
+        }
+        self.remove(folder)
+        self.link(folder, files)
+        for name, content in written.items():
+            self.place(folder).write(name, content)
+            hashes[name] = hashlib.sha256(content).hexdigest()
+        self.place(folder).save(Manifest(key={}, files=hashes))
+
+    def entry_name(self, path: Path) -> str:
+        """The name of the entry that a path lies in; empty if there is none."""
+        inside = [path.relative_to(self.root).as_posix()] if path.is_relative_to(self.root) else []
+        return max(entry_names(inside), default="")
+
+    def uses(self) -> dict[str, Use]:
+        """Of every entry, finished or not. One that has no note counts as used now."""
+        names = sorted(entry_names(self._listing()) | self.unfinished())
+        for name in names:
+            if self._use(name) is None:
+                self._note_use(self.root / name)
+        return {name: self._use(name) or Use(time=time.time()) for name in names}
+
+    def unfinished(self) -> set[str]:
+        """The entries that are being built, or whose building was interrupted."""
+        return entry_names(self._listing(), ".partial")
+
+    def is_busy(self, entry: Path) -> bool:
+        """Whether a process is building an entry."""
+        try:
+            with FileLock(entry.with_suffix(".lock"), timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def discard(self, entry: Path, last: Use) -> bool:
+        """Delete an entry and any work on it, unless it has been asked for since ``last``."""
+        name, place = self.entry_name(entry), self.place(entry)
+        if self.is_busy(entry):
+            return False
+        with self.locked(entry):
+            # Whoever asks from here on waits for the lock; whoever asked before has left a note.
+            manifest = place.read(Manifest.file_name)
+            (place / Manifest.file_name).remove()
+            if self._use(name) != last:
+                if manifest:
+                    place.write(Manifest.file_name, manifest)
+                return False
+            trials = self.root / TRIALS / entry.name
+            for path in (entry, entry.with_suffix(".partial"), trials, self.root / USED / name):
+                self.remove(path)
+        return True
 
     def has(self, kind: str, key: dict[str, Any]) -> bool:
         """Whether an entry has been committed. Its files are not read."""
@@ -206,6 +287,7 @@ class Store:
         build: Callable[[Path], None],
         *,
         resume: bool = False,
+        needs: Iterable[Path | None] = (),
     ) -> Path:
         """The entry for a key, built at most once however many processes ask.
 
@@ -214,8 +296,11 @@ class Store:
             key: All that shapes the content, as JSON values.
             build: Fills the folder that it is given.
             resume: Hand ``build`` what an interrupted attempt left, not an empty folder.
+            needs: What it is made from. The store keeps those for as long as it keeps this.
         """
         entry = self._path(kind, key)
+        needs = list(needs)
+        self._note_use(entry, needs)
         with ExitStack() as stack:
             if not (found := self._found(entry)):
                 stack.enter_context(self.locked(entry))
@@ -230,6 +315,7 @@ class Store:
             (partial / Manifest.file_name).unlink(missing_ok=True)
             build(partial)
             self._commit(partial, entry, key)
+            self._note_use(entry, needs)
         return entry
 
     def keys(self, kind: str) -> list[dict[str, Any]]:
@@ -243,6 +329,22 @@ class Store:
             ):  # One damaged entry blocks no other.
                 found.append(Manifest.read(path.parent).key)
         return found
+
+    def _listing(self) -> list[str]:
+        """A path in each entry, and whatever lies beside the entries."""
+        return [f"{kind}/{path.name}" for kind in KINDS for path in (self.root / kind).glob("*")]
+
+    def _use(self, name: str) -> Use | None:
+        try:
+            return self.place(self.root / USED / name).load(Use)
+        except (ValueError, KeyError):
+            return None
+
+    def _note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> None:
+        names = sorted({self.entry_name(path) for path in needs if path} - {""})
+        with suppress(OSError):  # A store that is only read needs no notes.
+            place = self.place(self.root / USED / self.entry_name(entry))
+            place.save(Use(time=time.time(), needs=names))
 
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]

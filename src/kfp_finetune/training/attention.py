@@ -123,7 +123,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, block: _Block, rule: Rule) -> Tenso
         scores = capped(q.unflatten(0, (len(k), -1)) @ k[:, None].mT * rule.scale, rule.cap)
         weights = scores.masked_fill(~block.mask, -torch.inf).softmax(-1, dtype=torch.float32)
         return (weights.to(v.dtype) @ v[:, None]).flatten(0, 1).transpose(0, 1)
+    if q.is_cuda and not causal:  # Only CUDA's slowest kernel takes both a mask and fewer keys.
+        k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
     mixed = F.scaled_dot_product_attention(
-        q[None], k[None], v[None], block.mask, is_causal=causal, scale=rule.scale, enable_gqa=True
+        q[None],
+        k[None],
+        v[None],
+        block.mask,
+        is_causal=causal,
+        scale=rule.scale,
+        enable_gqa=len(k) < len(q),
     )
     return mixed.squeeze(0).transpose(0, 1)[blanks:]

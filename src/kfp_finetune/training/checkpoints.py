@@ -20,6 +20,8 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from kfp_finetune.errors import TrainingError, TransferError
 from kfp_finetune.logs import log
+from kfp_finetune.models.network import local_part
+from kfp_finetune.processes import main_memory
 from kfp_finetune.records import Record
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.training.ranks import Ranks
@@ -27,6 +29,9 @@ from kfp_finetune.training.stopping import EarlyStopper
 
 KEPT = 2
 """The newest checkpoints that stay, beside those that they name as their best."""
+
+STAGED_BYTES = 1 << 28
+"""The most that a rank on a CPU copies, whose cores and memory the writing would take."""
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
@@ -58,8 +63,16 @@ class Checkpoints:
         self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
 
     def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
-        """Copy the tensors to main memory, to be written while the training goes on."""
+        """Write a checkpoint, and prune the others. If there is room for a copy of the tensors in
+        main memory, that is written while the training goes on."""
         self.finish()
+        ranks = self._ranks
+        size = sum(local_part(tensor).nbytes for tensor in tensors.values())
+        room = (
+            main_memory() / ranks.on_this_node / 4 if ranks.device.type == "cuda" else STAGED_BYTES
+        )
+        if ranks.any(size > room):
+            return self._save(state, [tensors])
         staged: Any = BlockingAsyncStager().stage(tensors)
         self._writing.append(self._writer.submit(self._save, state, [staged]))
 
@@ -124,10 +137,12 @@ class Checkpoints:
         if ranks.leads:
             place.remove()
         ranks.wait()
-        writer = (
-            dcp.FileSystemWriter(place.path)
+        writer = (  # Copying ahead would have this thread open a CUDA context on the first GPU.
+            dcp.FileSystemWriter(place.path, per_thread_copy_ahead=0)
             if isinstance(place, Folder)
-            else FsspecWriter(str(place), sync_files=False, **place.options)
+            else FsspecWriter(
+                str(place), sync_files=False, per_thread_copy_ahead=0, **place.options
+            )
         )
         try:
             with ranks.noting_progress():
@@ -199,7 +214,9 @@ class _Reader(FsspecReader):
     _index: dcp.Metadata | None = None
 
     def __init__(self, place: Place) -> None:
-        super().__init__(str(place), **place.options)
+        # s3fs would read 50 MB ahead of every tensor.
+        exact = {} if isinstance(place, Folder) else {"default_block_size": 1 << 18}
+        super().__init__(str(place), **{**place.options, **exact})
 
     def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
         self._index = self._index or super().read_metadata(*arguments, **options)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from kfp_finetune.models.backend import Backend, choose_backend
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.loading import allocate, build_network, choose_trained, fill_network
 from kfp_finetune.models.network import Lora, Network
-from kfp_finetune.processes import keep_freed_memory
+from kfp_finetune.processes import keep_freed_memory, main_memory
 from kfp_finetune.records import Record
 from kfp_finetune.settings.groups import ComputeSettings
 from kfp_finetune.storage.places import Place
@@ -26,8 +25,6 @@ from kfp_finetune.training.layout import Layout, choose_layout
 from kfp_finetune.training.memory import Work
 from kfp_finetune.training.ranks import Ranks
 from kfp_finetune.training.replica import Replica, is_out_of_memory, shard
-
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Squeeze(Record):
@@ -100,6 +97,8 @@ class Compute:
             gigabytes(self._memory),
         )
 
+        if footprint.has_experts and isinstance(train, Lora):
+            log.info("The experts get no adapter, and stay unquantised; method=full trains them.")
         network.device, network.recompute = ranks.device, layout.activation_checkpointing
         if sharded := layout.parallelism == "fsdp":
             shard(network, ranks, offload=layout.cpu_offload)
@@ -131,13 +130,13 @@ class Compute:
             raise self._no_room() from None
 
     def _make_room(self, network: Network, replica: Replica) -> None:
-        """Halve the micro-batch, down to one row; then keep no activations."""
+        """Halve the micro-batch, down to the longest row; then keep no activations; then go on."""
         layout, work = self.layout, self.work
         used = min(layout.micro_batch_tokens, work.step_tokens / work.ranks)
-        if layout.micro_batch_tokens > max(1, work.longest_row // 8):
-            layout = dataclasses.replace(layout, micro_batch_tokens=max(1, int(used) // 2))
-        elif work.method and not layout.activation_checkpointing:
+        if work.method and used <= work.longest_row and not layout.activation_checkpointing:
             layout = dataclasses.replace(layout, activation_checkpointing=True)
+        elif used > max(1, work.longest_row // 4):
+            layout = dataclasses.replace(layout, micro_batch_tokens=max(1, int(used) // 2))
         else:
             raise self._no_room()
         self.layout = layout
@@ -184,8 +183,4 @@ def memory_of(device: torch.device, processes: int) -> float:
     """Bytes that each of a machine's processes can have."""
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory)
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _MEMORY_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits) / processes
+    return main_memory() / processes

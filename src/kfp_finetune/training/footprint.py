@@ -47,6 +47,9 @@ def measure(network: Network) -> Footprint:
         kept=kept,
         keys=keys,
         scores=heads,
+        has_experts=any(
+            "experts" in name and w.ndim == 3 for name, w in network.named_parameters()
+        ),
         is_torchtune=not hasattr(network, "model"),
     )
 

@@ -4,6 +4,7 @@ import copy
 import math
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +44,9 @@ class Loop:
     evaluated_step: int = -1
     base_loss: float = math.nan
     resumed_from_step: int | None = None
+    gives_up: Callable[["Loop", float], bool] | None = None
+    """Told each held-out loss after the first. Every rank must get the same answer."""
+    gave_up: bool = False
 
     def __post_init__(self) -> None:
         self._started = self._saved_at = time.monotonic()
@@ -64,7 +68,7 @@ class Loop:
                     self._save()
                 elif self.checkpoint_steps and self.step % self.checkpoint_steps == 0:
                     self._save()
-                if self.step == self.schedule.steps or self.stopper.should_stop:
+                if self.step == self.schedule.steps or self.stopper.should_stop or self.gave_up:
                     return
                 overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
                 if self.replica.ranks.check_in(overdue and not self.checkpoint_steps):
@@ -112,6 +116,7 @@ class Loop:
         self.evaluated_step = self.step
         seconds = time.perf_counter() - started
         self.progress.evaluation(self.step, loss=loss, is_best=is_best, seconds=seconds)
+        self.gave_up = bool(self.step and self.gives_up and self.gives_up(self, loss))
 
     def _save(self) -> None:
         if self.step == 0 or self._saved == (self.step, self.evaluated_step):

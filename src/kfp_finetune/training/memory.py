@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from kfp_finetune.training.checkpoints import KEPT
+from kfp_finetune.training.checkpoints import KEPT, STAGED_BYTES
 from kfp_finetune.training.loss import CHUNK_LOGITS, GPU_CHUNKS
 
 _PROCESS = 0.55e9
-"""Python with torch, Transformers and torchtune."""
+"""Python with torch and torchtune."""
+_TRANSFORMERS = 0.2e9
+"""Its modelling code, and the pass that tries a model."""
 _GPU_CONTEXT = 1.2e9
 """CUDA's and NCCL's own."""
 _SLACK = 1.15
@@ -35,6 +37,8 @@ class Footprint:
     scores: int = 0
     """Heads that also keep a score for each pair of tokens."""
     is_torchtune: bool = True
+    has_experts: bool = False
+    """Whether it has stacked experts, which Transformers must load and save as a whole model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,13 +101,24 @@ def device_bytes(
     if work.on_gpu:
         return _GPU_CONTEXT + held + _SLACK * passing
     staged = trained(network, work) * 4 * (1 + work.moments) * share
-    return _PROCESS + held + staged + _SLACK * passing
+    return _process(network) + held + staged * (staged <= STAGED_BYTES) + _SLACK * passing
 
 
 def export_bytes(network: Footprint, work: Work, shard_bytes: int) -> float:
     """Main memory of a rank that merges and writes the model."""
-    shard = min(shard_bytes, network.parameters * work.value_bytes)
-    return _PROCESS + shard + 2 * 4 * network.largest
+    whole = network.parameters * work.value_bytes
+    held = 2 * whole if network.has_experts else min(shard_bytes, whole)
+    return _process(network) + held + 2 * 4 * network.largest
+
+
+def host_bytes(network: Footprint, work: Work, *, offload: bool) -> float:
+    """Main memory of a rank that loads a model, and trains it on a GPU."""
+    loading = network.parameters * work.value_bytes if network.has_experts else 4 * network.largest
+    return _process(network) + loading + offload * state_bytes(network, work) / work.ranks
+
+
+def _process(network: Footprint) -> float:
+    return _PROCESS + _TRANSFORMERS * (not network.is_torchtune)
 
 
 def store_bytes(network: Footprint, work: Work, export: str) -> float:

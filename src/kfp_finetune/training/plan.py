@@ -16,13 +16,14 @@ from kfp_finetune.logs import log
 from kfp_finetune.models.adapters import read_adapter
 from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import DataReport, Training
-from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.settings import LaunchSettings, TrackingSettings, TrainingSettings
 from kfp_finetune.settings.groups import result_key
 from kfp_finetune.storage import Store, download_model
 from kfp_finetune.storage.models import download_adapter
-from kfp_finetune.storage.output import METRICS_FILE, claim, named_output
+from kfp_finetune.storage.output import EVENTS, METRICS_FILE, claim, named_output
 from kfp_finetune.storage.sources import require_unchanged
 from kfp_finetune.tasks import CHECKPOINTS, TrainTask, run_task
+from kfp_finetune.tracking import follow
 from kfp_finetune.training.schedule import steps_per_epoch
 
 RECIPE = 1
@@ -53,8 +54,10 @@ def train(
     *,
     output: str | Path = "",
     launch: LaunchSettings | None = None,
+    tracking: TrackingSettings | None = None,
     run_id: str = "",
     store: Store | None = None,
+    start_from: Path | None = None,
 ) -> TrainedModel:
     """Fine-tune a model and export its best checkpoint into the store.
 
@@ -66,8 +69,10 @@ def train(
         settings: How to train.
         output: A run's output folder, to append ``metrics.jsonl`` to while training.
         launch: Where to train, and on how many processes.
+        tracking: Where the metrics go, beside ``output``.
         run_id: The label by which ``clean_up`` finds the job.
         store: The store; by default that of this machine or pod.
+        start_from: The folder of a trial with these very settings, whose checkpoints to take.
     """
     store = store or Store()
     where = LaunchSettings.taken_from(launch or LaunchSettings())
@@ -101,7 +106,12 @@ def train(
             if not (folder / CHECKPOINTS).exists():
                 sizing.require_space(folder)
             _mention_unfinished(folder, key)
+        if start_from:
+            names = store.place(start_from).names()
+            kept = (name for name in names if name.startswith((CHECKPOINTS, METRICS_FILE)))
+            store.link(folder, {name: start_from / name for name in kept})
         task = TrainTask(
+            is_of_trial=bool(start_from),
             base=base,
             adapter=adapter,
             tokens=tokens,
@@ -110,7 +120,18 @@ def train(
             # A job's pods have the store, and no other volume.
             live_metrics=[p for p in live if runs_locally(where) or p.is_relative_to(store.root)],
         )
-        run_task(task, folder, where, store, run_id)
+        with follow(
+            lambda: store.place(folder).read(METRICS_FILE),
+            tracking or TrackingSettings(),
+            events=live[0].with_name(EVENTS) if live else None,
+            key=folder.stem,
+            parameters={
+                "model": base.origin.uri,
+                "dataset": prepared.report.dataset.uri,
+                **resolved.model_dump(),
+            },
+        ):
+            run_task(task, folder, where, store, run_id)
         require_unchanged([base, earlier], store, discard=folder)
         shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
         (folder / _KEY_FILE).unlink(missing_ok=True)
@@ -122,7 +143,8 @@ def train(
         "settings": result_key(resolved, where)
         | ({"init_adapter": earlier.origin.fingerprint} if earlier else {}),
     }
-    trained = TrainedModel(store.entry("trainings", key, build, resume=True))
+    needs = [base.path, prepared.folder, adapter]
+    trained = TrainedModel(store.entry("trainings", key, build, resume=True, needs=needs))
     for path in live:
         shutil.copyfile(trained.folder / METRICS_FILE, path)
     return trained

@@ -1,5 +1,7 @@
 """Trying a model's shortcuts on a few tokens before they are relied on."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,9 +13,10 @@ from kfp_finetune.data.trie import Ids, build_trie
 from kfp_finetune.errors import ModelError
 from kfp_finetune.logs import log
 from kfp_finetune.models import kernels
-from kfp_finetune.models.network import Rule
+from kfp_finetune.models.network import Head, Rule
 from kfp_finetune.training.attention import Ancestry, TrieAttention
 from kfp_finetune.training.batch import Tokens
+from kfp_finetune.training.loss import summed_loss
 from kfp_finetune.training.replica import Replica
 
 
@@ -29,6 +32,13 @@ def settle_transformers(replica: Replica) -> None:
         with torch.no_grad():
             found: Any = tokens.run(network, np.concatenate(tokens.paths), lambda x, head: head(x))
         return cast(Tensor, found.unflatten(0, (len(rows), -1)))
+
+    layers: list[int] = []
+
+    class Counting(TrieAttention):
+        def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+            layers.append(layer)
+            return super().__call__(layer, q, k, v, rule)
 
     with explaining(network.folder):
         plain = logits(None)
@@ -47,8 +57,10 @@ def settle_transformers(replica: Replica) -> None:
     if not network.plain_because:
         try:
             # The last row branches off late in the trie, where any leak has come to show.
-            same = _agree(logits(TrieAttention)[-1, 4:], plain[-1, 4:], network.compute_dtype)
+            same = _agree(logits(Counting)[-1, 4:], plain[-1, 4:], network.compute_dtype)
             reason = "" if same else "its tokens meet outside the attention"
+            if len(layers) > len(set(layers)):
+                reason = "a layer of it attends more than once"
         except Exception as error:  # Its code may do anything with what stands in for its mask.
             reason = (
                 str(error) if isinstance(error, NotExact) else "its attention cannot be replaced"
@@ -82,32 +94,36 @@ def settle_gpu(replica: Replica) -> None:
         network(tokens.ids, tokens.positions, note, tokens.positions[:1], lambda x, _: x)
     replica.rest()
     trie, train = build_trie(_rows(1000, shared=150, own=140)), bool(replica.weights)
+    device = network.device
 
     def attention_agrees() -> bool:
-        ours, flex = (kind(trie, network.device) for kind in (TrieAttention, FlexTrieAttention))
-        return all(
-            _same_function(
-                lambda *given, rule=rule: ours(0, *given, rule=rule),  # type: ignore[misc]
-                lambda *given, rule=rule: flex(0, *given, rule=rule),  # type: ignore[misc]
-                [(heads, len(trie.tokens), width) for heads, width in shapes],
-                dtype,
-                network.device,
-                train,
-            )
-            for rule, dtype, shapes in kinds
-        )
+        for (rule, dtype, heads), past in itertools.product(kinds, (0, 200)):
+            ours, flex = (kind(trie, device, past) for kind in (TrieAttention, FlexTrieAttention))
+            lengths = [len(trie.tokens) + extra for extra in (0, past, past)]
+            shapes = [(n, length, width) for (n, width), length in zip(heads, lengths, strict=True)]
+            pair = (functools.partial(each, 0, rule=rule) for each in (ours, flex))
+            with network.autocast(device):
+                if not _same_function(
+                    *pair, shapes=shapes, dtype=dtype, device=device, train=train
+                ):
+                    return False
+        return True
 
     def kernels_agree() -> bool:
         def run(x: Tensor, compiled: bool) -> Tensor:
             kernels.use_compiler(compiled)
-            angles = x.detach()[:, :1, :16].float()
+            angles, fixed = x.detach()[:, :1, :16].float(), x.detach().flatten(0, 1)
             x = kernels.rotate(x, angles.cos(), angles.sin())
-            return kernels.rms_norm(kernels.gated(x, x + 1, False), x.detach()[0, 0], 1e-6)
+            x = kernels.rms_norm(kernels.gated(x, x + 1, False), fixed[0], 1e-6).flatten(0, 1)
+            targets = torch.arange(len(x), device=device)
+            loss = summed_loss(
+                x, Head(fixed / 8), targets, torch.full((len(x),), 1 / len(x), device=device)
+            )
+            return x * loss
 
-        return _same_function(
-            lambda x: run(x, False), lambda x: run(x, True),
-            [(37, 4, 32)], network.compute_dtype, network.device, train,
-        )  # fmt: skip
+        pair = (functools.partial(run, compiled=each) for each in (False, True))
+        dtype = network.compute_dtype
+        return _same_function(*pair, shapes=[(37, 4, 32)], dtype=dtype, device=device, train=train)
 
     if _works(replica, "FlexAttention", attention_agrees):
         replica.attention = FlexTrieAttention
@@ -126,8 +142,7 @@ def _works(replica: Replica, what: str, check: Callable[[], bool]) -> bool:
 
 
 def _same_function(
-    plain: Callable[..., Tensor],
-    fast: Callable[..., Tensor],
+    *functions: Callable[..., Tensor],
     shapes: list[tuple[int, ...]],
     dtype: torch.dtype,
     device: torch.device,
@@ -139,14 +154,20 @@ def _same_function(
         for shape in shapes
     ]
     results = []
-    for function in (plain, fast):
+    for function in functions:
         output = function(*given)
-        gradients = torch.autograd.grad(output.sin().sum(), given) if train else ()
+        gradients = (
+            torch.autograd.grad((output.float() * _ripple(output)).sum(), given) if train else ()
+        )
         results.append([output, *gradients])
     return all(
         (a.float() - b.float()).norm() <= _tolerance(dtype) * a.float().norm()
         for a, b in zip(*results, strict=True)
     )
+
+
+def _ripple(like: Tensor) -> Tensor:
+    return torch.arange(like.numel(), device=like.device).sin().view(like.shape)
 
 
 def _rows(vocabulary: int, shared: int, own: int) -> list[Ids]:

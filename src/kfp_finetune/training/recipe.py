@@ -28,50 +28,56 @@ from kfp_finetune.training.schedule import Schedule
 from kfp_finetune.training.stopping import EarlyStopper
 
 
-def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
-    """Train, or go on training, and write the exports and records into a folder."""
+def make_loop(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> tuple[Loop, Compute]:
+    """Load the model, for a loop that keeps its checkpoints and metrics in a folder."""
     settings, data = task.settings, PreparedData(task.data)
     place = store.place(folder / CHECKPOINTS)
     compute = Compute(settings, ranks, data.report.longest_row, place)
     compute.work = training_work(compute.work, settings, data.report)
-    lora = adapter_shape(settings, task.adapter)
     schedule = _schedule(settings, len(data.train))
-    checkpoints = Checkpoints(place, ranks)
     metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
     kept = None if store.is_folder or not ranks.leads else store.place(folder)
-
+    trained = adapter_shape(settings, task.adapter) or True
     with compute.explaining_memory():
         replica = compute.load(
-            task.base.path, train=lora or True, adapter=task.adapter, seed=settings.seed
+            task.base.path, train=trained, adapter=task.adapter, seed=settings.seed
         )
-        log.info(
-            "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
-            f"{sum(weight.numel() for weight in replica.weights.values()):,}",
-            f"{sum(shape.numel() for shape in compute.base.shapes.values()):,}",
-            settings.method,
-            compute.dtype_name,
-            ranks.device.type,
-            schedule.eval_steps,
-        )
-        loop = Loop(
-            replica=replica,
-            optimizer=Optimizer(replica.weights, settings),
-            data=data,
-            schedule=schedule,
-            stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
-            progress=Progress(schedule, metrics, kept),
-            checkpoints=checkpoints,
-            checkpoint_steps=settings.checkpoint_steps,
-            dtype=compute.dtype_name,
-        )
-        diverged = None
+    log.info(
+        "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
+        f"{sum(weight.numel() for weight in replica.weights.values()):,}",
+        f"{sum(shape.numel() for shape in compute.base.shapes.values()):,}",
+        settings.method,
+        compute.dtype_name,
+        ranks.device.type,
+        schedule.eval_steps,
+    )
+    loop = Loop(
+        replica=replica,
+        optimizer=Optimizer(replica.weights, settings),
+        data=data,
+        schedule=schedule,
+        stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
+        progress=Progress(schedule, metrics, kept),
+        checkpoints=Checkpoints(place, ranks),
+        checkpoint_steps=settings.checkpoint_steps,
+        dtype=compute.dtype_name,
+    )
+    return loop, compute
+
+
+def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
+    """Train, or go on training, and write the exports and records into a folder."""
+    (loop, compute), diverged = make_loop(task, folder, ranks, store), None
+    settings, data, schedule = task.settings, loop.data, loop.schedule
+    with compute.explaining_memory():
         try:
             loop.run()
         except DivergedError as error:
             diverged = str(error)
 
-    packed = list(adapted_layers(replica.network)) if lora and lora.nf4 else []
-    del replica, loop.replica, loop.optimizer  # The export needs the memory.
+    lora = adapter_shape(settings, task.adapter)
+    packed = list(adapted_layers(loop.replica.network)) if lora and lora.nf4 else []
+    del loop.replica, loop.optimizer  # The export needs the memory.
     return_freed_memory()
 
     best_step = loop.stopper.best_step
@@ -80,7 +86,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         log.info("Stopping early: %d evaluations without progress.", settings.patience)
     if best_step:
         log.info("Exporting the best checkpoint, of step %d.", best_step)
-        trained = checkpoints.weights(best_step)
+        trained = loop.checkpoints.weights(best_step)
         merged = export.MergedModel(compute.base, trained, lora, compute.dtype, packed)
         _export(task, merged, folder, ranks)
     if diverged:
@@ -93,7 +99,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
             planned_steps=schedule.steps,
             best_step=best_step,
             stop_reason="early_stopping" if stopped_early else "completed",
-            resumed_from_step=loop.resumed_from_step,
+            resumed_from_step=None if task.is_of_trial else loop.resumed_from_step,
             base_loss=loop.base_loss,
             best_loss=loop.stopper.best_loss,
             seconds=loop.seconds,

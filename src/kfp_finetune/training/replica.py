@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -50,6 +50,8 @@ def shard(network: Network, ranks: Ranks, *, offload: bool) -> None:
     )
     for module in (*network.blocks, network):
         fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=keeping)
+    if network.may_skip_weights and hasattr(network, "set_reduce_scatter_unused_params"):
+        cast(FSDPModule, network).set_reduce_scatter_unused_params(True)  # Since torch 2.13.
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,18 +1,19 @@
 """Whether a run fits, from its config, token lengths and settings, before any job starts."""
 
 import dataclasses
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from kubernetes.utils.quantity import parse_quantity
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import gigabytes
 from kfp_finetune.models.backend import Backend
 from kfp_finetune.models.export import SHARD_BYTES
 from kfp_finetune.models.loading import build_network, choose_trained
+from kfp_finetune.processes import main_memory
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.training import memory
@@ -34,6 +35,8 @@ class Sizing:
     training: float
     evaluation: float
     export: float
+    node: float
+    """Main memory of all of a node's ranks."""
     store: float
 
     def __str__(self) -> str:
@@ -46,6 +49,7 @@ class Sizing:
             "training": f"{gigabytes(self.training)} a rank",
             "evaluation": f"{gigabytes(self.evaluation)} a rank",
             "export": f"{gigabytes(self.export)} of main memory",
+            "a node": f"{gigabytes(self.node)} of main memory",
             "store": f"{gigabytes(self.store)}, beside the model and the data",
         }
         return "\n".join(f"{name:<12}{value}" for name, value in lines.items())
@@ -81,8 +85,8 @@ def size_run(
         available = settings.device_memory * 1e9
     elif locally and (found or not on_gpu):
         available = memory_of(torch.device("cuda" if on_gpu else "cpu"), launch.processes)
-    elif launch.memory and not on_gpu:
-        available = float(parse_quantity(launch.memory)) / launch.processes
+    elif launch.memory_bytes and not on_gpu:
+        available = launch.memory_bytes / launch.processes
     bf16 = settings.dtype == "bf16" or (settings.dtype == "auto" and on_gpu)
     backend = backend_for(model, settings, data.longest_row)
     network = build_network(model, backend, torch.bfloat16 if bf16 else torch.float32)
@@ -102,6 +106,21 @@ def size_run(
     scoring = dataclasses.replace(
         scoring, answer_tokens=min(answers, 8 * layout.micro_batch_tokens)
     )
+    export = memory.export_bytes(footprint, work, SHARD_BYTES)
+    host = memory.host_bytes(footprint, work, offload=layout.cpu_offload)
+    writers = (
+        1
+        if footprint.has_experts
+        else math.ceil(footprint.parameters * work.value_bytes / SHARD_BYTES)
+    )
+    running = host if on_gpu else layout.need(footprint, work)
+    node = max(running * launch.processes, export * min(writers, launch.processes))
+    has = main_memory() if locally and found else launch.memory_bytes
+    if on_gpu and has and node > has:
+        raise SettingsError(
+            f"A node needs about {gigabytes(node)} of main memory for {layout}, and has "
+            f"{gigabytes(has)}. Give it more, or use more nodes or an adapter method."
+        )
     return Sizing(
         backend=backend,
         layout=layout,
@@ -110,6 +129,7 @@ def size_run(
         available=available,
         training=layout.need(footprint, work),
         evaluation=choose_layout(settings, footprint, scoring, available).need(footprint, scoring),
-        export=memory.export_bytes(footprint, work, SHARD_BYTES),
+        export=export,
+        node=node,
         store=memory.store_bytes(footprint, work, settings.export),
     )

@@ -78,11 +78,15 @@ def run_torchtune_recipe(
                 missing_ok=True
             )  # The base's, which the recipe copies.
             export_tokenizer(epoch, base, tokens)
+            # Transformers would apply an adapter again to the merged weights that it lies beside.
+            for path in epoch.glob("adapter_*") if any(epoch.glob("model*.safetensors")) else ():
+                (epoch / "adapter").mkdir(exist_ok=True)
+                path.rename(epoch / "adapter" / path.name)
 
     key = {
         "model": base.origin.model_dump(),
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
         "settings": [method, list(overrides), job.num_nodes, job.processes, gpus > 0],
     }
-    folder = store.entry("recipes", key, build)
+    folder = store.entry("recipes", key, build, needs=[base.path, prepared.folder])
     return max(folder.glob("epoch_*"), key=lambda path: int(path.name[6:]))

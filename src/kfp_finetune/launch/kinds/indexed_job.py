@@ -43,7 +43,7 @@ class IndexedJob(Kind):
 
     def companions(self, created: Object) -> list[tuple[Resource, Object]]:
         name, uid = created["metadata"]["name"], created["metadata"]["uid"]
-        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
+        owner = {key: created[key] for key in ("apiVersion", "kind")} | {"name": name, "uid": uid}
         service = {
             "apiVersion": "v1",
             "kind": "Service",

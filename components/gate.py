@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import GateSettings, LaunchSettings, StorageSettings
+
+
+class Outputs(NamedTuple):
+    gate: Path
+
+
+@step
+def gate(
+    model: str,
+    data: str,
+    training: str,
+    evaluation: str,
+    name: str,
+    settings: GateSettings,
+    launch: LaunchSettings,
+    storage: StorageSettings,
+    run_id: str = "",
+) -> Outputs:
+    """Compare a tuned model with the published one on the same rows, and check for forgetting.
+
+    Args:
+        model: The output of download_model.
+        data: The output of prepare_dataset, or of tune.
+        training: The output of train or tune.
+        evaluation: The output of evaluate.
+        name: The line of versions to compare with and publish into.
+
+    Returns:
+        gate: The folder with gate.json, from which report gives the verdict.
+    """
+    from kfp_finetune.evaluation.gate import gate
+    from kfp_finetune.storage import Store
+
+    given = (model, data, training, evaluation, name, settings)
+    return Outputs(gate(*given, launch=launch, run_id=run_id, store=Store(storage)))

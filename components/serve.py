@@ -1,0 +1,24 @@
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import ServeSettings, StorageSettings
+
+
+class Outputs(NamedTuple):
+    url: str
+
+
+@step
+def serve(name: str, settings: ServeSettings, storage: StorageSettings) -> Outputs:
+    """Create or update a KServe InferenceService for the current version of a name.
+
+    Args:
+        name: The line of versions.
+
+    Returns:
+        url: Where it answers. Empty if it is not waited for.
+    """
+    from kfp_finetune.publishing.serving import serve
+    from kfp_finetune.storage import Store
+
+    return Outputs(serve(name, settings, Store(storage)))

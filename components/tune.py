@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import NamedTuple
+
+from kfp_finetune.components._step import step
+from kfp_finetune.settings import (
+    GateSettings,
+    LaunchSettings,
+    SearchSettings,
+    StorageSettings,
+    TrackingSettings,
+    TrainingSettings,
+)
+from kfp_finetune.settings.groups import GenerationSettings
+
+
+class Outputs(NamedTuple):
+    search: Path
+    training: Path
+    tuned_model: Path | None
+    data: Path
+
+
+@step
+def tune(
+    model: str,
+    data: str,
+    space: SearchSettings,
+    settings: TrainingSettings,
+    answering: GenerationSettings,
+    launch: LaunchSettings,
+    tracking: TrackingSettings,
+    storage: StorageSettings,
+    extra_metrics: str = "",
+    dataset: str = "",
+    eval_dataset: str = "",
+    output: str = "",
+    run_id: str = "",
+) -> Outputs:
+    """Search for the best settings with Katib or Optuna, and export their model.
+
+    Args:
+        model: The output of download_model, or any model location.
+        data: The output of prepare_dataset.
+        dataset: What data was made from. Needed only to vary a setting of the data.
+        eval_dataset: The same for its evaluation set.
+        output: A folder for the best trial's metrics.jsonl. Empty: none.
+
+    Returns:
+        search: The folder with search.json, for report.
+        training: As from train.
+        tuned_model: As from train.
+        data: The best trial's prepared data, for evaluate.
+    """
+    from kfp_finetune.search import tune
+    from kfp_finetune.settings import EvaluationSettings
+    from kfp_finetune.storage import Store
+
+    tuned = tune(
+        model,
+        data,
+        space,
+        settings,
+        answering=EvaluationSettings.picked_from(settings.model_dump() | answering.model_dump()),
+        extra_metrics=GateSettings.picked_from({"extra_metrics": extra_metrics}).extra_metrics,
+        dataset=dataset,
+        eval_dataset=eval_dataset,
+        output=output,
+        launch=launch,
+        tracking=tracking,
+        run_id=run_id,
+        store=Store(storage),
+    )
+    return Outputs(tuned.folder, tuned.trained.folder, tuned.trained.tuned, tuned.data)

@@ -1,0 +1,21 @@
+"""Writes the YAML of every pipeline and component, beside its source."""
+
+from pathlib import Path
+
+from kfp_finetune import components, pipelines
+
+
+def compile_all(root: Path) -> list[Path]:
+    """Give the paths under ``root``."""
+    things = {Path("pipelines", f"{name}.yaml"): on("") for name, on in pipelines.ON_A_STORE.items()}
+    for name in components.__all__:
+        if hasattr(component := getattr(components, name), "component_spec"):
+            things[Path("components", f"{name}.yaml")] = component
+    for path, thing in things.items():
+        (root / path).parent.mkdir(exist_ok=True)
+        pipelines.compile_pipeline(thing, root / path)
+    return list(things)
+
+
+if __name__ == "__main__":
+    compile_all(Path(__file__).parents[1])

@@ -1,0 +1,55 @@
+"""``kfp-finetune submit`` and ``schedule``."""
+
+import argparse
+import logging
+
+from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.cli.summary import summary
+from kfp_finetune.client import Client
+from kfp_finetune.client.cron import kfp_cron
+from kfp_finetune.errors import RejectedError
+from kfp_finetune.logs import KFP_TOKEN, log
+from kfp_finetune.settings import Settings
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that say where a run goes."""
+    parser.add_argument(
+        "--host", metavar="URL", help=f"KFP's address. A token goes in {KFP_TOKEN}."
+    )
+    parser.add_argument("--namespace", help="Your profile, on multi-user Kubeflow.")
+    parser.add_argument("--experiment", default="kfp-finetune", help="The KFP experiment.")
+    parser.add_argument(
+        "--pipeline-image", metavar="IMAGE", help="The image that the steps run in."
+    )
+
+
+def submit(arguments: argparse.Namespace) -> int:
+    """Upload the pipeline to a KFP server, and start a run."""
+    settings = Settings(**given_settings(arguments))
+    run = _client(arguments).submit(settings)
+    print(run.id, flush=True)
+    if not arguments.follow:
+        return 0
+    log.info("Following the run. Ctrl-C ends only the following.")
+    result = run.wait().result
+    print(summary(result, settings.output, ()))
+    return RejectedError.exit_status if result.status == "rejected" else 0
+
+
+def schedule(arguments: argparse.Namespace) -> None:
+    """Create or replace a recurring run on a KFP server."""
+    given = Settings(**given_settings(arguments)).model_dump()
+    kfp_cron(arguments.cron)
+    print(_client(arguments).schedule(cron=arguments.cron, **given))
+
+
+def _client(arguments: argparse.Namespace) -> Client:
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    return Client(
+        arguments.host,
+        arguments.namespace,
+        pipeline_image=arguments.pipeline_image,
+        store=arguments.store,
+        experiment=arguments.experiment,
+    )

@@ -1,0 +1,156 @@
+"""The same calls for a KFP server and for this machine."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from kfp_finetune.client.cron import kfp_cron
+from kfp_finetune.client.runs import LocalRun, Run
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
+from kfp_finetune.settings import ServeSettings, Settings, StorageSettings
+from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.parameters import to_parameters
+
+if TYPE_CHECKING:
+    from kfp_finetune.client.server import Server
+
+_LOCATIONS = ("model", "dataset", "eval_dataset", "guard_dataset", "init_adapter", "output")
+
+
+class Client:
+    """Every call takes any of the settings by name, and checks them before anything is sent."""
+
+    _server: "Server | None" = None
+
+    def __init__(
+        self,
+        host: str | None = None,
+        namespace: str | None = None,
+        *,
+        token: str | None = None,
+        pipeline_image: str | None = None,
+        store: str = "",
+        experiment: str = "kfp-finetune",
+        **kfp_options: Any,
+    ) -> None:
+        """Connect to a KFP server.
+
+        Args:
+            host: Its address. In a pod of the same cluster it may be left out.
+            namespace: Your profile, on multi-user Kubeflow.
+            token: A bearer token. By default that in ``KFP_TOKEN``.
+            pipeline_image: The image that the steps run in. By default ``KFP_FINETUNE_IMAGE``.
+            store: An ``s3://`` prefix, in place of the claim.
+            experiment: The KFP experiment that holds the runs.
+            kfp_options: For ``kfp.Client``, such as ``cookies`` or ``ssl_ca_cert``.
+        """
+        from kfp_finetune.client.server import Server  # Slow to import.
+
+        self._server = Server(host, namespace, token, **kfp_options)
+        self._image, self._store, self._experiment = pipeline_image, store, experiment
+
+    @classmethod
+    def local(cls) -> Self:
+        """A client that runs the pipelines on this machine. It needs the extra ``train``."""
+        return cls.__new__(cls)
+
+    def train(self, *, model: str | Path, dataset: str | Path, **settings: object) -> Run:
+        """Start a fine-tune."""
+        return self.submit(Settings(model=model, dataset=dataset, **settings))
+
+    def tune(
+        self,
+        *,
+        model: str | Path,
+        dataset: str | Path,
+        search: Mapping[str, str | Sequence[object]],
+        algorithm: Literal["random", "grid", "tpe", "cmaes", "bayesian"] = "tpe",
+        **settings: object,
+    ) -> Run:
+        """Start a search, as over ``{"learning_rate": "log(1e-5,1e-3)", "seed": [0, 1]}``."""
+        if not search:
+            raise SettingsError("search is empty. Name what to vary, or call train.")
+        return self.train(
+            model=model, dataset=dataset, search=dict(search), algorithm=algorithm, **settings
+        )
+
+    def submit(self, settings: Settings) -> Run:
+        """Start a run: a search if the settings have one."""
+        if not self._server:
+            return LocalRun(settings)
+        from kfp_finetune.client.server import ClusterRun
+
+        version, parameters = self._upload(self._server, settings)
+        run_id = self._server.start(version, self._experiment, line_name(settings), parameters)
+        return ClusterRun(self._server, run_id, settings)
+
+    def schedule(
+        self, *, model: str | Path, dataset: str | Path, cron: str, **settings: object
+    ) -> str:
+        """Create or replace the recurring run of a ``name``; give its id. ``cron`` is in UTC."""
+        chosen, when = Settings(model=model, dataset=dataset, **settings), kfp_cron(cron)
+        if not self._server:
+            raise SettingsError(
+                "Only a KFP server keeps a schedule. On this machine, put the settings in a file, "
+                f"and add to your crontab: {cron} kfp-finetune run --config FILE"
+            )
+        version, parameters = self._upload(self._server, chosen)
+        return self._server.schedule(version, self._experiment, line_name(chosen), parameters, when)
+
+    def serve(self, run: Run | str, **settings: object) -> Run | None:
+        """Serve the current version of a name, or of a run's once it has ended, with KServe.
+
+        On a cluster this is a run of its own, to wait for. Locally it is done on return.
+        """
+        earlier = {}
+        if isinstance(run, Run):
+            assert run.wait().settings and run.settings  # noqa: PT018
+            earlier, name = run.settings.model_dump(), line_name(run.settings)
+        else:
+            name = run
+        service = "".join(c if c.isalnum() else "-" for c in name.lower())[-40:].lstrip(
+            "-0123456789"
+        )
+        given = earlier | {"serve_as": earlier.get("serve_as") or service.strip("-")} | settings
+        whole = Settings(**{"model": "unused", "dataset": "unused"} | given | {"name": name})
+        if not self._server:
+            from kfp_finetune.publishing.serving import serve
+            from kfp_finetune.storage import Store
+
+            serve(name, ServeSettings.taken_from(whole), Store(StorageSettings.taken_from(whole)))
+            return None
+        from kfp_finetune.client.server import ClusterRun
+        from kfp_finetune.pipelines import serve_published_on
+
+        pipeline = serve_published_on(self._store)
+        version = self._server.upload(pipeline, self._image)
+        run_id = self._server.start(
+            version, self._experiment, f"serve {name}", _changed(whole, pipeline)
+        )
+        return ClusterRun(self._server, run_id, whole)
+
+    def _upload(
+        self, server: "Server", settings: Settings
+    ) -> tuple[dict[str, str], dict[str, object]]:
+        from kfp_finetune.pipelines import pipeline_for
+
+        for name in (name for name in _LOCATIONS if getattr(settings, name)):
+            place = parse_location(getattr(settings, name), name)
+            if isinstance(place, Path) and not any(
+                map(place.is_relative_to, (STORE_MOUNT, OTHER_CLAIMS))
+            ):
+                raise SettingsError(
+                    f"{name} is a path on this machine, which the cluster cannot see. "
+                    "Use s3://, pvc:// or hf://."
+                )
+        pipeline = pipeline_for(settings, self._store)
+        return server.upload(pipeline, self._image), _changed(settings, pipeline)
+
+
+def _changed(settings: Settings, pipeline: Any) -> dict[str, object]:
+    """The pipeline's parameters that differ from their defaults."""
+    takes, parameters = pipeline.component_spec.inputs, to_parameters(settings)
+    return {
+        n: value for n, value in parameters.items() if n in takes and not settings.is_default(n)
+    }

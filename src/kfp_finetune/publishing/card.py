@@ -1,0 +1,43 @@
+"""A version's model card."""
+
+import json
+import re
+
+import yaml
+
+from kfp_finetune.records import Result, Scores
+from kfp_finetune.settings import DataSettings, TrainingSettings
+
+
+def model_card(result: Result, *, has_model: bool) -> str:
+    """Markdown with the Hub's front matter. It quotes no row, and no setting of the cluster."""
+    base = result.inputs["model"]
+    front = {
+        "library_name": "transformers" if has_model else "peft",
+        "pipeline_tag": "text-generation",
+    }
+    front |= {"base_model": base.uri[5:]} if base.uri.startswith("hf://") else {}
+    before, after = _figures(result.base), _figures(result.tuned)
+    rows = "".join(f"| {name} | {before[name]:.4f} | {after[name]:.4f} |\n" for name in after)
+    names = {*DataSettings.model_fields, *TrainingSettings.model_fields}
+    facts = {
+        "inputs": {
+            name: each.model_dump(exclude_none=True) for name, each in result.inputs.items()
+        },
+        "settings": {
+            name: value for name, value in sorted(result.settings.items()) if name in names
+        },
+    }
+    text = json.dumps(facts, indent=2)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return (
+        f"---\n{yaml.safe_dump(front)}---\n\n# {result.name} v{result.published_version}\n\n"
+        f"Fine-tuned by kfp-finetune {result.version} on {result.train_rows:,} rows. This is step "
+        f"{result.best_step} of {result.steps}, the best on {result.eval_rows:,} held-out rows, "
+        f"which these figures are from.\n\n| | Base | Tuned |\n| --- | --- | --- |\n{rows}\n"
+        f"## Inputs and settings\n\n{fence}json\n{text}\n{fence}\n"
+    )
+
+
+def _figures(scores: Scores) -> dict[str, float]:
+    return scores.model_dump(exclude={"metrics"}, exclude_none=True) | scores.metrics

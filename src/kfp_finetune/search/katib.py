@@ -1,0 +1,273 @@
+"""A search as a Katib Experiment whose trials are our training jobs.
+
+The Experiment is a job like any other to the routine that follows it, so it has the same heartbeat,
+deadline and clean-up.
+"""
+
+import dataclasses
+import math
+import re
+import time
+from typing import Any
+
+from kfp_finetune.control import Control
+from kfp_finetune.errors import FinetuneError
+from kfp_finetune.evaluation.metrics import Metric
+from kfp_finetune.hashing import digest
+from kfp_finetune.launch import run_job
+from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.checks import plan_job, require_rights
+from kfp_finetune.launch.cluster import SPEC_ANNOTATION
+from kfp_finetune.launch.job import Backend, Status
+from kfp_finetune.launch.kinds import KINDS, Unusable
+from kfp_finetune.launch.pods import JOB_LABEL, job_metadata
+from kfp_finetune.logs import log
+from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
+from kfp_finetune.settings import SearchSettings
+from kfp_finetune.settings.search import Dimension
+from kfp_finetune.storage import Store
+from kfp_finetune.tasks import job_on
+
+FOLDER_VARIABLE = "KFP_FINETUNE_SEARCH"
+_TRIAL = "${trialParameters.trial}"
+_ALGORITHMS = {"bayesian": "bayesianoptimization"}
+_CONDITION = 'status.conditions.#(type=="{}")#|#(status=="True")#'
+
+
+def parameter(name: str, dimension: Dimension, algorithm: str) -> Object:
+    """A dimension as Katib takes it. :func:`values_of` undoes what is done to it here."""
+    if dimension.kind == "choice":
+        choices = dimension.choices
+        listed = choices if _are_plain(choices) else map(str, range(len(choices)))
+        return {
+            "name": name,
+            "parameterType": "categorical",
+            "feasibleSpace": {"list": list(listed)},
+        }
+    low, high = dimension.low, dimension.high
+    if dimension.kind == "int":
+        space = {"min": str(int(low)), "max": str(int(high)), "step": "1"}
+        return {"name": name, "parameterType": "int", "feasibleSpace": space}
+    is_log = dimension.kind == "log"
+    if is_log and algorithm == "cmaes":  # Its service knows no distributions.
+        low, high, is_log = math.log10(low), math.log10(high), False
+    elif not is_log and algorithm == "bayesian":  # Its service may take any range for a log one.
+        low, high = 1000, 1001
+    space = {
+        "min": repr(low),
+        "max": repr(high),
+        "distribution": "logUniform" if is_log else "uniform",
+    }
+    return {"name": name, "parameterType": "double", "feasibleSpace": space}
+
+
+def values_of(assigned: dict[str, str], search: SearchSettings) -> Values:
+    """The settings that Katib's assignments stand for."""
+    values = {}
+    for name, dimension in search.space.items():
+        text = assigned[name]
+        if dimension.kind == "choice" and not _are_plain(dimension.choices):
+            text = dimension.choices[int(text)]
+        elif dimension.kind == "log":
+            text = f"{10 ** float(text) if search.algorithm == 'cmaes' else float(text):.4g}"
+        elif dimension.kind == "uniform":
+            between = dimension.low + (float(text) - 1000) * (dimension.high - dimension.low)
+            text = f"{between if search.algorithm == 'bayesian' else float(text):.4g}"
+        values[name] = text
+    return values
+
+
+def _are_plain(choices: tuple[str, ...]) -> bool:
+    """Katib pastes a value into JSON, and the command into a shell, both unquoted."""
+    return all(re.fullmatch(r"[\w.+-]+", choice, re.ASCII) for choice in choices)
+
+
+class Experiment(Backend):
+    """Raises ``Unusable`` on construction if this cluster's Katib cannot run the search."""
+
+    poll_seconds = 5.0
+
+    def __init__(
+        self,
+        plan: Plan,
+        trials: Trials,
+        seed: int,
+        store: Store,
+        run_id: str,
+        api: Api | None = None,
+    ) -> None:
+        self._plan, self._trials, self._api = plan, trials, api or Api()
+        _check(plan, store, self._api)
+        # A trial's name has 9 characters more, and a TrainJob's may have 47.
+        job = job_on(store, f"ft-tune-{digest(str(plan.folder))[:12]}", plan.launch)
+        self.job = dataclasses.replace(job, run_id=run_id, env={FOLDER_VARIABLE: str(job.folder)})
+        planned = plan_job(self.job, self._api)
+        self._kind = planned.kind
+        template = self._trial_template(planned.manifest)
+        metadata = job_metadata(self.job)
+        metadata["labels"].pop("kueue.x-k8s.io/queue-name", None)
+        self._identity = metadata["annotations"][SPEC_ANNOTATION] = digest([run_id, template])
+        self.manifest = {
+            "apiVersion": EXPERIMENTS.api_version,
+            "kind": "Experiment",
+            "metadata": metadata,
+            "spec": self._spec(seed, store) | {"trialTemplate": template},
+        }
+        try:
+            self._api.create(EXPERIMENTS, self.manifest, dry_run=True)
+        except Refused as refusal:
+            if refusal.status != 409:
+                raise Unusable(f"Katib refuses the Experiment: {refusal.reason}.") from None
+
+    def run(self) -> None:
+        """Follow the Experiment to its end."""
+        Control(self.job.folder).place.save(self._plan)
+        run_job(self.job, self)
+        for trial in self._trials.all():
+            if trial.status == "running":  # Katib ended it, or its pod was lost.
+                self._trials.update(trial, status="stopped")
+
+    def attach(self) -> bool:
+        found = self._api.get(EXPERIMENTS, self.job.name) or {"metadata": {}}
+        is_ours = found["metadata"].get("annotations", {}).get(SPEC_ANNOTATION) == self._identity
+        return is_ours and self.status().phase != "failed"
+
+    def submit(self) -> None:
+        created = self._api.create(EXPERIMENTS, self.manifest)
+        for resource, companion in self._kind.companions(created):
+            # One Service for all trials: it gives every pod of the Experiment its name.
+            companion["spec"]["selector"] = {JOB_LABEL: self.job.name}
+            self._api.delete(resource, self.job.name)
+            self._api.create(resource, companion)
+        log.info(
+            "Started the Katib Experiment %s, whose trials are %ss.", self.job.name, self._kind.name
+        )
+
+    def status(self) -> Status:
+        try:
+            self._trials.take_stock(self._plan.search.max_failed_trials)
+        except FinetuneError as error:
+            return Status("failed", str(error), "final")
+        if not (found := self._api.get(EXPERIMENTS, self.job.name)):
+            return Status("failed", f"The Experiment {self.job.name} was deleted.", "lost")
+        conditions = found.get("status", {}).get("conditions", [])
+        reached = {each["type"]: each for each in conditions if each["status"] == "True"}
+        if "Failed" in reached:
+            message = reached["Failed"].get("message", "")
+            return Status(
+                "failed", f"The Katib Experiment failed: {message}\n{self.last_lines('')}", "final"
+            )
+        if "Succeeded" in reached:
+            return Status("succeeded")
+        if any(pod["status"]["phase"] == "Running" for pod in self._pods()):
+            return Status("running")
+        return Status("queued" if self.job.settings.queue else "starting", "no trial is running")
+
+    def new_lines(self) -> list[str]:
+        return []
+
+    def last_lines(self, host: str) -> str:
+        for pod in (pod for pod in self._pods() if pod["status"]["phase"] == "Failed"):
+            name, container = pod["metadata"]["name"], pod["spec"]["containers"][-1]["name"]
+            return self._api.log(name, container=container, tailLines=30) or ""
+        return ""
+
+    def remove(self, *, wait: bool) -> None:
+        self._api.delete(EXPERIMENTS, self.job.name)
+        patience = time.monotonic() + self.job.settings.stop_seconds + 60
+        while wait and time.monotonic() < patience:
+            if not self._pods() and not self._api.get(EXPERIMENTS, self.job.name):
+                return
+            time.sleep(self.poll_seconds / 4)
+
+    def _pods(self) -> list[Object]:
+        return self._api.find(PODS, labelSelector=f"{JOB_LABEL}={self.job.name}")
+
+    def _spec(self, seed: int, store: Store) -> Object:
+        search = self._plan.search
+        objective, *others = (
+            Metric(m, store) for m in (search.objective, *self._plan.extra_metrics)
+        )
+        names = dict.fromkeys(katib_name(name) for name in ("loss", *(m.name for m in others)))
+        names.pop(katib_name(objective.name), None)
+        ended = sum(trial.status != "running" for trial in self._trials.all())
+        # A grid begins again, and its finished trials answer at once.
+        count = (
+            search.max_trials if search.algorithm == "grid" else max(1, search.max_trials - ended)
+        )
+        if all(each.points for each in search.space.values()):
+            count = min(count, math.prod(len(each.points) for each in search.space.values()))
+        settings = {} if search.algorithm == "grid" else {"random_state": (seed + ended) % 2**31}
+        settings |= (
+            {"n_initial_points": search.random_trials} if search.algorithm == "bayesian" else {}
+        )
+        spec = {
+            "objective": {
+                "type": "minimize" if objective.sign > 0 else "maximize",
+                "objectiveMetricName": katib_name(objective.name),
+                "additionalMetricNames": list(names),
+            },
+            "algorithm": _algorithm(_ALGORITHMS.get(search.algorithm, search.algorithm), settings),
+            "parameters": [
+                parameter(n, each, search.algorithm) for n, each in search.space.items()
+            ],
+            "maxTrialCount": count,
+            "parallelTrialCount": min(count, search.parallel_trials),
+            "maxFailedTrialCount": min(count, search.max_failed_trials + 1),
+        }
+        if katib_stops_trials(search):
+            rule = {"min_trials_required": PEERS, "start_step": FIRST_JUDGED}
+            spec["earlyStopping"] = _algorithm("medianstop", rule)
+        return spec
+
+    def _trial_template(self, manifest: Object) -> Object:
+        space, name = self._plan.search.space, self.job.name
+        assignments = [f"{key}=${{trialParameters.{key}}}" for key in space]
+        command = ["python3", "-m", "kfp_finetune.search.node", _TRIAL, *assignments]
+
+        def as_trial(value: Any) -> Any:
+            if isinstance(value, list):
+                is_command = value[:2] == ["sh", "-c"] and "supervise" in value
+                return command if is_command else list(map(as_trial, value))
+            if isinstance(value, dict):
+                return {key: as_trial(item) for key, item in value.items()}
+            return f"{_TRIAL}-0.{name}" if value == f"{name}-0.{name}" else value
+
+        trial = as_trial(manifest)
+        del trial["metadata"]["name"]
+        is_pytorch = self._kind is KINDS["pytorchjob"]
+        return {
+            "primaryContainerName": "pytorch" if is_pytorch else "node",
+            "primaryPodLabels": self._kind.leader_labels,
+            "successCondition": _CONDITION.format("Succeeded" if is_pytorch else "Complete"),
+            "failureCondition": _CONDITION.format("Failed"),
+            "trialParameters": [
+                {"name": "trial", "reference": "${trialSpec.Name}"},
+                *({"name": key, "reference": key} for key in space),
+            ],
+            "trialSpec": trial,
+        }
+
+
+def katib_stops_trials(search: SearchSettings) -> bool:
+    """Katib judges by the objective, and only the loss is reported while a trial runs."""
+    return search.stop_trials and search.objective == "loss"
+
+
+def _algorithm(name: str, settings: dict[str, int]) -> Object:
+    listed = [{"name": key, "value": str(value)} for key, value in settings.items()]
+    return {"algorithmName": name, "algorithmSettings": listed}
+
+
+def _check(plan: Plan, store: Store, api: Api) -> None:
+    ranges = sum(dimension.kind != "choice" for dimension in plan.search.space.values())
+    obstacles = {
+        "This cluster has no Katib.": not api.serves(EXPERIMENTS),
+        "Katib's trials need a shared volume, and the store is a bucket.": not store.is_folder,
+        "Katib's trials cannot be MPIJobs.": plan.launch.needs_mpi
+        or plan.launch.job_kind == "mpijob",
+        "Katib's cmaes needs two ranges.": plan.search.algorithm == "cmaes" and ranges < 2,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise Unusable(obstacle)
+    require_rights(api, {EXPERIMENTS: ("create", "get", "list", "delete")})

@@ -1,0 +1,188 @@
+"""A search under Optuna. The step chooses the values, and each trial is an ordinary job."""
+
+import itertools
+import os
+import random
+import threading
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from kfp_finetune.errors import InputError, JobError, SettingsError, StoppedError, TrainingError
+from kfp_finetune.launch import runs_locally
+from kfp_finetune.logs import log
+from kfp_finetune.processes import cores, on_termination
+from kfp_finetune.records import Trial
+from kfp_finetune.search.trials import Plan, Trials, Values
+from kfp_finetune.settings import LaunchSettings
+from kfp_finetune.settings.search import Dimension
+from kfp_finetune.storage import Store
+from kfp_finetune.tasks import run_task
+
+_ASKS = 30
+"""Suggestions in a row that may have been tried already, before the space counts as used up."""
+
+
+def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_id: str) -> None:
+    """Run trials until there are ``max_trials``, beginning with any that were interrupted."""
+    chooser, cancel = _Chooser(plan, trials, seed), threading.Event()
+    free = _slots(plan.launch, plan.search.parallel_trials)
+
+    def attempt(values: Values, launch: LaunchSettings) -> None:
+        folder = plan.trial_folder(values)
+        try:
+            run_task(plan.task(values), folder, launch, store, run_id, cancel if several else None)
+        except (InputError, TrainingError, JobError) as error:
+            # A trial's ranks record its own faults. One that they could not may pass.
+            if (trial := trials.begin(folder, values)).status == "running":
+                if error.exit_status != InputError.exit_status:
+                    raise
+                trials.update(trial, status="failed", message=str(error))
+
+    def stop(number: int) -> None:
+        raise StoppedError("Stopped on request. The same run again continues the search.")
+
+    running: dict[Future[None], tuple[Values, LaunchSettings]] = {}
+    several = len(free) > 1
+    with ThreadPoolExecutor(len(free)) as pool, on_termination(stop):
+        try:
+            while True:
+                trials.take_stock(plan.search.max_failed_trials)
+                while free and (values := chooser.ask()):
+                    log.info("Trying %s.", trials.begin(plan.trial_folder(values), values).label)
+                    if not several:  # In this thread, whose signals make a training save.
+                        attempt(values, free[0])
+                        chooser.tell(values)
+                        trials.take_stock(plan.search.max_failed_trials)
+                        continue
+                    launch = free.pop()
+                    running[pool.submit(attempt, values, launch)] = values, launch
+                if not running:
+                    return
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    values, launch = running.pop(future)
+                    future.result()
+                    chooser.tell(values)
+                    free.append(launch)
+        finally:
+            cancel.set()
+
+
+def _slots(launch: LaunchSettings, count: int) -> list[LaunchSettings]:
+    """For trials that share this machine, each one's own cores and GPUs."""
+    if count == 1 or not runs_locally(launch):
+        return [launch] * count
+    import torch
+
+    found = torch.cuda.device_count() if launch.gpus_per_node != 0 else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(found)))
+    gpus, each = visible.split(","), launch.processes
+    if 0 < found < count * each:
+        raise SettingsError(
+            f"parallel_trials is {count}, which needs {count * each} GPUs, and there are {found}."
+        )
+    env = launch.env | {"KFP_FINETUNE_CORES": str(max(1, cores() // count))}
+    own = [
+        {"CUDA_VISIBLE_DEVICES": ",".join(gpus[n * each : (n + 1) * each])} for n in range(count)
+    ]
+    return [launch.model_copy(update={"env": env | (gpu if found else {})}) for gpu in own]
+
+
+class _Chooser:
+    """A study that is rebuilt from the trials in the store, and never suggests one twice."""
+
+    def __init__(self, plan: Plan, trials: Trials, seed: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        self._plan, self._trials, self._space = plan, trials, plan.search.space
+        self._distributions = {name: _distribution(each) for name, each in self._space.items()}
+        self._study = optuna.create_study(sampler=_sampler(plan, seed))
+        self._asked: dict[str, optuna.Trial] = {}
+        self._tried = set[str]()
+        known = trials.all()
+        self._queued: Iterator[Values] = (t.values for t in known if t.status == "running")
+        for trial in (trial for trial in known if trial.status != "running"):
+            self._ask(trial.values)
+            self.tell(trial.values)
+        if plan.search.algorithm == "grid":
+            grid = list(itertools.product(*(each.points for each in self._space.values())))
+            random.Random(seed).shuffle(grid)
+            points = (dict(zip(self._space, point, strict=True)) for point in grid)
+            self._queued = itertools.chain(self._queued, points)
+
+    def ask(self) -> Values | None:
+        if len(self._tried) >= self._plan.search.max_trials:
+            return None
+        for queued in self._queued:
+            if self._name(queued) not in self._tried:
+                return self._ask(queued)
+        for _ in range(_ASKS * (self._plan.search.algorithm != "grid")):
+            if values := self._ask(None):
+                return values
+        # A sampler that has settled on tried values leaves the rest of a small space to chance.
+        if all(each.points for each in self._space.values()):
+            for point in itertools.product(*(each.points for each in self._space.values())):
+                if (
+                    self._name(untried := dict(zip(self._space, point, strict=True)))
+                    not in self._tried
+                ):
+                    return self._ask(untried)
+        return None
+
+    def tell(self, values: Values) -> None:
+        trial = self._trials.begin(self._plan.trial_folder(values), values)
+        self._study.tell(self._asked.pop(self._name(values)), *self._outcome(trial))
+
+    def _ask(self, values: Values | None) -> Values | None:
+        if values:
+            number = {"choice": str, "int": int}
+            self._study.enqueue_trial(
+                {
+                    name: number.get(self._space[name].kind, float)(text)
+                    for name, text in values.items()
+                }
+            )
+        asked = self._study.ask(self._distributions)
+        values = values or {
+            name: f"{value:.4g}" if isinstance(value, float) else str(value)
+            for name, value in asked.params.items()
+        }
+        if (name := self._name(values)) in self._tried:
+            self._study.tell(asked, state=TrialState.FAIL)
+            return None
+        self._tried.add(name)
+        self._asked[name] = asked
+        return values
+
+    def _outcome(self, trial: Trial) -> tuple[float | None, TrialState]:
+        metric = self._trials.metric
+        if metric.name in trial.metrics:
+            return metric.sign * trial.metrics[metric.name], TrialState.COMPLETE
+        return None, TrialState.PRUNED
+
+    def _name(self, values: Values) -> str:
+        return self._plan.trial_folder(values).name
+
+
+def _distribution(dimension: Dimension) -> Any:
+    if dimension.kind == "choice":
+        return CategoricalDistribution(dimension.choices)
+    if dimension.kind == "int":
+        return IntDistribution(int(dimension.low), int(dimension.high))
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.kind == "log")
+
+
+def _sampler(plan: Plan, seed: int) -> optuna.samplers.BaseSampler:
+    samplers, at_random = optuna.samplers, plan.search.random_trials
+    if plan.search.algorithm == "tpe":
+        return samplers.TPESampler(seed=seed, n_startup_trials=at_random, constant_liar=True)
+    if plan.search.algorithm == "bayesian":
+        return samplers.GPSampler(seed=seed, n_startup_trials=at_random)
+    if plan.search.algorithm == "cmaes":
+        return samplers.CmaEsSampler(seed=seed, warn_independent_sampling=False)
+    return samplers.RandomSampler(seed=seed)

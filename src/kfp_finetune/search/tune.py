@@ -1,0 +1,212 @@
+"""A search, and the model of its best trial."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+from kfp_finetune.data import PreparedData, prepare_dataset
+from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.errors import SettingsError, TrainingError
+from kfp_finetune.evaluation.metrics import Metric
+from kfp_finetune.hashing import list_files
+from kfp_finetune.launch import runs_locally
+from kfp_finetune.logs import log
+from kfp_finetune.models.backend import choose_backend
+from kfp_finetune.records import Search
+from kfp_finetune.search.trials import Plan, Trials, data_key
+from kfp_finetune.settings import (
+    DataSettings,
+    EvaluationSettings,
+    GateSettings,
+    LaunchSettings,
+    SearchSettings,
+    StorageSettings,
+    TrackingSettings,
+    TrainingSettings,
+)
+from kfp_finetune.settings.groups import check_space, result_key, with_values
+from kfp_finetune.storage import Store, download_model
+from kfp_finetune.storage.models import download_adapter
+from kfp_finetune.storage.usage import TRIALS
+from kfp_finetune.tasks import TrainTask
+from kfp_finetune.training import TrainedModel, train
+
+_ONLY_HOW = {"parallel_trials", "max_failed_trials", "search_engine", "retrain"}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What ``tune`` made."""
+
+    folder: Path
+    record: Search
+    trained: TrainedModel
+    data: Path
+    """The prepared data of the best trial."""
+
+
+def tune(
+    model: str | Path,
+    data: str | Path,
+    search: SearchSettings,
+    settings: TrainingSettings | None = None,
+    *,
+    answering: EvaluationSettings | None = None,
+    extra_metrics: list[str] | None = None,
+    dataset: str | Path = "",
+    eval_dataset: str | Path = "",
+    output: str | Path = "",
+    launch: LaunchSettings | None = None,
+    tracking: TrackingSettings | None = None,
+    run_id: str = "",
+    store: Store | None = None,
+) -> Tuned:
+    """Search for the best settings, and export their model. An interrupted search is continued.
+
+    Args:
+        model: Any model location.
+        data: The folder that ``prepare_dataset`` wrote.
+        search: What to vary, and how.
+        settings: The settings that are not varied.
+        answering: How held-out rows are answered, for metrics other than the loss.
+        extra_metrics: More metrics to record for each trial.
+        dataset: What ``data`` was made from, if a setting of the data is varied.
+        eval_dataset: The same for its evaluation set.
+        output: A run's output folder, for the final training's ``metrics.jsonl``.
+        launch: Where each trial runs, and on how many processes.
+        tracking: Where the final training's metrics go.
+        run_id: The label by which ``clean_up`` finds the jobs.
+        store: The store; by default that of this machine or pod.
+    """
+    store, search = store or Store(), SearchSettings.taken_from(search)
+    given = TrainingSettings.taken_from(settings or TrainingSettings())
+    where = LaunchSettings.taken_from(launch or LaunchSettings())
+    answering = EvaluationSettings.taken_from(answering or EvaluationSettings())
+    extras = GateSettings(extra_metrics=extra_metrics or []).extra_metrics
+    prepared, base = PreparedData(store.folder(str(data), "data")), download_model(model, store)
+    if not search.search:
+        raise SettingsError(
+            "search is empty. Name what to vary, as in learning_rate=log(1e-5,1e-3)."
+        )
+    check_space(search, given.model_dump() | prepared.report.settings)
+    choose_backend(base.path, given.backend, trust_remote_code=given.trust_remote_code)
+    earlier = download_adapter(given.init_adapter, store) if given.init_adapter else None
+    variants = _variants(search, prepared, base.path, dataset, eval_dataset, store)
+    needs = [base.path, *(each.folder for each in variants.values())]
+
+    def finish(record: Search, *, start_from: Path | None = None) -> TrainedModel:
+        values = record.trials[record.best].values
+        steps = (
+            {"max_steps": search.trial_steps} if search.trial_steps and not search.retrain else {}
+        )
+        return train(
+            model,
+            variants[data_key(values)].folder,
+            with_values(given.model_dump() | steps, values),
+            output=output,
+            launch=where,
+            tracking=tracking,
+            run_id=run_id,
+            store=store,
+            start_from=start_from,
+        )
+
+    def build(folder: Path) -> None:
+        tasks = {
+            name: TrainTask(
+                base=base,
+                adapter=earlier.path if earlier else None,
+                tokens=check_tokenizer(base.path, each.report),
+                data=each.folder,
+                settings=given,
+                live_metrics=[],
+            )
+            for name, each in variants.items()
+        }
+        plan = Plan(
+            folder=store.root / TRIALS / folder.stem,
+            tasks=tasks,
+            search=search,
+            extra_metrics=extras,
+            answering=answering,
+            launch=where,
+            storage=StorageSettings.taken_from(store.settings),
+        )
+        trials = Trials(plan.folder, search.objective, store)
+        engine = _run(plan, trials, given.seed, store, run_id)
+        ended = trials.take_stock(search.max_failed_trials)
+        if not (best := trials.best(ended)):
+            last = next((trial.message for trial in reversed(ended) if trial.message), "")
+            raise TrainingError(f"No trial ran to its end. {last}".strip())
+        log.info("The best of %d trials has %s.", len(ended), best.label)
+        record = Search(
+            engine=engine, objective=trials.metric.name, best=ended.index(best), trials=ended
+        )
+        if not search.retrain:
+            finish(record, start_from=plan.folder / best.folder)
+        record.write(folder)
+
+    metrics = [Metric(spec, store) for spec in (search.objective, *extras)]
+    key = {
+        "model": base.origin.model_dump(),
+        "data": [store.hasher.hashes(v.folder, list_files(v.folder)) for v in variants.values()],
+        "settings": result_key(given, where),
+        "init_adapter": earlier and earlier.origin.fingerprint,
+        "search": search.model_dump(exclude=_ONLY_HOW),
+        "metrics": [metric.fingerprint() for metric in metrics],
+        "answering": any(m.spec != "loss" for m in metrics) and result_key(answering, where),
+    }
+    folder = store.entry("searches", key, build, resume=True, needs=needs)
+    store.remove(store.root / TRIALS / folder.name)
+    record = Search.read(folder)
+    chosen = variants[data_key(record.trials[record.best].values)]
+    return Tuned(folder, record, finish(record), chosen.folder)
+
+
+def _variants(
+    search: SearchSettings,
+    prepared: PreparedData,
+    model: Path,
+    dataset: str | Path,
+    eval_dataset: str | Path,
+    store: Store,
+) -> dict[str, PreparedData]:
+    """The data for each combination of the data settings that are varied, prepared once."""
+    varied = {n: each.points for n, each in search.space.items() if n in DataSettings.model_fields}
+    if not varied:
+        return {data_key({}): prepared}
+    if not dataset:
+        raise SettingsError(f"search varies {min(varied)}, so tune needs dataset as well as data.")
+    found = {}
+    for point in itertools.product(*varied.values()):
+        values = dict(zip(varied, point, strict=True))
+        settings = DataSettings.picked_from(prepared.report.settings | values)
+        found[data_key(values)] = prepare_dataset(
+            dataset, model, settings, eval_dataset=eval_dataset, store=store
+        )
+    return found
+
+
+def _run(plan: Plan, trials: Trials, seed: int, store: Store, run_id: str) -> str:
+    engine, locally = plan.search.search_engine, runs_locally(plan.launch)
+    if engine == "katib" and locally:
+        raise SettingsError("search_engine is katib, which needs a cluster's jobs. Use auto.")
+    ended = [trial for trial in trials.all() if trial.status != "running"]
+    if engine != "optuna" and not locally and len(ended) < plan.search.max_trials:
+        # Each engine is slow to import.
+        from kfp_finetune.launch.kinds import Unusable
+        from kfp_finetune.search.katib import Experiment
+
+        try:
+            experiment = Experiment(plan, trials, seed, store, run_id)
+        except Unusable as reason:
+            if engine == "katib":
+                raise
+            log.info("Searching with Optuna. %s", reason)
+        else:
+            experiment.run()
+            return "katib"
+    from kfp_finetune.search.local import search_with_optuna
+
+    search_with_optuna(plan, trials, seed, store, run_id)
+    return "optuna"

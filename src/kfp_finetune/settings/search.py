@@ -1,0 +1,129 @@
+"""The settings of a hyperparameter search, and how its space is written."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.settings.base import SettingsGroup, read_structure
+from kfp_finetune.settings.publishing import METRIC_FORMS, check_metric
+
+_FORMS = "log(low,high), uniform(low,high), int(low,high), or values with commas between"
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """The values that one setting may take: some choices, or a range with both its ends."""
+
+    kind: Literal["choice", "log", "uniform", "int"]
+    choices: tuple[str, ...] = ()
+    low: float = 0
+    high: float = 0
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> "Dimension":
+        """Read one of the forms. Choices with commas in them are written as a JSON list."""
+        try:
+            if found := re.fullmatch(r"\s*(\w+)\(([^()]*)\)\s*", text):
+                kind: Any = found[1]
+                low, high = map(int if kind == "int" else float, found[2].split(","))
+                is_range = kind in ("log", "uniform", "int") and math.isfinite(high - low)
+                if is_range and low < high and (low > 0 or kind != "log"):
+                    return cls(kind, low=low, high=high)
+            else:
+                is_list = text.lstrip().startswith("[")
+                values = json.loads(text) if is_list else [x.strip() for x in text.split(",")]
+                texts = (x if isinstance(x, str) else json.dumps(x) for x in values)
+                if values and (is_list or all(values)):
+                    return cls("choice", tuple(dict.fromkeys(texts)))
+        except ValueError:
+            pass
+        raise SettingsError(
+            f"search has {name}={text}, but it must be {_FORMS}. low is below high, and for log "
+            "above 0."
+        )
+
+    @property
+    def points(self) -> tuple[str, ...]:
+        """Every value, if they can be counted."""
+        if self.kind == "int":
+            return tuple(map(str, range(int(self.low), int(self.high) + 1)))
+        return self.choices
+
+
+class SearchSettings(SettingsGroup):
+    """Search"""
+
+    search: dict[str, str] = Field(
+        default={},
+        description=f"The settings to vary, as name=values with commas between, or as JSON. "
+        f"Values are {_FORMS}.",
+    )
+    algorithm: Literal["random", "grid", "tpe", "cmaes", "bayesian"] = Field(
+        default="tpe", description="How the next trial's values are chosen."
+    )
+    objective: str = Field(default="loss", description=f"What decides: {METRIC_FORMS}.")
+    max_trials: int = Field(default=10, ge=1, le=1000, description="Trials in all.")
+    parallel_trials: int = Field(
+        default=1, ge=1, le=100, description="Trials at once, each with a job's full resources."
+    )
+    max_failed_trials: int = Field(
+        default=3,
+        ge=0,
+        description="Trials that may fail, as by diverging, before the search does.",
+    )
+    stop_trials: bool = Field(
+        default=True,
+        description="Stop a trial whose held-out loss is behind the median: true or false.",
+    )
+    trial_steps: int | None = Field(
+        default=None, ge=1, description="Optimiser steps of a trial. auto: those of a whole run."
+    )
+    retrain: bool = Field(
+        default=False,
+        description="Train anew with the best settings, in full, in place of exporting the best "
+        "trial: true or false.",
+    )
+    search_engine: Literal["auto", "katib", "optuna"] = Field(
+        default="auto", description="What runs the search. auto: Katib, where it can."
+    )
+
+    _check_objective = field_validator("objective")(check_metric)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_space(cls, values: dict[str, Any]) -> dict[str, Any]:
+        try:
+            space = read_structure(cls.model_fields["search"], values.get("search"))
+        except ValueError:
+            return values  # For the field to refuse.
+        if not isinstance(space, dict):
+            return values
+        texts = {k: json.dumps(v) if isinstance(v, list | tuple) else v for k, v in space.items()}
+        return values | {"search": texts}
+
+    @model_validator(mode="after")
+    def _check_search(self) -> Self:
+        for name, dimension in self.space.items():
+            if self.algorithm == "grid" and not dimension.points:
+                raise SettingsError(
+                    f"algorithm=grid needs values to go through, and {name} is a range. "
+                    "List its values with commas."
+                )
+            if self.trial_steps and name in ("epochs", "max_steps"):
+                raise SettingsError(f"trial_steps decides a trial's length. Remove it, or {name}.")
+        return self
+
+    @property
+    def random_trials(self) -> int:
+        """Trials that are drawn at random before an algorithm has enough to learn from."""
+        return min(10, max(3, self.max_trials // 3))
+
+    @property
+    def space(self) -> dict[str, Dimension]:
+        """By setting."""
+        return {name: Dimension.parse(name, text) for name, text in sorted(self.search.items())}

@@ -1,0 +1,181 @@
+"""A real API server with the real CRDs. The test plays Katib's and KServe's controllers."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from kubeflow_katib_api.models import V1beta1Experiment
+from support.nights import night
+from support.processes import free_port, wait_until
+from support.training import plain_loss
+
+from kfp_finetune.errors import ClusterError, SettingsError
+from kfp_finetune.launch.cluster import delete_run_jobs
+from kfp_finetune.launch.kinds import Unusable
+from kfp_finetune.publishing import serving
+from kfp_finetune.publishing.versions import Line
+from kfp_finetune.search import katib, tune
+from kfp_finetune.settings import LaunchSettings, SearchSettings, ServeSettings, TrainingSettings
+
+KATIBS_PATTERN = r"([\w|-]+)\s*=\s*([+-]?\d*(\.\d+)?([Ee][+-]?\d+)?)"
+SPACE = {"learning_rate": "log(1e-4,1e30)", "lora_targets": ["q_proj,v_proj", "all"]}
+
+
+class Submitted(Exception):
+    pass
+
+
+@pytest.fixture
+def step(cluster, model, data, monkeypatch):
+    """Have `tune` take itself for a step on a cluster with some CRDs."""
+
+    def arrange(*crds):
+        space, api = cluster(*crds)
+        monkeypatch.setenv("KFP_POD_NAME", "step")
+        monkeypatch.setattr("kfp_finetune.storage.sources.in_step_pod", lambda: False)
+        monkeypatch.setattr(katib, "Api", lambda: api)
+        monkeypatch.setattr(katib.Experiment, "poll_seconds", 0.2)
+
+        def search(launch=None, **given):
+            chosen = SearchSettings(**{"search": SPACE, "search_engine": "katib"} | given)
+            where = LaunchSettings(image="example.org/image:1", **launch or {})
+            settings = TrainingSettings(max_steps=4, eval_steps=2)
+            return tune(model, data.folder, chosen, settings, launch=where, run_id="run-1")
+
+        return space, api, search
+
+    return arrange
+
+
+def render(experiment, name, **assigned):
+    """A trial's object, as Katib makes it: by pasting text into JSON."""
+    template = experiment["spec"]["trialTemplate"]
+    text = json.dumps(template["trialSpec"])
+    for each in template["trialParameters"]:
+        value = name if each["reference"] == "${trialSpec.Name}" else assigned[each["reference"]]
+        assert f"${{trialParameters.{each['name']}}}" in text
+        text = text.replace(f"${{trialParameters.{each['name']}}}", value)
+    assert "${trialParameters" not in text
+    trial = json.loads(text)
+    assert not trial["metadata"].keys() & {"name", "namespace"}
+    trial["metadata"]["name"] = name
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("crds", "kind", "algorithm"),
+    [([], "Job", "tpe"), (["pytorchjob"], "PyTorchJob", "bayesian"), (["runtime", "2.3.0"], "TrainJob", "random")],
+)
+def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it(step, monkeypatch, crds, kind, algorithm):
+    space, api, search = step("katib", *crds)
+
+    def only_submit(self):
+        self.submit()
+        raise Submitted
+
+    monkeypatch.setattr(katib.Experiment, "run", only_submit)
+    with pytest.raises(Submitted):
+        search({"num_nodes": 2, "gpus_per_node": 4}, algorithm=algorithm, max_trials=12, parallel_trials=2)
+
+    (experiment,) = space.all("experiments")
+    spec, name = experiment["spec"], experiment["metadata"]["name"]
+    assert V1beta1Experiment.from_dict({"spec": spec}).to_dict()["spec"] == spec
+    assert (spec["maxTrialCount"], spec["parallelTrialCount"]) == (12, 2)
+    assert spec["earlyStopping"]["algorithmName"] == "medianstop"
+    assert len(name) <= 39
+    trial = render(experiment, f"{name}-abcd1234", learning_rate="0.001", lora_targets="1")
+    assert trial["kind"] == kind
+    assert f'"name": "{spec["trialTemplate"]["primaryContainerName"]}"' in json.dumps(trial)
+    space.kubectl("create", "--validate=strict", "--filename=-", stdin=json.dumps(trial).encode())
+    if kind == "Job":
+        pod, (service,) = trial["spec"]["template"], space.all("services")
+        assert f"{name}-abcd1234-0.{pod['spec']['subdomain']}" in json.dumps(pod)
+        assert service["metadata"]["name"] == pod["spec"]["subdomain"]
+        assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    assert delete_run_jobs("run-1", api) == [name, f"{name}-abcd1234"]
+
+
+def run_trial(trial):
+    """As Katib's collector wraps it: unquoted, under a shell."""
+    (container,) = trial["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each.get("value", "0") for each in container["env"]}
+    env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+    env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    command = ["sh", "-c", f"{' '.join(container['command'])} 2>&1 && echo completed"]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=600)
+    lines = [line for line in done.stdout.splitlines() if "eval_loss" in line]
+    found = [float(m[1]) for line in lines for m in re.findall(KATIBS_PATTERN, line) if m[0] == "eval_loss"]
+    return done.returncode, found
+
+
+def test_rendered_trials_run_for_real_and_the_best_is_exported(step, data, monkeypatch):
+    space, _, search = step("katib")
+    # The export is a job too, and this cluster runs no pods.
+    monkeypatch.setattr("kfp_finetune.tasks.runs_locally", lambda settings: bool(ended))
+    ended = []
+
+    def play_katib():
+        (experiment,) = wait_until(lambda: space.all("experiments"))
+        name = experiment["metadata"]["name"]
+        try:
+            return [
+                run_trial(render(experiment, f"{name}-{n}", learning_rate=rate, lora_targets="0"))
+                for n, rate in enumerate(["1e30", "0.010000001", "0.01"])
+            ]
+        finally:
+            ended.append(True)
+            space.set_status("experiments", name, {"conditions": [{"type": "Succeeded", "status": "True"}]})
+
+    with ThreadPoolExecutor() as pool:
+        played = pool.submit(play_katib)
+        tuned = search()
+
+    diverged, trained, repeated = played.result()
+    assert (diverged[0], trained[0], repeated) == (1, 0, (0, trained[1][-1:]))
+    assert [trial.status for trial in tuned.record.trials] == ["failed", "completed"]
+    assert (tuned.record.engine, tuned.trained.record.settings["lora_targets"]) == ("katib", "q_proj,v_proj")
+    assert plain_loss(data, tuned.trained.model) == pytest.approx(min(trained[1]), rel=1e-4)
+    assert space.all("experiments") == []
+
+
+def test_without_katib_auto_takes_optuna_and_katib_is_refused(step, monkeypatch, messages):
+    _, _, search = step()
+
+    def stop(*_):
+        raise Submitted
+
+    monkeypatch.setattr("kfp_finetune.search.local.search_with_optuna", stop)
+
+    with pytest.raises(Unusable, match="has no Katib"):
+        search()
+    with pytest.raises(Submitted):
+        search(search_engine="auto")
+    assert "Searching with Optuna. This cluster has no Katib." in messages
+
+
+def test_a_service_is_created_then_moved_to_the_next_version_and_keeps_its_own_fields(cluster, model, dataset, monkeypatch):
+    space, api = cluster("kserve")
+    monkeypatch.setattr(serving, "POLL_SECONDS", 0.1)
+    night(model, dataset, max_steps=2)
+    with pytest.raises(ClusterError, match="is not ready"):
+        serving.serve("colours", ServeSettings(serve_as="bot", serve_minutes=0.001), api=api)
+    space.kubectl("patch", "inferenceservice/bot", "--type=merge", '--patch={"spec":{"predictor":{"minReplicas":3}}}')
+    night(model, dataset)
+
+    with ThreadPoolExecutor() as pool:
+        url = pool.submit(serving.serve, "colours", ServeSettings(serve_as="bot", serve_minutes=1), api=api)
+        wait_until(lambda: "/v2/" in json.dumps(space.get("inferenceservice", "bot")))
+        assert Line("colours").pinned() == {1, 2}
+        ready = {"conditions": [{"type": "Ready", "status": "True"}], "url": "http://bot.example"}
+        space.set_status("inferenceservice", "bot", ready)
+
+    predictor = space.get("inferenceservice", "bot")["spec"]["predictor"]
+    assert predictor["model"]["storageUri"] == "pvc://kfp-finetune/published/colours/v2/model"
+    assert (url.result(), predictor["minReplicas"], Line("colours").pinned()) == ("http://bot.example", 3, {2})
+    space.create("InferenceService", "theirs", "serving.kserve.io/v1beta1", spec={"predictor": {}})
+    with pytest.raises(SettingsError, match="not made by kfp-finetune"):
+        serving.serve("colours", ServeSettings(serve_as="theirs"), api=api)

@@ -1,0 +1,38 @@
+"""A whole run through the library, in this process, in the pipeline's order."""
+
+import contextlib
+
+from kfp_finetune.data import prepare_dataset
+from kfp_finetune.errors import RejectedError
+from kfp_finetune.evaluation import evaluate
+from kfp_finetune.evaluation.gate import gate
+from kfp_finetune.publishing.publish import publish
+from kfp_finetune.records import Result
+from kfp_finetune.report import write_report
+from kfp_finetune.runs import deliver, start_run
+from kfp_finetune.settings import Settings
+from kfp_finetune.storage import Store
+from kfp_finetune.training import train
+
+QUICK = {"name": "colours", "learning_rate": 1e-2, "eval_fraction": 0.2, "generate_samples": 0}
+
+
+def up_to_the_report(model, dataset, **given):
+    settings = Settings(model=model, dataset=dataset, **QUICK | {"max_steps": 6} | given)
+    start_run(settings)
+    data = prepare_dataset(dataset, model, settings).folder
+    trained = train(model, data, settings)
+    evaluation = evaluate(model, trained.tuned, data, settings)
+    gated = gate(model, data, trained.folder, evaluation, settings.name, settings)
+    return settings, trained, write_report(trained.folder, evaluation, settings, gate=gated)
+
+
+def finish(settings, trained, report):
+    final = publish(report, settings)
+    with contextlib.suppress(RejectedError):
+        deliver(trained.folder, final, settings.output or f"{Store()}/outputs/out")
+    return Result.read(final)
+
+
+def night(model, dataset, **given):
+    return finish(*up_to_the_report(model, dataset, **given))

@@ -1,0 +1,217 @@
+import csv
+import json
+import os
+import random
+import signal
+import subprocess
+
+import psutil
+import pytest
+from playwright.sync_api import sync_playwright
+from support.processes import COMMAND, alive, flags, program, run_command, wait_until
+from support.training import curve, plain_loss, run, scores
+
+from kfp_finetune.cli.commands import build_parser
+from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.errors import SettingsError, StoppedError, TrainingError
+from kfp_finetune.search import katib, tune
+from kfp_finetune.settings import EvaluationSettings, SearchSettings, Settings, TrainingSettings
+from kfp_finetune.training.replica import Replica
+
+RATES = {"learning_rate": [1e-4, 1e-2, 1e30]}
+
+
+def search(model, data, space, *, options=None, store=None, **given):
+    chosen = SearchSettings.picked_from({"search": space, "algorithm": "grid"} | given)
+    settings = TrainingSettings.picked_from({"max_steps": 6, "eval_steps": 3} | given)
+    return tune(model, data.folder, chosen, settings, store=store, **options or {})
+
+
+def outcomes(tuned):
+    return {trial.label: (trial.status, trial.loss) for trial in tuned.record.trials}
+
+
+def test_the_best_trial_is_exported_without_more_training_and_a_diverged_one_fails_alone(
+    model, data, store, other_store, messages
+):
+    tuned = search(model, data, RATES)
+
+    by_rate = {trial.settings["learning_rate"]: trial for trial in tuned.record.trials}
+    assert by_rate[1e30].status == "failed"
+    assert "diverged" in by_rate[1e30].message
+    assert tuned.record.trials[tuned.record.best] == by_rate[1e-2]
+    assert plain_loss(data, tuned.trained.model) == pytest.approx(by_rate[1e-2].loss, rel=1e-4)
+    assert sum("(base model)" in line for line in messages) == 3
+    assert len(list(store.root.rglob("model.safetensors"))) == 1
+    assert not list(store.root.rglob("checkpoints"))
+    alone = run(model, data, other_store, max_steps=6, eval_steps=3)
+    assert curve(tuned.trained, "loss") == curve(alone, "loss")
+
+
+def test_retrain_trains_the_best_values_in_full(model, data):
+    tuned = search(model, data, {"learning_rate": [1e-4, 1e-2]}, trial_steps=2, retrain=True)
+
+    assert [trial.steps for trial in tuned.record.trials] == [2, 2]
+    assert (tuned.trained.record.steps, tuned.trained.record.settings["learning_rate"]) == (6, 1e-2)
+
+
+@pytest.mark.parametrize("algorithm", ["random", "tpe", "cmaes", "bayesian"])
+def test_every_algorithm_tries_distinct_values_within_the_space(model, data, algorithm):
+    space = {"learning_rate": "log(1e-4,1e-2)", "lora_rank": "int(1,4)", "method": "lora,full"}
+
+    trials = search(model, data, space, algorithm=algorithm, max_trials=5, max_steps=1).record.trials
+
+    assert len({trial.label for trial in trials if trial.status == "completed"}) == 5
+    for values in (trial.settings for trial in trials):
+        assert 1e-4 <= values["learning_rate"] <= 1e-2
+        assert values["lora_rank"] in (1, 2, 3, 4)
+
+
+def test_a_small_space_is_tried_once_however_many_trials_are_allowed(model, data):
+    tuned = search(model, data, {"seed": [0, 1, 2]}, algorithm="tpe", max_trials=50, max_steps=1)
+
+    assert sorted(trial.settings["seed"] for trial in tuned.record.trials) == [0, 1, 2]
+
+
+def test_too_many_failures_end_the_search_with_the_last_cause(model, data):
+    with pytest.raises(TrainingError, match=r"2 trials have failed.*diverged"):
+        search(model, data, {"learning_rate": [1e28, 1e29, 1e30]}, max_failed_trials=1)
+
+
+def test_a_trial_behind_the_median_is_stopped_and_cannot_win(model, data):
+    rates = [1e-2, 9e-3, 8e-3, 7e-3, 1e-6]
+    random.Random(0).shuffle(order := list(range(5)))  # The order in which a grid is tried.
+    listed = [rates[order.index(place)] for place in range(5)]
+
+    trials = search(model, data, {"learning_rate": listed}, eval_steps=2).record.trials
+
+    assert [(trial.status, trial.steps) for trial in trials[:3]] == [("completed", 6)] * 3
+    assert (trials[4].settings, trials[4].status, trials[4].steps) == ({"learning_rate": 1e-6}, "stopped", 4)
+
+
+def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(model, data, other_store, monkeypatch):
+    space, given = {"learning_rate": "log(1e-4,1e-2)"}, {"algorithm": "random", "max_trials": 3}
+    real, steps = Replica.backward, []
+
+    def backward(*arguments):
+        steps.append(1)
+        if len(steps) == 8:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(Replica, "backward", backward)
+    with pytest.raises(StoppedError):
+        search(model, data, space, **given)
+
+    resumed = search(model, data, space, **given)
+
+    assert len(steps) == 3 * 6
+    assert outcomes(resumed) == outcomes(search(model, data, space, store=other_store, **given))
+
+
+def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(model, data, tmp_path, monkeypatch):
+    (tmp_path / "my_metrics.py").write_text("def length(p, answers, r): return sum(map(len, answers))")
+    monkeypatch.syspath_prepend(tmp_path)
+    options = {"answering": EvaluationSettings(generate_samples=4), "extra_metrics": ["exact_match"]}
+    given = {"objective": "my_metrics:length", "method": "full", "max_steps": 30, "eval_steps": 10}
+
+    tuned = search(model, data, {"learning_rate": [1e-5, 1e-2]}, options=options, **given)
+
+    best = tuned.record.trials[tuned.record.best]
+    assert best.loss == max(trial.loss for trial in tuned.record.trials)
+    found = scores(model, tuned.trained.model, data, generate_samples=4)
+    length = sum(len(sample.tuned) for sample in found.samples)
+    assert best.metrics == {"loss": best.loss, "length": length, "exact_match": found.tuned.exact_match}
+
+
+def test_a_setting_of_the_data_is_prepared_once_for_each_value(model, data, dataset, store):
+    space = {"system_prompt": ["", "Be brief, please."], "seed": [0, 1]}
+
+    tuned = search(model, data, space, options={"dataset": dataset}, max_steps=1)
+
+    best = tuned.record.trials[tuned.record.best].settings
+    assert (len(tuned.record.trials), len(list(store.root.glob("prepared/*/")))) == (4, 2)
+    assert tuned.trained.record.data.settings["system_prompt"] == best["system_prompt"]
+
+
+def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(model, dataset, store, tmp_path):
+    given = flags(model=model, dataset=dataset, output=tmp_path, max_steps=150, eval_steps=50)
+    given += ["--search", "learning_rate=1e-4,1e-2", "--search", "lora_rank=2", "--parallel-trials=2"]
+    with subprocess.Popen([*COMMAND, "tune", *given], stderr=subprocess.PIPE, text=True) as first:
+        wait_until(lambda: len(list(store.root.glob("trials/*/*/metrics.jsonl"))) == 2 or first.poll())
+        family = psutil.Process(first.pid).children(recursive=True)
+        first.terminate()
+        errors = first.communicate(timeout=120)[1]
+    assert first.returncode == 143, errors
+    wait_until(lambda: not any(map(alive, family)), 30)
+
+    done = run_command("tune", *given, "--parallel-trials=1")
+
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (done.returncode, result["settings"]["learning_rate"]) == (0, 1e-2)
+    assert "learning_rate=0.01, lora_rank=2" in done.stdout
+    assert min(trial["loss"] for trial in result["trials"]) == pytest.approx(result["tuned"]["loss"], rel=1e-4)
+    with sync_playwright() as playwright:
+        chromium = program("chromium", "chromium-browser", "google-chrome")
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator("#trial-plot circle").count() == 2
+        assert "1e-2" in page.locator("#trials tr", has_text="best").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        (["learning_rat=1,2"], "Did you mean learning_rate"),
+        (["num_nodes=1,2"], "no setting that shapes"),
+        (["learning_rate=log(0,1)"], "for log above 0"),
+        (["learning_rate=fast,slow"], "learning_rate is 'fast'"),
+        (["lora_rank=log(1,64)"], r"Give int\(low,high\)"),
+        (["lora_dropout=uniform(0,2)"], "less than 1"),
+        (["max_length=int(8,4096)"], "at most 32 values"),
+        (["learning_rate=log(1e-5,1)", "--algorithm=grid"], "List its values"),
+        (["seed=1,2", "--objective=exact_match", "--generate-samples=0"], "needs answers"),
+        (["seed=1,2", "--objective=accuracy"], "module:function"),
+    ],
+)
+def test_a_wrong_space_is_refused_before_anything_runs(given, words):
+    arguments = build_parser().parse_args(["tune", "--model=m", "--dataset=d", "--search", *given])
+
+    with pytest.raises(SettingsError, match=words):
+        Settings(**given_settings(arguments))
+
+
+@pytest.mark.parametrize("algorithm", ["tpe", "cmaes", "bayesian"])
+def test_the_ends_of_what_katib_is_given_are_the_ends_of_the_space(algorithm):
+    space = {"learning_rate": "log(1e-5,1e-3)", "lora_dropout": "uniform(0,0.2)"}
+    chosen = SearchSettings(search=space | {"system_prompt": ["a b", "$(c)"]}, algorithm=algorithm)
+    given = [katib.parameter(name, each, algorithm) for name, each in chosen.space.items()]
+
+    ends = [
+        katib.values_of(
+            {p["name"]: p["feasibleSpace"].get(end) or p["feasibleSpace"]["list"][at] for p in given}, chosen
+        )
+        for end, at in (("min", 0), ("max", -1))
+    ]
+
+    assert [list(each.values()) for each in ends] == [["1e-05", "0", "a b"], ["0.001", "0.2", "$(c)"]]
+
+
+@pytest.mark.slow
+def test_a_search_on_banking77_exports_a_better_setting_than_its_worst(shared, smollm, tmp_path):
+    with (shared / "data/banking77/train.csv").open(newline="") as source:
+        header, *rows = csv.reader(source)
+    with (tmp_path / "slice.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([header, *rows[::80]])
+    given = flags(model=smollm, dataset=tmp_path / "slice.csv", output=tmp_path / "out", max_steps=6)
+    given += flags(prompt_column="text", response_column="category", generate_samples=0, eval_steps=6)
+
+    done = run_command("tune", *given, "--search=learning_rate=log(1e-5,3e-3)", "--max-trials=3", "--eval-fraction=0.15")
+
+    assert done.returncode == 0, done.stderr
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    losses = [trial["loss"] for trial in result["trials"]]
+    print([(trial["settings"], trial["loss"]) for trial in result["trials"]], result["base"], result["tuned"])
+    assert result["tuned"]["loss"] == pytest.approx(min(losses), rel=1e-4)
+    assert min(losses) < max(losses)
+    assert (tmp_path / "out/model/model.safetensors").exists()
