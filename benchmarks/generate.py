@@ -43,9 +43,7 @@ def main() -> None:
         seconds[tool].append(time.perf_counter() - started)
     fast, slow = map(statistics.median, seconds.values())
     same = sum(a == b for a, b in zip(*answers.values(), strict=True))
-    print(
-        f"ours {fast:.1f} s, Transformers {slow:.1f} s: {slow / fast:.1f}x; {same} answers alike"
-    )
+    print(f"ours {fast:.1f} s, Transformers {slow:.1f} s: {slow / fast:.1f}x; {same} answers alike")
 
 
 if __name__ == "__main__":

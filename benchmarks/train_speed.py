@@ -1,16 +1,19 @@
 """Training speed beside TRL and torchtune, each at its best setting. Run it with `make bench`.
 
-A sweep finds each peer's best setting for each workload. Then all three take turns on the same
-steps, three times, each in a new process, and the medians are compared.
+A sweep finds each peer's best setting for each workload. Then all three are loaded, each in a
+process of its own, and take turns on the same steps for three rounds. The median ratio counts.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +25,7 @@ from kfp_finetune.data.trie import build_trie
 from kfp_finetune.storage import download_model
 from kfp_finetune.training.passes import inputs
 
-TIMED_STEPS = {"short": 3, "math": 2, "document": 1, "prompted": 1}
+TIMED_STEPS = {"short": 3, "math": 1, "document": 1, "prompted": 1}
 
 
 class Bench:
@@ -38,28 +41,34 @@ class Bench:
         # The first step of a process warms it up; a compiler needs to see its sizes vary.
         self.warm_up = self.rows["short"][-3 * ROWS :]
 
-    def steps(self, name: str) -> list:
-        return self.rows[name][: ROWS * (20 if self.gpu else TIMED_STEPS[name])]
-
-    def run(self, tool: str, setting: dict, rows: list) -> dict | None:
-        """The steps after the warm-up, and the peak of memory. None if the tool fails."""
-        skipped = 3 if setting.get("compile") or self.gpu else 1
-        size = setting.get("rows", ROWS)
-        rows = (self.warm_up * size)[: skipped * size] + rows
+    @contextlib.contextmanager
+    def started(self, tool: str, setting: dict, rows: list) -> Iterator[Callable[[], dict]]:
+        """A warm process, and the function that has it take its next step."""
+        skipped, size = 3 if setting.get("compile") or self.gpu else 1, setting.get("rows", ROWS)
         job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": self.gpu}
         job["rows"] = [
             {"tokens": row.ids.tolist(), "labels": np.where(row.learned, row.ids, -100).tolist()}
-            for row in rows
+            for row in (self.warm_up * size)[: skipped * size] + rows
         ]
-        (path := self.folder / "job.json").write_text(json.dumps(job))
+        (path := self.folder / f"{tool}.json").write_text(json.dumps(job))
         python = sys.executable if tool == "ours" else self.peers
         command = [python, Path(__file__).with_name("trainers.py"), path]
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            print(f"{tool} {setting} failed: {done.stderr.strip()[-1000:]}", flush=True)
-            return None
-        found = json.loads(done.stdout.splitlines()[-1])
-        return found | {"steps": found["steps"][skipped:]}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, text=True, **pipes) as process:
+
+            def step() -> dict:
+                print(file=process.stdin, flush=True)
+                said = []
+                for line in process.stdout:
+                    if line.startswith("step {"):
+                        return json.loads(line[5:])
+                    said.append(line)
+                raise RuntimeError(f"{tool} {setting} failed: {''.join(said[-5:])}")
+
+            for _ in range(skipped):
+                step()
+            yield step
+            process.kill()
 
     def sweep(self, tool: str, names: list[str]) -> dict[str, dict]:
         """The fastest setting for each workload, by the time of one step. Micro-batches grow
@@ -73,11 +82,15 @@ class Bench:
             return seconds[name].get(json.dumps(setting), 1e9) < 1.1 * min(seconds[name].values())
 
         def attempt(setting: dict, names: list[str], times: int = 1) -> None:
-            found = self.run(tool, setting, [r for n in names for r in self.rows[n][:ROWS] * times])
-            for place, name in enumerate(names if found else ()):
-                taken = found["steps"][(place + 1) * times - 1]["seconds"]
-                seconds[name][json.dumps(setting)] = taken
-                print(f"sweep {tool:9} {name:9} {taken:6.2f} s  {setting}", flush=True)
+            rows = [row for name in names for row in self.rows[name][:ROWS] * times]
+            try:
+                with self.started(tool, setting, rows) as step:
+                    for name in names:
+                        taken = [step()["seconds"] for _ in range(times)][-1]
+                        seconds[name][json.dumps(setting)] = taken
+                        print(f"sweep {tool:9} {name:9} {taken:6.2f} s  {setting}", flush=True)
+            except RuntimeError as error:
+                print(error, flush=True)
 
         for packed, sizes in ((False, (1, 2, 4, 8)), (True, (2, 4, 8))):
             hopeful = names
@@ -97,27 +110,28 @@ class Bench:
         return {name: best(name) for name in names}
 
     def compare(self, name: str, settings: dict[str, dict], peak_flops: float) -> None:
-        rows, runs = self.steps(name), {tool: [] for tool in settings}
-        for tool in [*settings] * 3:
-            runs[tool].append(self.run(tool, settings[tool], rows))
-        speeds = {tool: [len(rows) / seconds(run) for run in runs[tool]] for tool in runs}
-        median = {tool: statistics.median(found) for tool, found in speeds.items()}
+        count = 10 if self.gpu else TIMED_STEPS[name]
+        rows, rounds = self.rows[name][: 3 * count * ROWS], {tool: [] for tool in settings}
+        with contextlib.ExitStack() as stack:
+            steps = {t: stack.enter_context(self.started(t, settings[t], rows)) for t in settings}
+            for tool in [*settings] * 3:
+                rounds[tool].append([steps[tool]() for _ in range(count)])
         print(f"\n{name}: {statistics.mean(len(row.ids) for row in rows):.0f} tokens a row")
-        for tool, (first, *_) in runs.items():
-            apart = [
-                max(
-                    abs(a[k] / b[k] - 1)
-                    for a, b in zip(first["steps"], runs["ours"][0]["steps"], strict=True)
-                )
-                for k in ("loss", "norm")
-            ]
+        for tool, turns in rounds.items():
+            ratios = sorted(
+                seconds(a) / seconds(b) for a, b in zip(turns, rounds["ours"], strict=True)
+            )
+            pairs = list(
+                zip(*map(itertools.chain.from_iterable, (turns, rounds["ours"])), strict=True)
+            )
+            apart = [max(abs(a[k] / b[k] - 1) for a, b in pairs) for k in ("loss", "norm")]
             print(
-                f"  {tool:17} {median[tool]:6.2f} rows/s ({min(speeds[tool]):.2f} to "
-                f"{max(speeds[tool]):.2f})  ours is {median['ours'] / median[tool]:5.2f}x  "
-                f"peak {statistics.median(run['peak'] for run in runs[tool]) / 1e9:.2f} GB  "
+                f"  {tool:9} {count * ROWS / statistics.median(map(seconds, turns)):6.2f} rows/s  "
+                f"ours is {ratios[1]:.2f}x ({ratios[0]:.2f} to {ratios[2]:.2f})  "
+                f"peak {turns[-1][-1]['peak'] / 1e9:.2f} GB  "
                 f"loss within {apart[0]:.0e}, norm {apart[1]:.0e}  {settings[tool]}"
             )
-        share = self.flops(rows) * median["ours"] / len(rows) / peak_flops
+        share = self.flops(rows) / sum(map(seconds, rounds["ours"])) / peak_flops
         print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
 
     def flops(self, rows: list) -> float:
@@ -136,8 +150,8 @@ class Bench:
         )
 
 
-def seconds(run: dict) -> float:
-    return sum(step["seconds"] for step in run["steps"])
+def seconds(steps: list[dict]) -> float:
+    return sum(step["seconds"] for step in steps)
 
 
 def matrix_peak(gpu: bool) -> float:
@@ -198,11 +212,11 @@ def main() -> None:
                 kept.write_text(json.dumps(best))
         for name in arguments.workloads:
             bench.compare(name, {"ours": ours} | {tool: best[tool][name] for tool in best}, peak)
-        rows = bench.rows["math"][: 10 * ROWS]
-        small, large = (
-            seconds(bench.run("ours", ours | {"rows": n}, rows)) for n in (ROWS, len(rows))
-        )
-        print(f"\nA step of ten times the rows takes {10 * large / small:.1f} times as long.")
+        rows, taken = bench.rows["short"][: 30 * ROWS], []
+        for size in (3 * ROWS, len(rows)):
+            with bench.started("ours", ours | {"rows": size}, rows) as step:
+                taken.append(seconds([step() for _ in range(len(rows) // size)]))
+        print(f"\nA step of ten times the rows takes {10 * taken[1] / taken[0]:.1f} times as long.")
 
 
 if __name__ == "__main__":

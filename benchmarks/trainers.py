@@ -1,4 +1,4 @@
-"""One tool's LoRA training on given steps: ``python trainers.py JOB.json`` prints what it measured.
+"""One tool's LoRA training on given steps: ``python trainers.py JOB.json``.
 
 The peers run their own trainers, unmodified, in an environment without kfp-finetune. All get the
 same token ids, masks, first adapter and optimiser, so their curves can be compared.
@@ -21,25 +21,29 @@ _TORCHTUNE_NAMES = {"output_proj": "o_proj", "w1": "gate_proj", "w2": "down_proj
 
 
 class Clock:
-    """Notes each step's seconds, loss and gradient norm."""
-
-    def __init__(self) -> None:
-        self.steps: list[dict[str, float]] = []
+    """Lets a step run for each line on standard input, and prints what it measured."""
 
     def start(self) -> None:
         if torch.cuda.is_available():
             torch.cuda.reset_peak_memory_stats()
         reset_peak()
-        self._last = time.perf_counter()
+        self._wait()
 
     def note(self, loss: float, grad_norm: float) -> None:
+        peak = peak_bytes()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        now = time.perf_counter()
-        self.steps.append(
-            {"seconds": now - self._last, "loss": float(loss), "norm": float(grad_norm)}
+            peak = torch.cuda.max_memory_allocated()
+        step = {"seconds": time.perf_counter() - self._started, "peak": peak}
+        print(
+            "\nstep", json.dumps(step | {"loss": float(loss), "norm": float(grad_norm)}), flush=True
         )
-        self._last = now
+        self._wait()
+
+    def _wait(self) -> None:
+        if not sys.stdin.readline():
+            sys.exit()
+        self._started = time.perf_counter()
 
 
 @torch.no_grad()
@@ -220,5 +224,3 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         job, clock = json.loads(Path(sys.argv[1]).read_bytes()) | {"scratch": scratch}, Clock()
         {"ours": ours, "trl": trl, "torchtune": torchtune}[job["tool"]](job, job["rows"], clock)
-    peak = torch.cuda.max_memory_allocated() if job["gpu"] else peak_bytes()
-    print("\n" + json.dumps({"steps": clock.steps, "peak": peak}))

@@ -7,7 +7,9 @@ from kfp_finetune import components, pipelines
 
 def compile_all(root: Path) -> list[Path]:
     """Give the paths under ``root``."""
-    things = {Path("pipelines", f"{name}.yaml"): on("") for name, on in pipelines.ON_A_STORE.items()}
+    things = {
+        Path("pipelines", f"{name}.yaml"): on("") for name, on in pipelines.ON_A_STORE.items()
+    }
     for name in components.__all__:
         if hasattr(component := getattr(components, name), "component_spec"):
             things[Path("components", f"{name}.yaml")] = component

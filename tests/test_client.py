@@ -30,7 +30,9 @@ def local_run(model, dataset, tmp_path_factory):
     out = tmp_path_factory.mktemp("local")
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("KFP_FINETUNE_STORE", str(out / "store"))
-        run = Client.local().train(model=model, dataset=dataset, output=out / "o", max_steps=2, learning_rate=1e-2)
+        run = Client.local().train(
+            model=model, dataset=dataset, output=out / "o", max_steps=2, learning_rate=1e-2
+        )
     with pytest.raises(TimeoutError):
         run.wait(timeout=0)
     return run.wait(), out / "o"
@@ -40,7 +42,11 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
     run, out = local_run
 
     assert run.result == type(run.result).read(out)
-    assert (run.state, run.result.status, run.result.published_version) == ("succeeded", "succeeded", 1)
+    assert (run.state, run.result.status, run.result.published_version) == (
+        "succeeded",
+        "succeeded",
+        1,
+    )
     with pytest.raises(JobError, match="There is no dataset") as failure:
         Client.local().train(model=model, dataset=tmp_path / "none.csv").wait()
     assert failure.value.exit_status == 2
@@ -48,18 +54,26 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
         Client.local().schedule(**INPUTS, cron="0 2 * * *")
 
 
-@pytest.mark.parametrize("server", [None, {"team": TOKEN}], indirect=True, ids=["one-user", "several"])
+@pytest.mark.parametrize(
+    "server", [None, {"team": TOKEN}], indirect=True, ids=["one-user", "several"]
+)
 def test_a_run_gets_its_settings_and_gives_its_result(server, local_run):
     client = Client(server.url, "team", token=TOKEN, pipeline_image="example.org/ft:1")
 
-    run = client.train(**INPUTS, method="qlora", num_nodes=2, gpus_per_node=4, system_prompt="{{x}}")
+    run = client.train(
+        **INPUTS, method="qlora", num_nodes=2, gpus_per_node=4, system_prompt="{{x}}"
+    )
 
     (sent,) = server.all("runs")
     expected = INPUTS | {"method": "qlora", "num_nodes": 2, "gpus_per_node": "4"}
-    assert sent.runtime_config.parameters == expected | {"system_prompt": "kfp-finetune-escaped:%7B{x}}"}
+    assert sent.runtime_config.parameters == expected | {
+        "system_prompt": "kfp-finetune-escaped:%7B{x}}"
+    }
     assert "example.org/ft:1" in str(server.spec_of(sent))
     assert TOKEN not in str(server.objects)
-    assert [each.namespace for each in server.all("experiments")] == ["team" if server.users else None]
+    assert [each.namespace for each in server.all("experiments")] == [
+        "team" if server.users else None
+    ]
     assert run.state == "running"
     server.end(sent, "SUCCEEDED", "deliver", (local_run[1] / ".run.log").read_text())
     assert run.wait().result == local_run[0].result
@@ -70,13 +84,24 @@ def test_a_pipeline_is_uploaded_once_and_again_only_when_it_differs(server):
         Client(server.url, pipeline_image=image).train(**INPUTS)
 
     used = [run.pipeline_version_reference.pipeline_version_id for run in server.all("runs")]
-    assert (len(server.all("pipelines")), used[0] == used[1], used[1] == used[2]) == (1, True, False)
+    assert (len(server.all("pipelines")), used[0] == used[1], used[1] == used[2]) == (
+        1,
+        True,
+        False,
+    )
 
 
 def test_tune_and_serve_start_their_own_pipelines(server):
     client = Client(server.url)
     search = {"learning_rate": "log(1e-5,1e-3)", "lora_rank": [8, 16]}
-    run = client.tune(**INPUTS, search=search, algorithm="cmaes", max_trials=12, parallel_trials=2, name="Desk.bot")
+    run = client.tune(
+        **INPUTS,
+        search=search,
+        algorithm="cmaes",
+        max_trials=12,
+        parallel_trials=2,
+        name="Desk.bot",
+    )
     server.end(server.all("runs")[0], "SUCCEEDED", "deliver", "")
 
     client.serve(run, serve_gpus=2).cancel()
@@ -84,7 +109,11 @@ def test_tune_and_serve_start_their_own_pipelines(server):
     tuning, serving = server.all("runs")
     assert server.spec_of(tuning)["pipelineInfo"]["name"] == "tune-and-finetune"
     assert tuning.runtime_config.parameters["max_trials"] == 12
-    assert serving.runtime_config.parameters == {"name": "Desk.bot", "serve_as": "desk-bot", "serve_gpus": 2}
+    assert serving.runtime_config.parameters == {
+        "name": "Desk.bot",
+        "serve_as": "desk-bot",
+        "serve_gpus": 2,
+    }
     assert serving.state == "CANCELED"
 
 
@@ -93,9 +122,16 @@ def test_schedule_keeps_one_recurring_run_for_a_name(server, capsys):
         assert main(["schedule", *flags(host=server.url, name=name, cron=cron, **INPUTS)]) == 0
 
     kept = {each.display_name: each for each in server.all("recurringruns")}
-    assert {name: each.trigger.cron_schedule.cron for name, each in kept.items()} == {"a": "0 30 3 * * 0", "b": "0 0 0 * * *"}
+    assert {name: each.trigger.cron_schedule.cron for name, each in kept.items()} == {
+        "a": "0 30 3 * * 0",
+        "b": "0 0 0 * * *",
+    }
     assert len(server.all("recurringruns")) == 2
-    assert (kept["a"].no_catchup, int(kept["a"].max_concurrency), kept["a"].mode) == (True, 1, "ENABLE")
+    assert (kept["a"].no_catchup, int(kept["a"].max_concurrency), kept["a"].mode) == (
+        True,
+        1,
+        "ENABLE",
+    )
     assert capsys.readouterr().out.splitlines()[-1] == kept["a"].recurring_run_id
 
 

@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pytest
 import torch
 from support import reference, tiny
@@ -16,7 +15,7 @@ from support.networks import (
 from support.processes import ROOT
 from support.training import plain_loss, run, scores
 
-from kfp_finetune.data import TokenRow, prepare_dataset
+from kfp_finetune.data import prepare_dataset
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.models import pretrained
 

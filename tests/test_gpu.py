@@ -31,12 +31,20 @@ def uncompiled(monkeypatch):
     kernels.use_compiler(False)
 
 
-RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 50, 140, 300])), min_size=1, max_size=3)
+RUNS = st.lists(
+    st.tuples(st.integers(0, 1), st.sampled_from([1, 50, 140, 300])), min_size=1, max_size=3
+)
 
 
 @settings(max_examples=25)
-@given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([0, 200]), st.sampled_from([None, 90, 300]))
-def test_the_block_mask_lists_every_visible_pair_and_calls_no_tile_whole_that_is_not(runs, past, window):
+@given(
+    st.lists(RUNS, min_size=1, max_size=4),
+    st.sampled_from([0, 200]),
+    st.sampled_from([None, 90, 300]),
+)
+def test_the_block_mask_lists_every_visible_pair_and_calls_no_tile_whole_that_is_not(
+    runs, past, window
+):
     rows = [np.concatenate([np.full(n, token, np.int32) for token, n in row]) for row in runs]
     trie = build_trie(rows)
     expected = np.zeros((len(trie.tokens), past + len(trie.tokens)), bool)
@@ -68,10 +76,14 @@ def test_the_loss_through_flexattention_equals_the_plain_one(tmp_path, uncompile
     probing.settle_gpu(replica)
 
     assert replica.attention is flex.FlexTrieAttention
-    assert replica.mean_loss(rows) == pytest.approx(reference.loss(reference.load(folder), rows).item(), rel=1e-5)
+    assert replica.mean_loss(rows) == pytest.approx(
+        reference.loss(reference.load(folder), rows).item(), rel=1e-5
+    )
 
 
-def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(model, uncompiled, messages, monkeypatch):
+def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(
+    model, uncompiled, messages, monkeypatch
+):
     training = load_replica(model, train=True)  # On a CPU, FlexAttention has no backward pass.
     probing.settle_gpu(training)
     monkeypatch.setattr(flex, "_compiled", lambda: lambda q, *_, **__: q)
@@ -106,7 +118,9 @@ def test_compiled_kernels_match_the_plain_ones_and_new_sizes_compile_nothing(mod
 def test_the_compiled_flexattention_kernel_equals_the_plain_attention():
     draw, rule = np.random.default_rng(0), Rule(scale=0.2, window=200)
     shared = draw.integers(0, 9, 260)
-    trie = build_trie([np.append(shared, draw.integers(0, 9, n)).astype(np.int32) for n in (5, 300, 90)])
+    trie = build_trie(
+        [np.append(shared, draw.integers(0, 9, n)).astype(np.int32) for n in (5, 300, 90)]
+    )
     q, k, v = (torch.randn(heads, len(trie.tokens), 16) for heads in (4, 2, 2))
 
     found = flex.FlexTrieAttention(trie, CPU)(0, q, k, v, rule)
@@ -119,7 +133,10 @@ def test_the_compiled_flexattention_kernel_equals_the_plain_attention():
 @pytest.mark.parametrize("name", ["Llama 3", "Gemma 2", "Qwen3"])
 @pytest.mark.parametrize("method", ["lora", "qdora", "full"])
 def test_a_gpu_trains_as_a_cpu_does(tmp_path, data, other_store, messages, name, method):
-    model, given = FAMILIES[name].make(tmp_path, head_dim=16), {"method": method, "learning_rate": 1e-3}
+    model, given = (
+        FAMILIES[name].make(tmp_path, head_dim=16),
+        {"method": method, "learning_rate": 1e-3},
+    )
     on_cpu = run(model, data, other_store, gpus_per_node=0, **given)
 
     exact, mixed = (run(model, data, dtype=dtype, **given) for dtype in ("fp32", "bf16"))

@@ -20,11 +20,15 @@ ONLY = {
 def imports(part):
     """The top-level modules, ours without their package, that a part of the package imports."""
     found = set()
-    for path in (SOURCE / part).rglob("*.py") if (SOURCE / part).is_dir() else [SOURCE / f"{part}.py"]:
+    for path in (
+        (SOURCE / part).rglob("*.py") if (SOURCE / part).is_dir() else [SOURCE / f"{part}.py"]
+    ):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = (f"{prefix}{alias.name}".removeprefix("kfp_finetune.") for alias in node.names)
+                names = (
+                    f"{prefix}{alias.name}".removeprefix("kfp_finetune.") for alias in node.names
+                )
                 found |= {name.partition(".")[0] for name in names}
     return found - {part}
 

@@ -13,7 +13,7 @@ from support.processes import ROOT
 from kfp_finetune import components
 from kfp_finetune.cli import main
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.pipelines import compile_pipeline, finetune
+from kfp_finetune.pipelines import finetune
 from kfp_finetune.records import Training
 
 COMMITTED = ROOT / "pipelines/finetune.yaml"
@@ -125,7 +125,9 @@ def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
         container = pipeline["deploymentSpec"]["executors"][name]["container"]
         assert container["env"] == [{"name": "KFP_FINETUNE_STORE", "value": "s3://b/store"}]
         assert "pvcMount" not in pod
-        assert passed_down("s3_secret") in [each["secretNameParameter"] for each in pod["secretAsEnv"]]
+        assert passed_down("s3_secret") in [
+            each["secretNameParameter"] for each in pod["secretAsEnv"]
+        ]
 
 
 def test_compile_overwrites_no_file_but_its_own(tmp_path):

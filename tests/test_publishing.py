@@ -63,7 +63,9 @@ def test_four_nights_against_minio(bucket, model, store, tmp_path):
 
 
 @pytest.mark.parametrize("export", ["both", "adapter"])
-def test_a_worse_model_is_rejected_each_time_without_training_again(model, dataset, data, monkeypatch, export):
+def test_a_worse_model_is_rejected_each_time_without_training_again(
+    model, dataset, data, monkeypatch, export
+):
     better = night(model, dataset, export=export)
     worse = night(model, dataset, max_steps=2)
     monkeypatch.setattr(plan, "run_task", lambda *_: pytest.fail("it was trained again"))
@@ -97,7 +99,9 @@ def test_forgetting_beyond_the_tolerance_is_rejected(model, dataset, tmp_path):
     skills = [{"text": f"{i} plus {i} is {2 * i}"} for i in range(9)]
     given = {"guard_dataset": tiny.write_jsonl(tmp_path / "guard.jsonl", skills), "method": "full"}
 
-    strict, lenient = (night(model, dataset, max_steps=30, max_forgetting=x, **given) for x in (0, 9))
+    strict, lenient = (
+        night(model, dataset, max_steps=30, max_forgetting=x, **given) for x in (0, 9)
+    )
 
     assert (strict.status, lenient.status) == ("rejected", "succeeded")
     assert f"rose from {strict.guard['base']:.4f} to {strict.guard['tuned']:.4f}" in strict.verdict
@@ -114,7 +118,8 @@ def test_the_gate_can_go_by_the_users_own_metric(model, dataset, tmp_path):
     given = {"method": "full", "max_steps": 40, "generate_samples": 3}
 
     longer, shorter = (
-        night(model, dataset, gate_metric=f"{way}{tmp_path}/mine.py:length", **given) for way in ("", "min:")
+        night(model, dataset, gate_metric=f"{way}{tmp_path}/mine.py:length", **given)
+        for way in ("", "min:")
     )
 
     assert (longer.status, shorter.status) == ("rejected", "succeeded")
@@ -132,15 +137,21 @@ def test_a_model_with_another_vocabulary_is_not_compared_by_guesswork(model, dat
     assert "cannot be compared with the published v1" in other.verdict
 
 
-@pytest.mark.parametrize(("order", "statuses"), [(1, ["succeeded", "succeeded"]), (-1, ["succeeded", "rejected"])])
-def test_of_two_runs_at_once_the_better_ends_as_current(model, dataset, data, store, order, statuses):
+@pytest.mark.parametrize(
+    ("order", "statuses"), [(1, ["succeeded", "succeeded"]), (-1, ["succeeded", "rejected"])]
+)
+def test_of_two_runs_at_once_the_better_ends_as_current(
+    model, dataset, data, store, order, statuses
+):
     both = [up_to_the_report(model, dataset, max_steps=steps) for steps in (2, 8)]
 
     results = [finish(*each) for each in both[::order]]
 
     assert [result.status for result in results] == statuses
     best = both[1][1].record.best_loss
-    assert plain_loss(data, store.root / "published/colours/current/model") == pytest.approx(best, rel=1e-4)
+    assert plain_loss(data, store.root / "published/colours/current/model") == pytest.approx(
+        best, rel=1e-4
+    )
 
 
 def test_the_same_model_published_twice_at_once_is_one_version(model, dataset):
@@ -176,8 +187,13 @@ def test_a_roll_back_holds_until_there_is_a_new_model(model, dataset, capsys):
     assert "v1 stays current" in again.verdict
     capsys.readouterr()
     assert main(["versions"]) == 0
-    assert [line[:13] for line in capsys.readouterr().out.splitlines()] == ["* colours  v1", "  colours  v2"]
-    assert [main(["rollback", *words]) for words in (["colours"], ["colors"], ["colours", "v2"])] == [2, 2, 0]
+    assert [line[:13] for line in capsys.readouterr().out.splitlines()] == [
+        "* colours  v1",
+        "  colours  v2",
+    ]
+    assert [
+        main(["rollback", *words]) for words in (["colours"], ["colors"], ["colours", "v2"])
+    ] == [2, 2, 0]
 
 
 def entries(store):
@@ -207,7 +223,9 @@ def test_nightly_runs_keep_the_store_at_one_size_and_spare_what_others_use(
     assert night(model, dataset, max_steps=1).previous
 
 
-def test_prune_deletes_only_what_is_old_and_not_in_use(model, dataset, data, store, interrupt, monkeypatch):
+def test_prune_deletes_only_what_is_old_and_not_in_use(
+    model, dataset, data, store, interrupt, monkeypatch
+):
     night(model, dataset)
     published = set(store.uses())
     old = store.entry_name(run(model, data, max_steps=1).folder)
@@ -237,7 +255,9 @@ def test_an_entry_that_is_asked_for_while_it_is_being_deleted_stays(store):
     assert store.find("models", {}) == entry
 
 
-def test_a_copy_on_the_hub_is_private_tagged_and_made_again_after_a_refusal(hub, model, dataset, monkeypatch):
+def test_a_copy_on_the_hub_is_private_tagged_and_made_again_after_a_refusal(
+    hub, model, dataset, monkeypatch
+):
     monkeypatch.setenv("HF_TOKEN", "hf_may-only-read")
     with pytest.raises(SourceError, match="Set HF_TOKEN to a token that may"):
         night(model, dataset, publish_to="hf://org/tuned")
@@ -249,5 +269,10 @@ def test_a_copy_on_the_hub_is_private_tagged_and_made_again_after_a_refusal(hub,
     first, second = (hub.files("org/tuned", ref) for ref in ("v1", "main"))
     assert hub.repositories["org/tuned"].private
     assert {"README.md", "config.json", "adapter/adapter_model.safetensors"} <= first.keys()
-    assert second["model.safetensors"] == (Line("colours").folder(2) / "model/model.safetensors").read_bytes()
-    assert not any(name.endswith(("adapter_model.safetensors", ".arrow", ".html")) for name in second)
+    assert (
+        second["model.safetensors"]
+        == (Line("colours").folder(2) / "model/model.safetensors").read_bytes()
+    )
+    assert not any(
+        name.endswith(("adapter_model.safetensors", ".arrow", ".html")) for name in second
+    )

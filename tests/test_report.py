@@ -100,4 +100,10 @@ def test_a_new_result_leaves_no_part_of_the_last_one(model, data, tmp_path):
 
     deliver(*finish(model, data, method="full"), tmp_path)
 
-    assert names(tmp_path) == ["metrics.jsonl", "model", "report.html", "result.json", "tensorboard"]
+    assert names(tmp_path) == [
+        "metrics.jsonl",
+        "model",
+        "report.html",
+        "result.json",
+        "tensorboard",
+    ]

@@ -59,7 +59,9 @@ def test_retrain_trains_the_best_values_in_full(model, data):
 def test_every_algorithm_tries_distinct_values_within_the_space(model, data, algorithm):
     space = {"learning_rate": "log(1e-4,1e-2)", "lora_rank": "int(1,4)", "method": "lora,full"}
 
-    trials = search(model, data, space, algorithm=algorithm, max_trials=5, max_steps=1).record.trials
+    trials = search(
+        model, data, space, algorithm=algorithm, max_trials=5, max_steps=1
+    ).record.trials
 
     assert len({trial.label for trial in trials if trial.status == "completed"}) == 5
     for values in (trial.settings for trial in trials):
@@ -86,10 +88,16 @@ def test_a_trial_behind_the_median_is_stopped_and_cannot_win(model, data):
     trials = search(model, data, {"learning_rate": listed}, eval_steps=2).record.trials
 
     assert [(trial.status, trial.steps) for trial in trials[:3]] == [("completed", 6)] * 3
-    assert (trials[4].settings, trials[4].status, trials[4].steps) == ({"learning_rate": 1e-6}, "stopped", 4)
+    assert (trials[4].settings, trials[4].status, trials[4].steps) == (
+        {"learning_rate": 1e-6},
+        "stopped",
+        4,
+    )
 
 
-def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(model, data, other_store, monkeypatch):
+def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(
+    model, data, other_store, monkeypatch
+):
     space, given = {"learning_rate": "log(1e-4,1e-2)"}, {"algorithm": "random", "max_trials": 3}
     real, steps = Replica.backward, []
 
@@ -109,10 +117,17 @@ def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(model, d
     assert outcomes(resumed) == outcomes(search(model, data, space, store=other_store, **given))
 
 
-def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(model, data, tmp_path, monkeypatch):
-    (tmp_path / "my_metrics.py").write_text("def length(p, answers, r): return sum(map(len, answers))")
+def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(
+    model, data, tmp_path, monkeypatch
+):
+    (tmp_path / "my_metrics.py").write_text(
+        "def length(p, answers, r): return sum(map(len, answers))"
+    )
     monkeypatch.syspath_prepend(tmp_path)
-    options = {"answering": EvaluationSettings(generate_samples=4), "extra_metrics": ["exact_match"]}
+    options = {
+        "answering": EvaluationSettings(generate_samples=4),
+        "extra_metrics": ["exact_match"],
+    }
     given = {"objective": "my_metrics:length", "method": "full", "max_steps": 30, "eval_steps": 10}
 
     tuned = search(model, data, {"learning_rate": [1e-5, 1e-2]}, options=options, **given)
@@ -121,7 +136,11 @@ def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(model, d
     assert best.loss == max(trial.loss for trial in tuned.record.trials)
     found = scores(model, tuned.trained.model, data, generate_samples=4)
     length = sum(len(sample.tuned) for sample in found.samples)
-    assert best.metrics == {"loss": best.loss, "length": length, "exact_match": found.tuned.exact_match}
+    assert best.metrics == {
+        "loss": best.loss,
+        "length": length,
+        "exact_match": found.tuned.exact_match,
+    }
 
 
 def test_a_setting_of_the_data_is_prepared_once_for_each_value(model, data, dataset, store):
@@ -134,11 +153,21 @@ def test_a_setting_of_the_data_is_prepared_once_for_each_value(model, data, data
     assert tuned.trained.record.data.settings["system_prompt"] == best["system_prompt"]
 
 
-def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(model, dataset, store, tmp_path):
+def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(
+    model, dataset, store, tmp_path
+):
     given = flags(model=model, dataset=dataset, output=tmp_path, max_steps=150, eval_steps=50)
-    given += ["--search", "learning_rate=1e-4,1e-2", "--search", "lora_rank=2", "--parallel-trials=2"]
+    given += [
+        "--search",
+        "learning_rate=1e-4,1e-2",
+        "--search",
+        "lora_rank=2",
+        "--parallel-trials=2",
+    ]
     with subprocess.Popen([*COMMAND, "tune", *given], stderr=subprocess.PIPE, text=True) as first:
-        wait_until(lambda: len(list(store.root.glob("trials/*/*/metrics.jsonl"))) == 2 or first.poll())
+        wait_until(
+            lambda: len(list(store.root.glob("trials/*/*/metrics.jsonl"))) == 2 or first.poll()
+        )
         family = psutil.Process(first.pid).children(recursive=True)
         first.terminate()
         errors = first.communicate(timeout=120)[1]
@@ -150,7 +179,9 @@ def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(mo
     result = json.loads((tmp_path / "result.json").read_text())
     assert (done.returncode, result["settings"]["learning_rate"]) == (0, 1e-2)
     assert "learning_rate=0.01, lora_rank=2" in done.stdout
-    assert min(trial["loss"] for trial in result["trials"]) == pytest.approx(result["tuned"]["loss"], rel=1e-4)
+    assert min(trial["loss"] for trial in result["trials"]) == pytest.approx(
+        result["tuned"]["loss"], rel=1e-4
+    )
     with sync_playwright() as playwright:
         chromium = program("chromium", "chromium-browser", "google-chrome")
         page = playwright.chromium.launch(executable_path=chromium).new_page()
@@ -189,12 +220,19 @@ def test_the_ends_of_what_katib_is_given_are_the_ends_of_the_space(algorithm):
 
     ends = [
         katib.values_of(
-            {p["name"]: p["feasibleSpace"].get(end) or p["feasibleSpace"]["list"][at] for p in given}, chosen
+            {
+                p["name"]: p["feasibleSpace"].get(end) or p["feasibleSpace"]["list"][at]
+                for p in given
+            },
+            chosen,
         )
         for end, at in (("min", 0), ("max", -1))
     ]
 
-    assert [list(each.values()) for each in ends] == [["1e-05", "0", "a b"], ["0.001", "0.2", "$(c)"]]
+    assert [list(each.values()) for each in ends] == [
+        ["1e-05", "0", "a b"],
+        ["0.001", "0.2", "$(c)"],
+    ]
 
 
 @pytest.mark.slow
@@ -203,15 +241,29 @@ def test_a_search_on_banking77_exports_a_better_setting_than_its_worst(shared, s
         header, *rows = csv.reader(source)
     with (tmp_path / "slice.csv").open("w", newline="") as file:
         csv.writer(file).writerows([header, *rows[::80]])
-    given = flags(model=smollm, dataset=tmp_path / "slice.csv", output=tmp_path / "out", max_steps=6)
-    given += flags(prompt_column="text", response_column="category", generate_samples=0, eval_steps=6)
+    given = flags(
+        model=smollm, dataset=tmp_path / "slice.csv", output=tmp_path / "out", max_steps=6
+    )
+    given += flags(
+        prompt_column="text", response_column="category", generate_samples=0, eval_steps=6
+    )
 
-    done = run_command("tune", *given, "--search=learning_rate=log(1e-5,3e-3)", "--max-trials=3", "--eval-fraction=0.15")
+    done = run_command(
+        "tune",
+        *given,
+        "--search=learning_rate=log(1e-5,3e-3)",
+        "--max-trials=3",
+        "--eval-fraction=0.15",
+    )
 
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "out/result.json").read_text())
     losses = [trial["loss"] for trial in result["trials"]]
-    print([(trial["settings"], trial["loss"]) for trial in result["trials"]], result["base"], result["tuned"])
+    print(
+        [(trial["settings"], trial["loss"]) for trial in result["trials"]],
+        result["base"],
+        result["tuned"],
+    )
     assert result["tuned"]["loss"] == pytest.approx(min(losses), rel=1e-4)
     assert min(losses) < max(losses)
     assert (tmp_path / "out/model/model.safetensors").exists()

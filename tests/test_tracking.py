@@ -3,7 +3,6 @@ import signal
 import socket
 import struct
 import subprocess
-import time
 
 import httpx2
 import pytest
@@ -11,7 +10,6 @@ from support.processes import ROOT, free_port, wait_until
 from support.training import curve
 from tensorboardX.proto.event_pb2 import Event
 
-from kfp_finetune import tracking
 from kfp_finetune.errors import StoppedError
 from kfp_finetune.settings import TrackingSettings, TrainingSettings
 from kfp_finetune.training import train
@@ -25,7 +23,7 @@ def scalars(folder, tag):
     while content:
         (length,) = struct.unpack("<Q", content[:8])
         event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
-        found |= {event.step: v.simple_value for v in event.summary.value if v.tag == tag}
+        found.update((event.step, v.simple_value) for v in event.summary.value if v.tag == tag)
     return found
 
 
@@ -53,8 +51,18 @@ def mlflow(tmp_path):
     if not program.exists():
         pytest.skip("`make test-full` installs MLflow")
     port = free_port()
-    command = [program, "server", f"--port={port}", "--workers=1", f"--backend-store-uri=sqlite:///{tmp_path}/db"]
-    env = {"PATH": f"{program.parent}:/usr/bin:/bin", "MLFLOW_DISABLE_TELEMETRY": "true", "HOME": str(tmp_path)}
+    command = [
+        program,
+        "server",
+        f"--port={port}",
+        "--workers=1",
+        f"--backend-store-uri=sqlite:///{tmp_path}/db",
+    ]
+    env = {
+        "PATH": f"{program.parent}:/usr/bin:/bin",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "HOME": str(tmp_path),
+    }
     env["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
 
     def is_up():
@@ -64,7 +72,9 @@ def mlflow(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as server:
         try:
             wait_until(is_up)
-            with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
+            with httpx2.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+            ) as client:
                 client.get("/health")
                 yield client
         finally:
@@ -89,4 +99,6 @@ def test_a_real_mlflow_server_gets_one_run_across_a_restart(model, data, mlflow,
     for name in ("loss", "eval_loss"):
         query = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 100}
         history = mlflow.get(f"{api}/metrics/get-history", params=query).json()["metrics"]
-        assert {point["step"]: point["value"] for point in history} == pytest.approx(curve(trained, name))
+        assert {point["step"]: point["value"] for point in history} == pytest.approx(
+            curve(trained, name)
+        )

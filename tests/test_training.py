@@ -247,5 +247,3 @@ def test_an_adapter_names_the_commit_of_its_base(hub, model, data):
 
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("org/m", commit)
-
-

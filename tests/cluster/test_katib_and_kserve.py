@@ -68,9 +68,15 @@ def render(experiment, name, **assigned):
 
 @pytest.mark.parametrize(
     ("crds", "kind", "algorithm"),
-    [([], "Job", "tpe"), (["pytorchjob"], "PyTorchJob", "bayesian"), (["runtime", "2.3.0"], "TrainJob", "random")],
+    [
+        ([], "Job", "tpe"),
+        (["pytorchjob"], "PyTorchJob", "bayesian"),
+        (["runtime", "2.3.0"], "TrainJob", "random"),
+    ],
 )
-def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it(step, monkeypatch, crds, kind, algorithm):
+def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it(
+    step, monkeypatch, crds, kind, algorithm
+):
     space, api, search = step("katib", *crds)
 
     def only_submit(self):
@@ -79,7 +85,12 @@ def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it
 
     monkeypatch.setattr(katib.Experiment, "run", only_submit)
     with pytest.raises(Submitted):
-        search({"num_nodes": 2, "gpus_per_node": 4}, algorithm=algorithm, max_trials=12, parallel_trials=2)
+        search(
+            {"num_nodes": 2, "gpus_per_node": 4},
+            algorithm=algorithm,
+            max_trials=12,
+            parallel_trials=2,
+        )
 
     (experiment,) = space.all("experiments")
     spec, name = experiment["spec"], experiment["metadata"]["name"]
@@ -106,9 +117,16 @@ def run_trial(trial):
     env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
     env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     command = ["sh", "-c", f"{' '.join(container['command'])} 2>&1 && echo completed"]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, timeout=600
+    )
     lines = [line for line in done.stdout.splitlines() if "eval_loss" in line]
-    found = [float(m[1]) for line in lines for m in re.findall(KATIBS_PATTERN, line) if m[0] == "eval_loss"]
+    found = [
+        float(m[1])
+        for line in lines
+        for m in re.findall(KATIBS_PATTERN, line)
+        if m[0] == "eval_loss"
+    ]
     return done.returncode, found
 
 
@@ -128,7 +146,9 @@ def test_rendered_trials_run_for_real_and_the_best_is_exported(step, data, monke
             ]
         finally:
             ended.append(True)
-            space.set_status("experiments", name, {"conditions": [{"type": "Succeeded", "status": "True"}]})
+            space.set_status(
+                "experiments", name, {"conditions": [{"type": "Succeeded", "status": "True"}]}
+            )
 
     with ThreadPoolExecutor() as pool:
         played = pool.submit(play_katib)
@@ -137,7 +157,10 @@ def test_rendered_trials_run_for_real_and_the_best_is_exported(step, data, monke
     diverged, trained, repeated = played.result()
     assert (diverged[0], trained[0], repeated) == (1, 0, (0, trained[1][-1:]))
     assert [trial.status for trial in tuned.record.trials] == ["failed", "completed"]
-    assert (tuned.record.engine, tuned.trained.record.settings["lora_targets"]) == ("katib", "q_proj,v_proj")
+    assert (tuned.record.engine, tuned.trained.record.settings["lora_targets"]) == (
+        "katib",
+        "q_proj,v_proj",
+    )
     assert plain_loss(data, tuned.trained.model) == pytest.approx(min(trained[1]), rel=1e-4)
     assert space.all("experiments") == []
 
@@ -157,17 +180,26 @@ def test_without_katib_auto_takes_optuna_and_katib_is_refused(step, monkeypatch,
     assert "Searching with Optuna. This cluster has no Katib." in messages
 
 
-def test_a_service_is_created_then_moved_to_the_next_version_and_keeps_its_own_fields(cluster, model, dataset, monkeypatch):
+def test_a_service_is_created_then_moved_to_the_next_version_and_keeps_its_own_fields(
+    cluster, model, dataset, monkeypatch
+):
     space, api = cluster("kserve")
     monkeypatch.setattr(serving, "POLL_SECONDS", 0.1)
     night(model, dataset, max_steps=2)
     with pytest.raises(ClusterError, match="is not ready"):
         serving.serve("colours", ServeSettings(serve_as="bot", serve_minutes=0.001), api=api)
-    space.kubectl("patch", "inferenceservice/bot", "--type=merge", '--patch={"spec":{"predictor":{"minReplicas":3}}}')
+    space.kubectl(
+        "patch",
+        "inferenceservice/bot",
+        "--type=merge",
+        '--patch={"spec":{"predictor":{"minReplicas":3}}}',
+    )
     night(model, dataset)
 
     with ThreadPoolExecutor() as pool:
-        url = pool.submit(serving.serve, "colours", ServeSettings(serve_as="bot", serve_minutes=1), api=api)
+        url = pool.submit(
+            serving.serve, "colours", ServeSettings(serve_as="bot", serve_minutes=1), api=api
+        )
         wait_until(lambda: "/v2/" in json.dumps(space.get("inferenceservice", "bot")))
         assert Line("colours").pinned() == {1, 2}
         ready = {"conditions": [{"type": "Ready", "status": "True"}], "url": "http://bot.example"}
@@ -175,7 +207,11 @@ def test_a_service_is_created_then_moved_to_the_next_version_and_keeps_its_own_f
 
     predictor = space.get("inferenceservice", "bot")["spec"]["predictor"]
     assert predictor["model"]["storageUri"] == "pvc://kfp-finetune/published/colours/v2/model"
-    assert (url.result(), predictor["minReplicas"], Line("colours").pinned()) == ("http://bot.example", 3, {2})
+    assert (url.result(), predictor["minReplicas"], Line("colours").pinned()) == (
+        "http://bot.example",
+        3,
+        {2},
+    )
     space.create("InferenceService", "theirs", "serving.kserve.io/v1beta1", spec={"predictor": {}})
     with pytest.raises(SettingsError, match="not made by kfp-finetune"):
         serving.serve("colours", ServeSettings(serve_as="theirs"), api=api)

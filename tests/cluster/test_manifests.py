@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
-from support.kube import ACCOUNT, Namespace
+from support.kube import ACCOUNT
 from support.processes import flags, free_port, wait_until
 
 from kfp_finetune.cli import main

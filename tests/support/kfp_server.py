@@ -1,4 +1,4 @@
-"""A KFP API server on the loopback interface. What it takes and gives are kfp_server_api's models."""
+"""A KFP API server on the loopback interface, which takes and gives kfp_server_api's models."""
 
 import email
 import json
@@ -52,7 +52,9 @@ class KfpServer(ThreadingHTTPServer):
         return item
 
     def spec_of(self, run):
-        return self.objects["pipeline_versions"][run.pipeline_version_reference.pipeline_version_id].pipeline_spec
+        return self.objects["pipeline_versions"][
+            run.pipeline_version_reference.pipeline_version_id
+        ].pipeline_spec
 
     def end(self, run, state, step, log):
         """As the server records an Argo workflow: a step's pod is a child of its task."""
@@ -73,7 +75,11 @@ class _Handler(BaseHTTPRequestHandler):
             status, answer = 200, self.answer(url.path, dict(parse_qsl(url.query)), body)
         except Refusal as refusal:
             status, answer = refusal.args[0], {}
-        text = answer if isinstance(answer, str) else json.dumps(_CODEC.sanitize_for_serialization(answer))
+        text = (
+            answer
+            if isinstance(answer, str)
+            else json.dumps(_CODEC.sanitize_for_serialization(answer))
+        )
         self.send_response(status)
         self.send_header("Content-Length", len(text.encode()))
         self.end_headers()
@@ -88,7 +94,9 @@ class _Handler(BaseHTTPRequestHandler):
         given = json.loads(body) if body[:1] == b"{" else {}
         namespace = query.get("namespace") or given.get("namespace")
         token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
-        if server.users and token not in (server.users.values() if not namespace else [server.users.get(namespace)]):
+        if server.users and token not in (
+            server.users.values() if not namespace else [server.users.get(namespace)]
+        ):
             raise Refusal(403)
         if path == "experiments" and bool(namespace) != bool(server.users):
             raise Refusal(400)
@@ -105,22 +113,34 @@ class _Handler(BaseHTTPRequestHandler):
             server.objects[kind][rest.partition(":")[0]].state = "CANCELED"
             return {}
         if rest:
-            return server.objects[kind].pop(rest) and {} if self.command == "DELETE" else server.objects[kind][rest]
+            return (
+                server.objects[kind].pop(rest) and {}
+                if self.command == "DELETE"
+                else server.objects[kind][rest]
+            )
         if self.command == "POST":
             return server.add(kind, **given)
         (named,) = json.loads(query["filter"])["predicates"]
-        wanted = {key: query[key] for key in ("namespace", "pipeline_id", "experiment_id") if query.get(key)}
+        wanted = {
+            key: query[key]
+            for key in ("namespace", "pipeline_id", "experiment_id")
+            if query.get(key)
+        }
         wanted["display_name"] = named["stringValue"]
         found = [x for x in server.all(kind) if all(getattr(x, k) == v for k, v in wanted.items())]
         return {kind.replace("runs", "Runs"): found} if found else {}
 
     def upload(self, query, body, namespace):
-        form = email.message_from_bytes(f"Content-Type: {self.headers['Content-Type']}\n\n".encode() + body)
+        form = email.message_from_bytes(
+            f"Content-Type: {self.headers['Content-Type']}\n\n".encode() + body
+        )
         spec = next(yaml.load_all(form.get_payload(0).get_payload(decode=True), yaml.CSafeLoader))
         server, name = self.server, query["name"]
         if any(each.display_name == name for each in server.all("pipeline_versions")):
             raise Refusal(409)
         pipeline = server.objects["pipelines"].get(query.get("pipelineid"))
         new = pipeline or server.add("pipelines", display_name=name, namespace=namespace or "")
-        version = server.add("pipeline_versions", display_name=name, pipeline_id=new.pipeline_id, pipeline_spec=spec)
+        version = server.add(
+            "pipeline_versions", display_name=name, pipeline_id=new.pipeline_id, pipeline_spec=spec
+        )
         return version if pipeline else new

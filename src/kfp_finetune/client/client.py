@@ -57,7 +57,7 @@ class Client:
 
     def train(self, *, model: str | Path, dataset: str | Path, **settings: object) -> Run:
         """Start a fine-tune."""
-        return self.submit(Settings(model=model, dataset=dataset, **settings))
+        return self.submit(_settings(model=model, dataset=dataset, **settings))
 
     def tune(
         self,
@@ -89,7 +89,7 @@ class Client:
         self, *, model: str | Path, dataset: str | Path, cron: str, **settings: object
     ) -> str:
         """Create or replace the recurring run of a ``name``; give its id. ``cron`` is in UTC."""
-        chosen, when = Settings(model=model, dataset=dataset, **settings), kfp_cron(cron)
+        chosen, when = _settings(model=model, dataset=dataset, **settings), kfp_cron(cron)
         if not self._server:
             raise SettingsError(
                 "Only a KFP server keeps a schedule. On this machine, put the settings in a file, "
@@ -113,7 +113,7 @@ class Client:
             "-0123456789"
         )
         given = earlier | {"serve_as": earlier.get("serve_as") or service.strip("-")} | settings
-        whole = Settings(**{"model": "unused", "dataset": "unused"} | given | {"name": name})
+        whole = _settings(**{"model": "unused", "dataset": "unused"} | given | {"name": name})
         if not self._server:
             from kfp_finetune.publishing.serving import serve
             from kfp_finetune.storage import Store
@@ -154,3 +154,7 @@ def _changed(settings: Settings, pipeline: Any) -> dict[str, object]:
     return {
         n: value for n, value in parameters.items() if n in takes and not settings.is_default(n)
     }
+
+
+def _settings(**values: Any) -> Settings:
+    return Settings(**values)

@@ -79,7 +79,7 @@ def evaluate(
         "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
         "settings": result_key(chosen, where),
     }
-    needs = [base.path, source and source.path, prepared.folder]
+    needs = [base.path, source.path if source else None, prepared.folder]
     folder = store.entry("evaluations", key, build, resume=True, needs=needs)
     found = Evaluation.read(folder)
     if source:

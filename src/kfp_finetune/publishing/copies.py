@@ -47,7 +47,7 @@ def _upload(repo: str, files: dict[str, str], title: str, tag: str, *, private: 
     api, again = HfApi(), "The version is published in the store; the same run again copies it."
     try:
         api.create_repo(repo, private=private, exist_ok=True)
-        there = [sibling.rfilename for sibling in api.repo_info(repo).siblings or []]
+        there = [sibling.rfilename for sibling in api.model_info(repo).siblings or []]
         ours = (".safetensors", ".safetensors.index.json", "adapter_config.json")
         stale = [name for name in there if name.endswith(ours) and name not in files]
         operations = [

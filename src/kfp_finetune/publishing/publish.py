@@ -44,7 +44,7 @@ def publish(
         if settings.publish and getattr(line.current(), "number", None) != seen.current:
             log.info("The current version of %s has changed; comparing again.", line.name)
             chosen, given = GateSettings(**seen.settings), seen.inputs
-            inputs = (given[name] for name in ("model", "data", "training", "evaluation"))
+            inputs = given["model"], given["data"], given["training"], given["evaluation"]
             again = gate(*inputs, line.name, chosen, launch=launch, run_id=run_id, store=store)
             folder = rewrite_report(folder, store, gate=store.address(again))
         result = Result.read(folder)

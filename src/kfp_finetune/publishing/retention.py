@@ -11,7 +11,8 @@ from pathlib import Path
 from kfp_finetune.logs import log
 from kfp_finetune.publishing.versions import Line, line_names
 from kfp_finetune.records import Record
-from kfp_finetune.storage.store import Store, Use
+from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.usage import Use
 
 DAY = 86400
 KEPT_RUNS = 2

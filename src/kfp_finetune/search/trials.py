@@ -87,7 +87,7 @@ def typed(values: Values) -> dict[str, Any]:
     """Values as their settings hold them."""
     found: dict[str, Any] = dict(values)
     for name, text in values.items():
-        if (kind := Settings.model_fields[name].annotation) is not str:
+        if (kind := Settings.model_fields[name].annotation or str) is not str:
             with contextlib.suppress(ValueError):  # auto stays as it is.
                 found[name] = TypeAdapter(kind).validate_python(text)
     return found

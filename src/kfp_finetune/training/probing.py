@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -143,7 +143,7 @@ def _works(replica: Replica, what: str, check: Callable[[], bool]) -> bool:
 
 def _same_function(
     *functions: Callable[..., Tensor],
-    shapes: list[tuple[int, ...]],
+    shapes: Sequence[tuple[int, ...]],
     dtype: torch.dtype,
     device: torch.device,
     train: bool,

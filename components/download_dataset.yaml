@@ -1,0 +1,210 @@
+# PIPELINE DEFINITION
+# Name: download-dataset
+# Description: Download a dataset, and any separate evaluation set, into the store.
+# Inputs:
+#    dataset: str
+#    dataset_split: str [Default: 'train']
+#    dataset_subset: str [Default: '']
+#    eval_dataset: str [Default: '']
+#    eval_split: str [Default: '']
+#    eval_subset: str [Default: '']
+#    pvc_name: str [Default: 'kfp-finetune']
+#    s3_endpoint: str [Default: '']
+#    s3_region: str [Default: '']
+# Outputs:
+#    dataset: str
+#    eval_dataset: str
+components:
+  comp-download-dataset:
+    executorLabel: exec-download-dataset
+    inputDefinitions:
+      parameters:
+        dataset:
+          description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
+          parameterType: STRING
+        dataset_split:
+          defaultValue: train
+          description: The split of an hf:// dataset to learn from.
+          isOptional: true
+          parameterType: STRING
+        dataset_subset:
+          defaultValue: ''
+          description: The subset (configuration) of an hf:// dataset that has several.
+          isOptional: true
+          parameterType: STRING
+        eval_dataset:
+          defaultValue: ''
+          description: 'Separate rows to evaluate on. Empty: hold out part of the
+            dataset.'
+          isOptional: true
+          parameterType: STRING
+        eval_split:
+          defaultValue: ''
+          description: The split to evaluate on, of an hf:// eval_dataset or else
+            of the dataset.
+          isOptional: true
+          parameterType: STRING
+        eval_subset:
+          defaultValue: ''
+          description: The subset to evaluate on, where it is not dataset_subset.
+          isOptional: true
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        dataset:
+          description: The folder of the training files; a file that needs no download
+            stays a file.
+          parameterType: STRING
+        eval_dataset:
+          description: The same for the evaluation set. Empty if there is none.
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-download-dataset:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - download_dataset
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef download_dataset(\n    dataset: str,\n    eval_dataset: str =\
+          \ '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
+          \    eval_subset: str = '',\n    eval_split: str = '',\n    pvc_name: str\
+          \ = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str = '',\n\
+          ) -> NamedTuple(\"Outputs\", [('dataset', str), ('eval_dataset', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('download_dataset', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+pipelineInfo:
+  name: download-dataset
+root:
+  dag:
+    outputs:
+      parameters:
+        dataset:
+          valueFromParameter:
+            outputParameterKey: dataset
+            producerSubtask: download-dataset
+        eval_dataset:
+          valueFromParameter:
+            outputParameterKey: eval_dataset
+            producerSubtask: download-dataset
+    tasks:
+      download-dataset:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-download-dataset
+        inputs:
+          parameters:
+            dataset:
+              componentInputParameter: dataset
+            dataset_split:
+              componentInputParameter: dataset_split
+            dataset_subset:
+              componentInputParameter: dataset_subset
+            eval_dataset:
+              componentInputParameter: eval_dataset
+            eval_split:
+              componentInputParameter: eval_split
+            eval_subset:
+              componentInputParameter: eval_subset
+            pvc_name:
+              componentInputParameter: pvc_name
+            s3_endpoint:
+              componentInputParameter: s3_endpoint
+            s3_region:
+              componentInputParameter: s3_region
+        taskInfo:
+          name: download-dataset
+  inputDefinitions:
+    parameters:
+      dataset:
+        description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
+          or a glob.'
+        parameterType: STRING
+      dataset_split:
+        defaultValue: train
+        description: The split of an hf:// dataset to learn from.
+        isOptional: true
+        parameterType: STRING
+      dataset_subset:
+        defaultValue: ''
+        description: The subset (configuration) of an hf:// dataset that has several.
+        isOptional: true
+        parameterType: STRING
+      eval_dataset:
+        defaultValue: ''
+        description: 'Separate rows to evaluate on. Empty: hold out part of the dataset.'
+        isOptional: true
+        parameterType: STRING
+      eval_split:
+        defaultValue: ''
+        description: The split to evaluate on, of an hf:// eval_dataset or else of
+          the dataset.
+        isOptional: true
+        parameterType: STRING
+      eval_subset:
+        defaultValue: ''
+        description: The subset to evaluate on, where it is not dataset_subset.
+        isOptional: true
+        parameterType: STRING
+      pvc_name:
+        defaultValue: kfp-finetune
+        description: The PersistentVolumeClaim that holds the store.
+        isOptional: true
+        parameterType: STRING
+      s3_endpoint:
+        defaultValue: ''
+        description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+          or else AWS.'
+        isOptional: true
+        parameterType: STRING
+      s3_region:
+        defaultValue: ''
+        description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+        isOptional: true
+        parameterType: STRING
+  outputDefinitions:
+    parameters:
+      dataset:
+        description: The folder of the training files; a file that needs no download
+          stays a file.
+        parameterType: STRING
+      eval_dataset:
+        description: The same for the evaluation set. Empty if there is none.
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

@@ -1,0 +1,406 @@
+# PIPELINE DEFINITION
+# Name: prepare-dataset
+# Description: Turn a dataset into Arrow token shards with a model's own chat template.
+# Inputs:
+#    chat_template: str [Default: 'model']
+#    dataset: str
+#    encoding: str [Default: '']
+#    eval_dataset: str [Default: '']
+#    eval_fraction: float [Default: 0.05]
+#    header: str [Default: 'auto']
+#    max_length: str [Default: 'auto']
+#    model: str
+#    on_bad_row: str [Default: 'fail']
+#    prompt_column: str [Default: '']
+#    prompt_template: str [Default: '']
+#    pvc_name: str [Default: 'kfp-finetune']
+#    response_column: str [Default: '']
+#    response_template: str [Default: '']
+#    s3_endpoint: str [Default: '']
+#    s3_region: str [Default: '']
+#    shard_count: int [Default: 1.0]
+#    shard_index: int [Default: -1.0]
+#    sheet: str [Default: '']
+#    system_prompt: str [Default: '']
+#    text_column: str [Default: '']
+#    text_unit: str [Default: 'auto']
+# Outputs:
+#    data: str
+#    metrics: system.Metrics
+components:
+  comp-prepare-dataset:
+    executorLabel: exec-prepare-dataset
+    inputDefinitions:
+      parameters:
+        chat_template:
+          defaultValue: model
+          description: 'The model''s own template, or ours, which can write tools
+            and system messages. One of: model, default.'
+          isOptional: true
+          parameterType: STRING
+        dataset:
+          description: The output of download_dataset, or any dataset location.
+          parameterType: STRING
+        encoding:
+          defaultValue: ''
+          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          isOptional: true
+          parameterType: STRING
+        eval_dataset:
+          defaultValue: ''
+          description: 'Separate rows to evaluate on. Empty: hold out part of the
+            dataset.'
+          isOptional: true
+          parameterType: STRING
+        eval_fraction:
+          defaultValue: 0.05
+          description: Share of the rows held out when there is no separate evaluation
+            set.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        header:
+          defaultValue: auto
+          description: 'Whether a table has a header: true or false. Without one,
+            its columns are 1, 2 and so on.'
+          isOptional: true
+          parameterType: STRING
+        max_length:
+          defaultValue: auto
+          description: 'Most tokens in a row. auto: the longest row, up to the model''s
+            context.'
+          isOptional: true
+          parameterType: STRING
+        model:
+          description: The output of download_model, or any model location.
+          parameterType: STRING
+        on_bad_row:
+          defaultValue: fail
+          description: 'Stop at an unusable row, or drop and count it. One of: fail,
+            skip.'
+          isOptional: true
+          parameterType: STRING
+        prompt_column:
+          defaultValue: ''
+          description: 'The column with the user''s message. Empty: recognise the
+            usual names.'
+          isOptional: true
+          parameterType: STRING
+        prompt_template:
+          defaultValue: ''
+          description: 'In place of prompt_column, text with columns in braces: {title}:
+            {body}.'
+          isOptional: true
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        response_column:
+          defaultValue: ''
+          description: The column with the answer to learn. Goes with prompt_column.
+          isOptional: true
+          parameterType: STRING
+        response_template:
+          defaultValue: ''
+          description: In place of response_column, text with columns in braces.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        shard_count:
+          defaultValue: 1.0
+          description: Steps that tokenise the data side by side. Each uses all of
+            its cores.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        shard_index:
+          defaultValue: -1.0
+          description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
+            joining
+
+            the shares that exist.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        sheet:
+          defaultValue: ''
+          description: The sheet of an xlsx file that has several.
+          isOptional: true
+          parameterType: STRING
+        system_prompt:
+          defaultValue: ''
+          description: A system message for every conversation, put before a row's
+            own.
+          isOptional: true
+          parameterType: STRING
+        text_column:
+          defaultValue: ''
+          description: A column to learn whole as plain text, where there are others.
+          isOptional: true
+          parameterType: STRING
+        text_unit:
+          defaultValue: auto
+          description: 'What makes a row of a plain text file. auto: paragraphs if
+            it has any. One of: auto, paragraph, line, file.'
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+          description: Counts of rows.
+      parameters:
+        data:
+          description: The folder of the training and held-out shards, with report.json.
+            Empty for a share.
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-prepare-dataset:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - prepare_dataset
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef prepare_dataset(\n    dataset: str,\n    model: str,\n    metrics:\
+          \ dsl.Output[dsl.Metrics],\n    prompt_column: str = '',\n    response_column:\
+          \ str = '',\n    prompt_template: str = '',\n    response_template: str\
+          \ = '',\n    text_column: str = '',\n    system_prompt: str = '',\n    chat_template:\
+          \ str = 'model',\n    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n\
+          \    eval_fraction: float = 0.05,\n    encoding: str = '',\n    header:\
+          \ str = 'auto',\n    sheet: str = '',\n    text_unit: str = 'auto',\n  \
+          \  shard_count: int = 1,\n    pvc_name: str = 'kfp-finetune',\n    s3_endpoint:\
+          \ str = '',\n    s3_region: str = '',\n    eval_dataset: str = '',\n   \
+          \ shard_index: int = -1,\n) -> NamedTuple(\"Outputs\", [('data', str)]):\n\
+          \    arguments = dict(locals())\n    from kfp_finetune.components import\
+          \ run_step\n\n    return run_step('prepare_dataset', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+pipelineInfo:
+  name: prepare-dataset
+root:
+  dag:
+    outputs:
+      artifacts:
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: prepare-dataset
+      parameters:
+        data:
+          valueFromParameter:
+            outputParameterKey: data
+            producerSubtask: prepare-dataset
+    tasks:
+      prepare-dataset:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-prepare-dataset
+        inputs:
+          parameters:
+            chat_template:
+              componentInputParameter: chat_template
+            dataset:
+              componentInputParameter: dataset
+            encoding:
+              componentInputParameter: encoding
+            eval_dataset:
+              componentInputParameter: eval_dataset
+            eval_fraction:
+              componentInputParameter: eval_fraction
+            header:
+              componentInputParameter: header
+            max_length:
+              componentInputParameter: max_length
+            model:
+              componentInputParameter: model
+            on_bad_row:
+              componentInputParameter: on_bad_row
+            prompt_column:
+              componentInputParameter: prompt_column
+            prompt_template:
+              componentInputParameter: prompt_template
+            pvc_name:
+              componentInputParameter: pvc_name
+            response_column:
+              componentInputParameter: response_column
+            response_template:
+              componentInputParameter: response_template
+            s3_endpoint:
+              componentInputParameter: s3_endpoint
+            s3_region:
+              componentInputParameter: s3_region
+            shard_count:
+              componentInputParameter: shard_count
+            shard_index:
+              componentInputParameter: shard_index
+            sheet:
+              componentInputParameter: sheet
+            system_prompt:
+              componentInputParameter: system_prompt
+            text_column:
+              componentInputParameter: text_column
+            text_unit:
+              componentInputParameter: text_unit
+        taskInfo:
+          name: prepare-dataset
+  inputDefinitions:
+    parameters:
+      chat_template:
+        defaultValue: model
+        description: 'The model''s own template, or ours, which can write tools and
+          system messages. One of: model, default.'
+        isOptional: true
+        parameterType: STRING
+      dataset:
+        description: The output of download_dataset, or any dataset location.
+        parameterType: STRING
+      encoding:
+        defaultValue: ''
+        description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+        isOptional: true
+        parameterType: STRING
+      eval_dataset:
+        defaultValue: ''
+        description: 'Separate rows to evaluate on. Empty: hold out part of the dataset.'
+        isOptional: true
+        parameterType: STRING
+      eval_fraction:
+        defaultValue: 0.05
+        description: Share of the rows held out when there is no separate evaluation
+          set.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      header:
+        defaultValue: auto
+        description: 'Whether a table has a header: true or false. Without one, its
+          columns are 1, 2 and so on.'
+        isOptional: true
+        parameterType: STRING
+      max_length:
+        defaultValue: auto
+        description: 'Most tokens in a row. auto: the longest row, up to the model''s
+          context.'
+        isOptional: true
+        parameterType: STRING
+      model:
+        description: The output of download_model, or any model location.
+        parameterType: STRING
+      on_bad_row:
+        defaultValue: fail
+        description: 'Stop at an unusable row, or drop and count it. One of: fail,
+          skip.'
+        isOptional: true
+        parameterType: STRING
+      prompt_column:
+        defaultValue: ''
+        description: 'The column with the user''s message. Empty: recognise the usual
+          names.'
+        isOptional: true
+        parameterType: STRING
+      prompt_template:
+        defaultValue: ''
+        description: 'In place of prompt_column, text with columns in braces: {title}:
+          {body}.'
+        isOptional: true
+        parameterType: STRING
+      pvc_name:
+        defaultValue: kfp-finetune
+        description: The PersistentVolumeClaim that holds the store.
+        isOptional: true
+        parameterType: STRING
+      response_column:
+        defaultValue: ''
+        description: The column with the answer to learn. Goes with prompt_column.
+        isOptional: true
+        parameterType: STRING
+      response_template:
+        defaultValue: ''
+        description: In place of response_column, text with columns in braces.
+        isOptional: true
+        parameterType: STRING
+      s3_endpoint:
+        defaultValue: ''
+        description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+          or else AWS.'
+        isOptional: true
+        parameterType: STRING
+      s3_region:
+        defaultValue: ''
+        description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+        isOptional: true
+        parameterType: STRING
+      shard_count:
+        defaultValue: 1.0
+        description: Steps that tokenise the data side by side. Each uses all of its
+          cores.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      shard_index:
+        defaultValue: -1.0
+        description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
+          joining
+
+          the shares that exist.'
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      sheet:
+        defaultValue: ''
+        description: The sheet of an xlsx file that has several.
+        isOptional: true
+        parameterType: STRING
+      system_prompt:
+        defaultValue: ''
+        description: A system message for every conversation, put before a row's own.
+        isOptional: true
+        parameterType: STRING
+      text_column:
+        defaultValue: ''
+        description: A column to learn whole as plain text, where there are others.
+        isOptional: true
+        parameterType: STRING
+      text_unit:
+        defaultValue: auto
+        description: 'What makes a row of a plain text file. auto: paragraphs if it
+          has any. One of: auto, paragraph, line, file.'
+        isOptional: true
+        parameterType: STRING
+  outputDefinitions:
+    artifacts:
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+        description: Counts of rows.
+    parameters:
+      data:
+        description: The folder of the training and held-out shards, with report.json.
+          Empty for a share.
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

@@ -1,0 +1,1361 @@
+# PIPELINE DEFINITION
+# Name: tune
+# Description: Search for the best settings with Katib or Optuna, and export their model.
+# Inputs:
+#    activation_checkpointing: str [Default: 'auto']
+#    adam_beta1: float [Default: 0.9]
+#    adam_beta2: float [Default: 0.999]
+#    adam_epsilon: float [Default: 1e-08]
+#    algorithm: str [Default: 'tpe']
+#    annotations: str [Default: '']
+#    backend: str [Default: 'auto']
+#    batch_size: int [Default: 8.0]
+#    checkpoint_steps: str [Default: 'auto']
+#    compile: bool [Default: True]
+#    cpu: str [Default: '']
+#    cpu_offload: str [Default: 'auto']
+#    data: str
+#    dataset: str [Default: '']
+#    deadline_hours: float [Default: 72.0]
+#    device_memory: str [Default: 'auto']
+#    dtype: str [Default: 'auto']
+#    env: str [Default: '']
+#    epochs: int [Default: 3.0]
+#    eval_dataset: str [Default: '']
+#    eval_steps: str [Default: 'auto']
+#    export: str [Default: 'both']
+#    extra_metrics: str [Default: '']
+#    extra_resources: str [Default: '']
+#    fs_group: str [Default: 'auto']
+#    generate_samples: int [Default: 32.0]
+#    gpu_resource: str [Default: 'nvidia.com/gpu']
+#    gpus_per_node: str [Default: 'auto']
+#    image: str [Default: '']
+#    image_pull_secrets: str [Default: '']
+#    init_adapter: str [Default: '']
+#    job_kind: str [Default: 'auto']
+#    labels: str [Default: '']
+#    launcher: str [Default: 'torchrun']
+#    learning_rate: str [Default: 'auto']
+#    lora_alpha: str [Default: 'auto']
+#    lora_dropout: float [Default: 0.0]
+#    lora_rank: int [Default: 16.0]
+#    lora_targets: str [Default: 'all']
+#    lr_schedule: str [Default: 'cosine']
+#    max_failed_trials: int [Default: 3.0]
+#    max_grad_norm: float [Default: 1.0]
+#    max_new_tokens: str [Default: 'auto']
+#    max_restarts: int [Default: 3.0]
+#    max_steps: str [Default: 'auto']
+#    max_trials: int [Default: 10.0]
+#    memory: str [Default: '']
+#    method: str [Default: 'lora']
+#    micro_batch_tokens: str [Default: 'auto']
+#    min_delta: float [Default: 0.0]
+#    mlflow_experiment: str [Default: 'kfp-finetune']
+#    mlflow_secret: str [Default: 'kfp-finetune-mlflow']
+#    mlflow_uri: str [Default: '']
+#    model: str
+#    momentum: float [Default: 0.0]
+#    node_selector: str [Default: '']
+#    num_nodes: int [Default: 1.0]
+#    objective: str [Default: 'loss']
+#    optimizer: str [Default: 'adamw']
+#    orphan_minutes: float [Default: 10.0]
+#    output: str [Default: '']
+#    parallel_trials: int [Default: 1.0]
+#    parallelism: str [Default: 'auto']
+#    patience: int [Default: 3.0]
+#    pod_patch: str [Default: '']
+#    priority_class: str [Default: '']
+#    procs_per_node: str [Default: 'auto']
+#    pvc_name: str [Default: 'kfp-finetune']
+#    queue: str [Default: '']
+#    retrain: bool [Default: False]
+#    run_id: str [Default: '']
+#    s3_endpoint: str [Default: '']
+#    s3_region: str [Default: '']
+#    search: str [Default: '']
+#    search_engine: str [Default: 'auto']
+#    seed: int [Default: 0.0]
+#    service_account: str [Default: '']
+#    shm_size: str [Default: '8Gi']
+#    stall_minutes: float [Default: 30.0]
+#    start_minutes: float [Default: 60.0]
+#    stop_seconds: int [Default: 120.0]
+#    stop_trials: bool [Default: True]
+#    tolerations: str [Default: '']
+#    training_runtime: str [Default: 'kfp-finetune']
+#    trial_steps: str [Default: 'auto']
+#    trust_remote_code: bool [Default: False]
+#    warmup_steps: str [Default: 'auto']
+#    weight_decay: float [Default: 0.0]
+# Outputs:
+#    data: str
+#    search: str
+#    training: str
+#    tuned_model: str
+components:
+  comp-tune:
+    executorLabel: exec-tune
+    inputDefinitions:
+      parameters:
+        activation_checkpointing:
+          defaultValue: auto
+          description: 'Run each layer twice in place of keeping its activations:
+            true or false. auto: if they would not fit.'
+          isOptional: true
+          parameterType: STRING
+        adam_beta1:
+          defaultValue: 0.9
+          description: Memory of AdamW's mean.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        adam_beta2:
+          defaultValue: 0.999
+          description: Memory of its variance.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        adam_epsilon:
+          defaultValue: 1.0e-08
+          description: Added to its denominator.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        algorithm:
+          defaultValue: tpe
+          description: 'How the next trial''s values are chosen. One of: random, grid,
+            tpe, cmaes, bayesian.'
+          isOptional: true
+          parameterType: STRING
+        annotations:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        backend:
+          defaultValue: auto
+          description: 'What builds the network. auto: torchtune if it can do so exactly.
+            One of: auto, torchtune, transformers.'
+          isOptional: true
+          parameterType: STRING
+        batch_size:
+          defaultValue: 8.0
+          description: Rows per optimiser step, over all processes.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        checkpoint_steps:
+          defaultValue: auto
+          description: 'Optimiser steps between checkpoints; one also follows every
+            evaluation. auto: every 10 minutes.'
+          isOptional: true
+          parameterType: STRING
+        compile:
+          defaultValue: true
+          description: 'On a GPU, use FlexAttention and torch.compile if they pass
+            a check at the start: true or false.'
+          isOptional: true
+          parameterType: BOOLEAN
+        cpu:
+          defaultValue: ''
+          description: CPUs that each pod requests, such as 8 or 500m.
+          isOptional: true
+          parameterType: STRING
+        cpu_offload:
+          defaultValue: auto
+          description: 'Keep the weights and the optimiser in main memory, under fsdp:
+            true or false. auto: if their shards would not fit the GPUs.'
+          isOptional: true
+          parameterType: STRING
+        data:
+          description: The output of prepare_dataset.
+          parameterType: STRING
+        dataset:
+          defaultValue: ''
+          description: What data was made from. Needed only to vary a setting of the
+            data.
+          isOptional: true
+          parameterType: STRING
+        deadline_hours:
+          defaultValue: 72.0
+          description: End the job after this long. The next run resumes it.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        device_memory:
+          defaultValue: auto
+          description: 'GB of memory for each process: its GPU''s, or its share of
+            the machine''s. auto: as found, which on a cluster is only once the job
+            has its GPUs.'
+          isOptional: true
+          parameterType: STRING
+        dtype:
+          defaultValue: auto
+          description: 'Precision of the computation and the export. auto: bf16 on
+            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          isOptional: true
+          parameterType: STRING
+        env:
+          defaultValue: ''
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        epochs:
+          defaultValue: 3.0
+          description: Passes over the training rows.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        eval_dataset:
+          defaultValue: ''
+          description: The same for its evaluation set.
+          isOptional: true
+          parameterType: STRING
+        eval_steps:
+          defaultValue: auto
+          description: 'Optimiser steps between evaluations. auto: 4 to 20 evaluations
+            in the run.'
+          isOptional: true
+          parameterType: STRING
+        export:
+          defaultValue: both
+          description: 'Write the merged model, the adapter, or all the method has.
+            One of: both, merged, adapter.'
+          isOptional: true
+          parameterType: STRING
+        extra_metrics:
+          defaultValue: ''
+          description: More metrics of those forms, to report for the run and its
+            trials.
+          isOptional: true
+          parameterType: STRING
+        extra_resources:
+          defaultValue: ''
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
+          isOptional: true
+          parameterType: STRING
+        fs_group:
+          defaultValue: auto
+          description: 'The group that owns the volume. auto: as in the step.'
+          isOptional: true
+          parameterType: STRING
+        generate_samples:
+          defaultValue: 32.0
+          description: 'Held-out rows that both models answer. 0: none.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpu_resource:
+          defaultValue: nvidia.com/gpu
+          description: The resource name of a GPU.
+          isOptional: true
+          parameterType: STRING
+        gpus_per_node:
+          defaultValue: auto
+          description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+            that are found.'
+          isOptional: true
+          parameterType: STRING
+        image:
+          defaultValue: ''
+          description: 'The job''s image. Empty: that of the step itself.'
+          isOptional: true
+          parameterType: STRING
+        image_pull_secrets:
+          defaultValue: ''
+          description: 'Secrets to pull the image with. Empty: those of the step.'
+          isOptional: true
+          parameterType: STRING
+        init_adapter:
+          defaultValue: ''
+          description: A PEFT adapter to continue from, at any model location. It
+            keeps its shape; under method=full it is merged in first.
+          isOptional: true
+          parameterType: STRING
+        job_kind:
+          defaultValue: auto
+          description: 'What runs the processes. job is an Indexed Job, which needs
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
+          isOptional: true
+          parameterType: STRING
+        labels:
+          defaultValue: ''
+          description: For the job and its pods. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        launcher:
+          defaultValue: torchrun
+          description: 'What starts the processes. The training is the same. One of:
+            torchrun, accelerate, mpirun, deepspeed.'
+          isOptional: true
+          parameterType: STRING
+        learning_rate:
+          defaultValue: auto
+          description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+          isOptional: true
+          parameterType: STRING
+        lora_alpha:
+          defaultValue: auto
+          description: 'The adapter is scaled by lora_alpha / lora_rank. auto: twice
+            the rank.'
+          isOptional: true
+          parameterType: STRING
+        lora_dropout:
+          defaultValue: 0.0
+          description: Dropout on the adapter's input.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        lora_rank:
+          defaultValue: 16.0
+          description: Rank of the adapter.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        lora_targets:
+          defaultValue: all
+          description: 'Linear layers to adapt: all, or names such as q_proj,v_proj.'
+          isOptional: true
+          parameterType: STRING
+        lr_schedule:
+          defaultValue: cosine
+          description: 'How the learning rate falls after its warm-up. One of: cosine,
+            linear, constant.'
+          isOptional: true
+          parameterType: STRING
+        max_failed_trials:
+          defaultValue: 3.0
+          description: Trials that may fail, as by diverging, before the search does.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        max_grad_norm:
+          defaultValue: 1.0
+          description: 'Gradients are clipped to this norm. 0: never.'
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        max_new_tokens:
+          defaultValue: auto
+          description: 'Most tokens in a generated answer. auto: a quarter more than
+            the longest reference, and at least 32.'
+          isOptional: true
+          parameterType: STRING
+        max_restarts:
+          defaultValue: 3.0
+          description: Restarts after a lost pod or a stall. Never after bad input.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        max_steps:
+          defaultValue: auto
+          description: 'Optimiser steps, over as many epochs as they take. auto: epochs
+            decides.'
+          isOptional: true
+          parameterType: STRING
+        max_trials:
+          defaultValue: 10.0
+          description: Trials in all.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        memory:
+          defaultValue: ''
+          description: Memory of each pod, such as 64Gi.
+          isOptional: true
+          parameterType: STRING
+        method:
+          defaultValue: lora
+          description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
+            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+          isOptional: true
+          parameterType: STRING
+        micro_batch_tokens:
+          defaultValue: auto
+          description: 'Most tokens computed at once. Lower it to save memory; results
+            stay the same. auto: as many as fit.'
+          isOptional: true
+          parameterType: STRING
+        min_delta:
+          defaultValue: 0.0
+          description: The drop in held-out loss that counts as progress.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        mlflow_experiment:
+          defaultValue: kfp-finetune
+          description: The experiment there.
+          isOptional: true
+          parameterType: STRING
+        mlflow_secret:
+          defaultValue: kfp-finetune-mlflow
+          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+          isOptional: true
+          parameterType: STRING
+        mlflow_uri:
+          defaultValue: ''
+          description: 'An MLflow server for the metrics. Empty: MLFLOW_TRACKING_URI.'
+          isOptional: true
+          parameterType: STRING
+        model:
+          description: The output of download_model, or any model location.
+          parameterType: STRING
+        momentum:
+          defaultValue: 0.0
+          description: Momentum of SGD.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        node_selector:
+          defaultValue: ''
+          description: Labels that a node must have. As name=value with commas between,
+            or as JSON.
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          defaultValue: 1.0
+          description: Pods that train together.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        objective:
+          defaultValue: loss
+          description: 'What decides: loss, exact_match, or module:function (min:module:function
+            if lower is better).'
+          isOptional: true
+          parameterType: STRING
+        optimizer:
+          defaultValue: adamw
+          description: 'The update rule. One of: adamw, sgd.'
+          isOptional: true
+          parameterType: STRING
+        orphan_minutes:
+          defaultValue: 10.0
+          description: A job that no step has followed for so long saves and stops
+            by itself.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        output:
+          defaultValue: ''
+          description: 'A folder for the best trial''s metrics.jsonl. Empty: none.'
+          isOptional: true
+          parameterType: STRING
+        parallel_trials:
+          defaultValue: 1.0
+          description: Trials at once, each with a job's full resources.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        parallelism:
+          defaultValue: auto
+          description: 'ddp gives every process the whole model, fsdp a shard. auto:
+            ddp if it fits. One of: auto, ddp, fsdp.'
+          isOptional: true
+          parameterType: STRING
+        patience:
+          defaultValue: 3.0
+          description: 'Stop after this many evaluations without progress. 0: never
+            stop early.'
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        pod_patch:
+          defaultValue: ''
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
+          isOptional: true
+          parameterType: STRING
+        priority_class:
+          defaultValue: ''
+          description: The pods' PriorityClass.
+          isOptional: true
+          parameterType: STRING
+        procs_per_node:
+          defaultValue: auto
+          description: 'Processes in each pod. auto: one a GPU, or one.'
+          isOptional: true
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        queue:
+          defaultValue: ''
+          description: A Kueue LocalQueue, which admits all the pods together.
+          isOptional: true
+          parameterType: STRING
+        retrain:
+          defaultValue: false
+          description: 'Train anew with the best settings, in full, in place of exporting
+            the best trial: true or false.'
+          isOptional: true
+          parameterType: BOOLEAN
+        run_id:
+          defaultValue: ''
+          description: What labels this run's jobs. A call from Python fills it in.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        search:
+          defaultValue: ''
+          description: The settings to vary, as name=values with commas between, or
+            as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+            values with commas between.
+          isOptional: true
+          parameterType: STRING
+        search_engine:
+          defaultValue: auto
+          description: 'What runs the search. auto: Katib, where it can. One of: auto,
+            katib, optuna.'
+          isOptional: true
+          parameterType: STRING
+        seed:
+          defaultValue: 0.0
+          description: Seed of the row order and the adapter's start.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        service_account:
+          defaultValue: ''
+          description: The pods' ServiceAccount. They need no rights.
+          isOptional: true
+          parameterType: STRING
+        shm_size:
+          defaultValue: 8Gi
+          description: Size of /dev/shm, through which a node's GPUs talk.
+          isOptional: true
+          parameterType: STRING
+        stall_minutes:
+          defaultValue: 30.0
+          description: Restart a running job that makes no progress for so long.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        start_minutes:
+          defaultValue: 60.0
+          description: Give up on pods that have not started by then, apart from time
+            in a queue.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        stop_seconds:
+          defaultValue: 120.0
+          description: Time that a job gets to save before it is killed.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        stop_trials:
+          defaultValue: true
+          description: 'Stop a trial whose held-out loss is behind the median: true
+            or false.'
+          isOptional: true
+          parameterType: BOOLEAN
+        tolerations:
+          defaultValue: ''
+          description: Kubernetes tolerations, as a JSON or YAML list.
+          isOptional: true
+          parameterType: STRING
+        training_runtime:
+          defaultValue: kfp-finetune
+          description: The TrainingRuntime of a TrainJob.
+          isOptional: true
+          parameterType: STRING
+        trial_steps:
+          defaultValue: auto
+          description: 'Optimiser steps of a trial. auto: those of a whole run.'
+          isOptional: true
+          parameterType: STRING
+        trust_remote_code:
+          defaultValue: false
+          description: 'Run the Python code that comes with the model: true or false.'
+          isOptional: true
+          parameterType: BOOLEAN
+        warmup_steps:
+          defaultValue: auto
+          description: 'Steps in which the rate rises. auto: 5 percent of all.'
+          isOptional: true
+          parameterType: STRING
+        weight_decay:
+          defaultValue: 0.0
+          description: Decay of the trained matrices; not of norms and biases.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+    outputDefinitions:
+      parameters:
+        data:
+          description: The best trial's prepared data, for evaluate.
+          parameterType: STRING
+        search:
+          description: The folder with search.json, for report.
+          parameterType: STRING
+        training:
+          description: As from train.
+          parameterType: STRING
+        tuned_model:
+          description: As from train.
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-tune:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - tune
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef tune(\n    model: str,\n    data: str,\n    search: str = '',\n\
+          \    algorithm: str = 'tpe',\n    objective: str = 'loss',\n    max_trials:\
+          \ int = 10,\n    parallel_trials: int = 1,\n    max_failed_trials: int =\
+          \ 3,\n    stop_trials: bool = True,\n    trial_steps: str = 'auto',\n  \
+          \  retrain: bool = False,\n    search_engine: str = 'auto',\n    method:\
+          \ str = 'lora',\n    init_adapter: str = '',\n    lora_rank: int = 16,\n\
+          \    lora_alpha: str = 'auto',\n    lora_dropout: float = 0.0,\n    lora_targets:\
+          \ str = 'all',\n    export: str = 'both',\n    learning_rate: str = 'auto',\n\
+          \    epochs: int = 3,\n    max_steps: str = 'auto',\n    batch_size: int\
+          \ = 8,\n    seed: int = 0,\n    optimizer: str = 'adamw',\n    lr_schedule:\
+          \ str = 'cosine',\n    warmup_steps: str = 'auto',\n    max_grad_norm: float\
+          \ = 1.0,\n    weight_decay: float = 0.0,\n    adam_beta1: float = 0.9,\n\
+          \    adam_beta2: float = 0.999,\n    adam_epsilon: float = 1e-08,\n    momentum:\
+          \ float = 0.0,\n    eval_steps: str = 'auto',\n    patience: int = 3,\n\
+          \    min_delta: float = 0.0,\n    checkpoint_steps: str = 'auto',\n    backend:\
+          \ str = 'auto',\n    trust_remote_code: bool = False,\n    dtype: str =\
+          \ 'auto',\n    micro_batch_tokens: str = 'auto',\n    device_memory: str\
+          \ = 'auto',\n    compile: bool = True,\n    parallelism: str = 'auto',\n\
+          \    activation_checkpointing: str = 'auto',\n    cpu_offload: str = 'auto',\n\
+          \    generate_samples: int = 32,\n    max_new_tokens: str = 'auto',\n  \
+          \  launcher: str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node:\
+          \ str = 'auto',\n    procs_per_node: str = 'auto',\n    job_kind: str =\
+          \ 'auto',\n    image: str = '',\n    cpu: str = '',\n    memory: str = '',\n\
+          \    shm_size: str = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n\
+          \    extra_resources: str = '',\n    image_pull_secrets: str = '',\n   \
+          \ node_selector: str = '',\n    tolerations: str = '',\n    service_account:\
+          \ str = '',\n    labels: str = '',\n    annotations: str = '',\n    env:\
+          \ str = '',\n    priority_class: str = '',\n    fs_group: str = 'auto',\n\
+          \    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n   \
+          \ pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes: float\
+          \ = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float =\
+          \ 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
+          \    mlflow_uri: str = '',\n    mlflow_experiment: str = 'kfp-finetune',\n\
+          \    mlflow_secret: str = 'kfp-finetune-mlflow',\n    pvc_name: str = 'kfp-finetune',\n\
+          \    s3_endpoint: str = '',\n    s3_region: str = '',\n    extra_metrics:\
+          \ str = '',\n    dataset: str = '',\n    eval_dataset: str = '',\n    output:\
+          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('search',\
+          \ str), ('training', str), ('tuned_model', str), ('data', str)]):\n    arguments\
+          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
+          \    return run_step('tune', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+pipelineInfo:
+  name: tune
+root:
+  dag:
+    outputs:
+      parameters:
+        data:
+          valueFromParameter:
+            outputParameterKey: data
+            producerSubtask: tune
+        search:
+          valueFromParameter:
+            outputParameterKey: search
+            producerSubtask: tune
+        training:
+          valueFromParameter:
+            outputParameterKey: training
+            producerSubtask: tune
+        tuned_model:
+          valueFromParameter:
+            outputParameterKey: tuned_model
+            producerSubtask: tune
+    tasks:
+      tune:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-tune
+        inputs:
+          parameters:
+            activation_checkpointing:
+              componentInputParameter: activation_checkpointing
+            adam_beta1:
+              componentInputParameter: adam_beta1
+            adam_beta2:
+              componentInputParameter: adam_beta2
+            adam_epsilon:
+              componentInputParameter: adam_epsilon
+            algorithm:
+              componentInputParameter: algorithm
+            annotations:
+              componentInputParameter: annotations
+            backend:
+              componentInputParameter: backend
+            batch_size:
+              componentInputParameter: batch_size
+            checkpoint_steps:
+              componentInputParameter: checkpoint_steps
+            compile:
+              componentInputParameter: compile
+            cpu:
+              componentInputParameter: cpu
+            cpu_offload:
+              componentInputParameter: cpu_offload
+            data:
+              componentInputParameter: data
+            dataset:
+              componentInputParameter: dataset
+            deadline_hours:
+              componentInputParameter: deadline_hours
+            device_memory:
+              componentInputParameter: device_memory
+            dtype:
+              componentInputParameter: dtype
+            env:
+              componentInputParameter: env
+            epochs:
+              componentInputParameter: epochs
+            eval_dataset:
+              componentInputParameter: eval_dataset
+            eval_steps:
+              componentInputParameter: eval_steps
+            export:
+              componentInputParameter: export
+            extra_metrics:
+              componentInputParameter: extra_metrics
+            extra_resources:
+              componentInputParameter: extra_resources
+            fs_group:
+              componentInputParameter: fs_group
+            generate_samples:
+              componentInputParameter: generate_samples
+            gpu_resource:
+              componentInputParameter: gpu_resource
+            gpus_per_node:
+              componentInputParameter: gpus_per_node
+            image:
+              componentInputParameter: image
+            image_pull_secrets:
+              componentInputParameter: image_pull_secrets
+            init_adapter:
+              componentInputParameter: init_adapter
+            job_kind:
+              componentInputParameter: job_kind
+            labels:
+              componentInputParameter: labels
+            launcher:
+              componentInputParameter: launcher
+            learning_rate:
+              componentInputParameter: learning_rate
+            lora_alpha:
+              componentInputParameter: lora_alpha
+            lora_dropout:
+              componentInputParameter: lora_dropout
+            lora_rank:
+              componentInputParameter: lora_rank
+            lora_targets:
+              componentInputParameter: lora_targets
+            lr_schedule:
+              componentInputParameter: lr_schedule
+            max_failed_trials:
+              componentInputParameter: max_failed_trials
+            max_grad_norm:
+              componentInputParameter: max_grad_norm
+            max_new_tokens:
+              componentInputParameter: max_new_tokens
+            max_restarts:
+              componentInputParameter: max_restarts
+            max_steps:
+              componentInputParameter: max_steps
+            max_trials:
+              componentInputParameter: max_trials
+            memory:
+              componentInputParameter: memory
+            method:
+              componentInputParameter: method
+            micro_batch_tokens:
+              componentInputParameter: micro_batch_tokens
+            min_delta:
+              componentInputParameter: min_delta
+            mlflow_experiment:
+              componentInputParameter: mlflow_experiment
+            mlflow_secret:
+              componentInputParameter: mlflow_secret
+            mlflow_uri:
+              componentInputParameter: mlflow_uri
+            model:
+              componentInputParameter: model
+            momentum:
+              componentInputParameter: momentum
+            node_selector:
+              componentInputParameter: node_selector
+            num_nodes:
+              componentInputParameter: num_nodes
+            objective:
+              componentInputParameter: objective
+            optimizer:
+              componentInputParameter: optimizer
+            orphan_minutes:
+              componentInputParameter: orphan_minutes
+            output:
+              componentInputParameter: output
+            parallel_trials:
+              componentInputParameter: parallel_trials
+            parallelism:
+              componentInputParameter: parallelism
+            patience:
+              componentInputParameter: patience
+            pod_patch:
+              componentInputParameter: pod_patch
+            priority_class:
+              componentInputParameter: priority_class
+            procs_per_node:
+              componentInputParameter: procs_per_node
+            pvc_name:
+              componentInputParameter: pvc_name
+            queue:
+              componentInputParameter: queue
+            retrain:
+              componentInputParameter: retrain
+            run_id:
+              componentInputParameter: run_id
+            s3_endpoint:
+              componentInputParameter: s3_endpoint
+            s3_region:
+              componentInputParameter: s3_region
+            search:
+              componentInputParameter: search
+            search_engine:
+              componentInputParameter: search_engine
+            seed:
+              componentInputParameter: seed
+            service_account:
+              componentInputParameter: service_account
+            shm_size:
+              componentInputParameter: shm_size
+            stall_minutes:
+              componentInputParameter: stall_minutes
+            start_minutes:
+              componentInputParameter: start_minutes
+            stop_seconds:
+              componentInputParameter: stop_seconds
+            stop_trials:
+              componentInputParameter: stop_trials
+            tolerations:
+              componentInputParameter: tolerations
+            training_runtime:
+              componentInputParameter: training_runtime
+            trial_steps:
+              componentInputParameter: trial_steps
+            trust_remote_code:
+              componentInputParameter: trust_remote_code
+            warmup_steps:
+              componentInputParameter: warmup_steps
+            weight_decay:
+              componentInputParameter: weight_decay
+        taskInfo:
+          name: tune
+  inputDefinitions:
+    parameters:
+      activation_checkpointing:
+        defaultValue: auto
+        description: 'Run each layer twice in place of keeping its activations: true
+          or false. auto: if they would not fit.'
+        isOptional: true
+        parameterType: STRING
+      adam_beta1:
+        defaultValue: 0.9
+        description: Memory of AdamW's mean.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      adam_beta2:
+        defaultValue: 0.999
+        description: Memory of its variance.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      adam_epsilon:
+        defaultValue: 1.0e-08
+        description: Added to its denominator.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      algorithm:
+        defaultValue: tpe
+        description: 'How the next trial''s values are chosen. One of: random, grid,
+          tpe, cmaes, bayesian.'
+        isOptional: true
+        parameterType: STRING
+      annotations:
+        defaultValue: ''
+        description: For the job and its pods. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
+      backend:
+        defaultValue: auto
+        description: 'What builds the network. auto: torchtune if it can do so exactly.
+          One of: auto, torchtune, transformers.'
+        isOptional: true
+        parameterType: STRING
+      batch_size:
+        defaultValue: 8.0
+        description: Rows per optimiser step, over all processes.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      checkpoint_steps:
+        defaultValue: auto
+        description: 'Optimiser steps between checkpoints; one also follows every
+          evaluation. auto: every 10 minutes.'
+        isOptional: true
+        parameterType: STRING
+      compile:
+        defaultValue: true
+        description: 'On a GPU, use FlexAttention and torch.compile if they pass a
+          check at the start: true or false.'
+        isOptional: true
+        parameterType: BOOLEAN
+      cpu:
+        defaultValue: ''
+        description: CPUs that each pod requests, such as 8 or 500m.
+        isOptional: true
+        parameterType: STRING
+      cpu_offload:
+        defaultValue: auto
+        description: 'Keep the weights and the optimiser in main memory, under fsdp:
+          true or false. auto: if their shards would not fit the GPUs.'
+        isOptional: true
+        parameterType: STRING
+      data:
+        description: The output of prepare_dataset.
+        parameterType: STRING
+      dataset:
+        defaultValue: ''
+        description: What data was made from. Needed only to vary a setting of the
+          data.
+        isOptional: true
+        parameterType: STRING
+      deadline_hours:
+        defaultValue: 72.0
+        description: End the job after this long. The next run resumes it.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      device_memory:
+        defaultValue: auto
+        description: 'GB of memory for each process: its GPU''s, or its share of the
+          machine''s. auto: as found, which on a cluster is only once the job has
+          its GPUs.'
+        isOptional: true
+        parameterType: STRING
+      dtype:
+        defaultValue: auto
+        description: 'Precision of the computation and the export. auto: bf16 on a
+          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+        isOptional: true
+        parameterType: STRING
+      env:
+        defaultValue: ''
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
+        isOptional: true
+        parameterType: STRING
+      epochs:
+        defaultValue: 3.0
+        description: Passes over the training rows.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      eval_dataset:
+        defaultValue: ''
+        description: The same for its evaluation set.
+        isOptional: true
+        parameterType: STRING
+      eval_steps:
+        defaultValue: auto
+        description: 'Optimiser steps between evaluations. auto: 4 to 20 evaluations
+          in the run.'
+        isOptional: true
+        parameterType: STRING
+      export:
+        defaultValue: both
+        description: 'Write the merged model, the adapter, or all the method has.
+          One of: both, merged, adapter.'
+        isOptional: true
+        parameterType: STRING
+      extra_metrics:
+        defaultValue: ''
+        description: More metrics of those forms, to report for the run and its trials.
+        isOptional: true
+        parameterType: STRING
+      extra_resources:
+        defaultValue: ''
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
+        isOptional: true
+        parameterType: STRING
+      fs_group:
+        defaultValue: auto
+        description: 'The group that owns the volume. auto: as in the step.'
+        isOptional: true
+        parameterType: STRING
+      generate_samples:
+        defaultValue: 32.0
+        description: 'Held-out rows that both models answer. 0: none.'
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      gpu_resource:
+        defaultValue: nvidia.com/gpu
+        description: The resource name of a GPU.
+        isOptional: true
+        parameterType: STRING
+      gpus_per_node:
+        defaultValue: auto
+        description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+          that are found.'
+        isOptional: true
+        parameterType: STRING
+      image:
+        defaultValue: ''
+        description: 'The job''s image. Empty: that of the step itself.'
+        isOptional: true
+        parameterType: STRING
+      image_pull_secrets:
+        defaultValue: ''
+        description: 'Secrets to pull the image with. Empty: those of the step.'
+        isOptional: true
+        parameterType: STRING
+      init_adapter:
+        defaultValue: ''
+        description: A PEFT adapter to continue from, at any model location. It keeps
+          its shape; under method=full it is merged in first.
+        isOptional: true
+        parameterType: STRING
+      job_kind:
+        defaultValue: auto
+        description: 'What runs the processes. job is an Indexed Job, which needs
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+        isOptional: true
+        parameterType: STRING
+      labels:
+        defaultValue: ''
+        description: For the job and its pods. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
+      launcher:
+        defaultValue: torchrun
+        description: 'What starts the processes. The training is the same. One of:
+          torchrun, accelerate, mpirun, deepspeed.'
+        isOptional: true
+        parameterType: STRING
+      learning_rate:
+        defaultValue: auto
+        description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+        isOptional: true
+        parameterType: STRING
+      lora_alpha:
+        defaultValue: auto
+        description: 'The adapter is scaled by lora_alpha / lora_rank. auto: twice
+          the rank.'
+        isOptional: true
+        parameterType: STRING
+      lora_dropout:
+        defaultValue: 0.0
+        description: Dropout on the adapter's input.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      lora_rank:
+        defaultValue: 16.0
+        description: Rank of the adapter.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      lora_targets:
+        defaultValue: all
+        description: 'Linear layers to adapt: all, or names such as q_proj,v_proj.'
+        isOptional: true
+        parameterType: STRING
+      lr_schedule:
+        defaultValue: cosine
+        description: 'How the learning rate falls after its warm-up. One of: cosine,
+          linear, constant.'
+        isOptional: true
+        parameterType: STRING
+      max_failed_trials:
+        defaultValue: 3.0
+        description: Trials that may fail, as by diverging, before the search does.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      max_grad_norm:
+        defaultValue: 1.0
+        description: 'Gradients are clipped to this norm. 0: never.'
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      max_new_tokens:
+        defaultValue: auto
+        description: 'Most tokens in a generated answer. auto: a quarter more than
+          the longest reference, and at least 32.'
+        isOptional: true
+        parameterType: STRING
+      max_restarts:
+        defaultValue: 3.0
+        description: Restarts after a lost pod or a stall. Never after bad input.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      max_steps:
+        defaultValue: auto
+        description: 'Optimiser steps, over as many epochs as they take. auto: epochs
+          decides.'
+        isOptional: true
+        parameterType: STRING
+      max_trials:
+        defaultValue: 10.0
+        description: Trials in all.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      memory:
+        defaultValue: ''
+        description: Memory of each pod, such as 64Gi.
+        isOptional: true
+        parameterType: STRING
+      method:
+        defaultValue: lora
+        description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
+          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+        isOptional: true
+        parameterType: STRING
+      micro_batch_tokens:
+        defaultValue: auto
+        description: 'Most tokens computed at once. Lower it to save memory; results
+          stay the same. auto: as many as fit.'
+        isOptional: true
+        parameterType: STRING
+      min_delta:
+        defaultValue: 0.0
+        description: The drop in held-out loss that counts as progress.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      mlflow_experiment:
+        defaultValue: kfp-finetune
+        description: The experiment there.
+        isOptional: true
+        parameterType: STRING
+      mlflow_secret:
+        defaultValue: kfp-finetune-mlflow
+        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+        isOptional: true
+        parameterType: STRING
+      mlflow_uri:
+        defaultValue: ''
+        description: 'An MLflow server for the metrics. Empty: MLFLOW_TRACKING_URI.'
+        isOptional: true
+        parameterType: STRING
+      model:
+        description: The output of download_model, or any model location.
+        parameterType: STRING
+      momentum:
+        defaultValue: 0.0
+        description: Momentum of SGD.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      node_selector:
+        defaultValue: ''
+        description: Labels that a node must have. As name=value with commas between,
+          or as JSON.
+        isOptional: true
+        parameterType: STRING
+      num_nodes:
+        defaultValue: 1.0
+        description: Pods that train together.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      objective:
+        defaultValue: loss
+        description: 'What decides: loss, exact_match, or module:function (min:module:function
+          if lower is better).'
+        isOptional: true
+        parameterType: STRING
+      optimizer:
+        defaultValue: adamw
+        description: 'The update rule. One of: adamw, sgd.'
+        isOptional: true
+        parameterType: STRING
+      orphan_minutes:
+        defaultValue: 10.0
+        description: A job that no step has followed for so long saves and stops by
+          itself.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      output:
+        defaultValue: ''
+        description: 'A folder for the best trial''s metrics.jsonl. Empty: none.'
+        isOptional: true
+        parameterType: STRING
+      parallel_trials:
+        defaultValue: 1.0
+        description: Trials at once, each with a job's full resources.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      parallelism:
+        defaultValue: auto
+        description: 'ddp gives every process the whole model, fsdp a shard. auto:
+          ddp if it fits. One of: auto, ddp, fsdp.'
+        isOptional: true
+        parameterType: STRING
+      patience:
+        defaultValue: 3.0
+        description: 'Stop after this many evaluations without progress. 0: never
+          stop early.'
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      pod_patch:
+        defaultValue: ''
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
+        isOptional: true
+        parameterType: STRING
+      priority_class:
+        defaultValue: ''
+        description: The pods' PriorityClass.
+        isOptional: true
+        parameterType: STRING
+      procs_per_node:
+        defaultValue: auto
+        description: 'Processes in each pod. auto: one a GPU, or one.'
+        isOptional: true
+        parameterType: STRING
+      pvc_name:
+        defaultValue: kfp-finetune
+        description: The PersistentVolumeClaim that holds the store.
+        isOptional: true
+        parameterType: STRING
+      queue:
+        defaultValue: ''
+        description: A Kueue LocalQueue, which admits all the pods together.
+        isOptional: true
+        parameterType: STRING
+      retrain:
+        defaultValue: false
+        description: 'Train anew with the best settings, in full, in place of exporting
+          the best trial: true or false.'
+        isOptional: true
+        parameterType: BOOLEAN
+      run_id:
+        defaultValue: ''
+        description: What labels this run's jobs. A call from Python fills it in.
+        isOptional: true
+        parameterType: STRING
+      s3_endpoint:
+        defaultValue: ''
+        description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+          or else AWS.'
+        isOptional: true
+        parameterType: STRING
+      s3_region:
+        defaultValue: ''
+        description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+        isOptional: true
+        parameterType: STRING
+      search:
+        defaultValue: ''
+        description: The settings to vary, as name=values with commas between, or
+          as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+          values with commas between.
+        isOptional: true
+        parameterType: STRING
+      search_engine:
+        defaultValue: auto
+        description: 'What runs the search. auto: Katib, where it can. One of: auto,
+          katib, optuna.'
+        isOptional: true
+        parameterType: STRING
+      seed:
+        defaultValue: 0.0
+        description: Seed of the row order and the adapter's start.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      service_account:
+        defaultValue: ''
+        description: The pods' ServiceAccount. They need no rights.
+        isOptional: true
+        parameterType: STRING
+      shm_size:
+        defaultValue: 8Gi
+        description: Size of /dev/shm, through which a node's GPUs talk.
+        isOptional: true
+        parameterType: STRING
+      stall_minutes:
+        defaultValue: 30.0
+        description: Restart a running job that makes no progress for so long.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      start_minutes:
+        defaultValue: 60.0
+        description: Give up on pods that have not started by then, apart from time
+          in a queue.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      stop_seconds:
+        defaultValue: 120.0
+        description: Time that a job gets to save before it is killed.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      stop_trials:
+        defaultValue: true
+        description: 'Stop a trial whose held-out loss is behind the median: true
+          or false.'
+        isOptional: true
+        parameterType: BOOLEAN
+      tolerations:
+        defaultValue: ''
+        description: Kubernetes tolerations, as a JSON or YAML list.
+        isOptional: true
+        parameterType: STRING
+      training_runtime:
+        defaultValue: kfp-finetune
+        description: The TrainingRuntime of a TrainJob.
+        isOptional: true
+        parameterType: STRING
+      trial_steps:
+        defaultValue: auto
+        description: 'Optimiser steps of a trial. auto: those of a whole run.'
+        isOptional: true
+        parameterType: STRING
+      trust_remote_code:
+        defaultValue: false
+        description: 'Run the Python code that comes with the model: true or false.'
+        isOptional: true
+        parameterType: BOOLEAN
+      warmup_steps:
+        defaultValue: auto
+        description: 'Steps in which the rate rises. auto: 5 percent of all.'
+        isOptional: true
+        parameterType: STRING
+      weight_decay:
+        defaultValue: 0.0
+        description: Decay of the trained matrices; not of norms and biases.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+  outputDefinitions:
+    parameters:
+      data:
+        description: The best trial's prepared data, for evaluate.
+        parameterType: STRING
+      search:
+        description: The folder with search.json, for report.
+        parameterType: STRING
+      training:
+        description: As from train.
+        parameterType: STRING
+      tuned_model:
+        description: As from train.
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

@@ -1,0 +1,202 @@
+# PIPELINE DEFINITION
+# Name: serve-published
+# Description: Serve the current version of a name with KServe.
+# Inputs:
+#    name: str [Default: '']
+#    pvc_name: str [Default: 'kfp-finetune']
+#    s3_endpoint: str [Default: '']
+#    s3_region: str [Default: '']
+#    s3_secret: str [Default: 'kfp-finetune-s3']
+#    serve_account: str [Default: '']
+#    serve_as: str [Default: '']
+#    serve_gpus: int [Default: 1.0]
+#    serve_memory: str [Default: '24Gi']
+#    serve_minutes: float [Default: 30.0]
+components:
+  comp-serve:
+    executorLabel: exec-serve
+    inputDefinitions:
+      parameters:
+        name:
+          description: The line of versions.
+          parameterType: STRING
+        pvc_name:
+          defaultValue: kfp-finetune
+          description: The PersistentVolumeClaim that holds the store.
+          isOptional: true
+          parameterType: STRING
+        s3_endpoint:
+          defaultValue: ''
+          description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+            or else AWS.'
+          isOptional: true
+          parameterType: STRING
+        s3_region:
+          defaultValue: ''
+          description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+          isOptional: true
+          parameterType: STRING
+        serve_account:
+          defaultValue: ''
+          description: Its ServiceAccount, which for a bucket holds the credentials.
+          isOptional: true
+          parameterType: STRING
+        serve_as:
+          defaultValue: ''
+          description: A KServe InferenceService to point at the current version.
+          isOptional: true
+          parameterType: STRING
+        serve_gpus:
+          defaultValue: 1.0
+          description: GPUs of each replica (nvidia.com/gpu).
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        serve_memory:
+          defaultValue: 24Gi
+          description: Memory of each replica.
+          isOptional: true
+          parameterType: STRING
+        serve_minutes:
+          defaultValue: 30.0
+          description: 'Time to wait for it to be ready. 0: do not wait.'
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+    outputDefinitions:
+      parameters:
+        url:
+          description: Where it answers. Empty if it is not waited for.
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-serve:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - serve
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef serve(\n    name: str,\n    serve_as: str = '',\n    serve_gpus:\
+          \ int = 1,\n    serve_memory: str = '24Gi',\n    serve_account: str = '',\n\
+          \    serve_minutes: float = 30.0,\n    pvc_name: str = 'kfp-finetune',\n\
+          \    s3_endpoint: str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"\
+          Outputs\", [('url', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
+          \ import run_step\n\n    return run_step('serve', arguments)\n\n"
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+pipelineInfo:
+  description: Serve the current version of a name with KServe.
+  name: serve-published
+root:
+  dag:
+    tasks:
+      serve:
+        cachingOptions: {}
+        componentRef:
+          name: comp-serve
+        inputs:
+          parameters:
+            name:
+              componentInputParameter: name
+            pvc_name:
+              componentInputParameter: pvc_name
+            s3_endpoint:
+              componentInputParameter: s3_endpoint
+            s3_region:
+              componentInputParameter: s3_region
+            serve_account:
+              componentInputParameter: serve_account
+            serve_as:
+              componentInputParameter: serve_as
+            serve_gpus:
+              componentInputParameter: serve_gpus
+            serve_memory:
+              componentInputParameter: serve_memory
+            serve_minutes:
+              componentInputParameter: serve_minutes
+        taskInfo:
+          name: serve
+  inputDefinitions:
+    parameters:
+      name:
+        defaultValue: ''
+        description: 'The line of versions that the model is compared with and published
+          into. Empty: one named after the model and the dataset.'
+        isOptional: true
+        parameterType: STRING
+      pvc_name:
+        defaultValue: kfp-finetune
+        description: The PersistentVolumeClaim that holds the store.
+        isOptional: true
+        parameterType: STRING
+      s3_endpoint:
+        defaultValue: ''
+        description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
+          or else AWS.'
+        isOptional: true
+        parameterType: STRING
+      s3_region:
+        defaultValue: ''
+        description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
+        isOptional: true
+        parameterType: STRING
+      s3_secret:
+        defaultValue: kfp-finetune-s3
+        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It need not exist.
+        isOptional: true
+        parameterType: STRING
+      serve_account:
+        defaultValue: ''
+        description: Its ServiceAccount, which for a bucket holds the credentials.
+        isOptional: true
+        parameterType: STRING
+      serve_as:
+        defaultValue: ''
+        description: A KServe InferenceService to point at the current version.
+        isOptional: true
+        parameterType: STRING
+      serve_gpus:
+        defaultValue: 1.0
+        description: GPUs of each replica (nvidia.com/gpu).
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      serve_memory:
+        defaultValue: 24Gi
+        description: Memory of each replica.
+        isOptional: true
+        parameterType: STRING
+      serve_minutes:
+        defaultValue: 30.0
+        description: 'Time to wait for it to be ready. 0: do not wait.'
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2
+---
+platforms:
+  kubernetes:
+    deploymentSpec:
+      executors:
+        exec-serve:
+          pvcMount:
+          - componentInputParameter: pvc_name
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              componentInputParameter: pvc_name
