@@ -5,6 +5,8 @@ type, default and help. The compiled YAML holds only that signature and a call t
 :func:`run_step`; the function itself is in the image.
 """
 
+import atexit
+import gc
 import inspect
 import linecache
 import os
@@ -26,6 +28,8 @@ Component = Any
 IMAGE = os.environ.get("KFP_FINETUNE_IMAGE") or f"kfp-finetune:{__version__}"
 
 _BODIES: dict[str, Body] = {}
+_WITHOUT_TORCH = ("prepare_dataset", "deliver")
+"""Their libraries would import it, for nothing, wherever it is installed."""
 _SOURCE = """def {name}({inputs}) -> NamedTuple("Outputs", [{outputs}]):
     arguments = dict(locals())
     from kfp_finetune.components import run_step
@@ -101,6 +105,11 @@ def run_step(name: str, arguments: dict[str, Any]) -> tuple[object, ...]:
         if variable in os.environ:
             os.environ[variable] = os.environ[variable].strip()
     body = _BODIES[name]
+    if name in _WITHOUT_TORCH:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    # Looking for cycles among torch's modules takes seconds: while they load, and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         values = {
             parameter.name: parameters.from_parameters(parameter.annotation, arguments)

@@ -72,7 +72,7 @@ def test_a_run_gets_its_settings_and_gives_its_result(server, local_run):
     assert "example.org/ft:1" in str(server.spec_of(sent))
     assert TOKEN not in str(server.objects)
     assert [each.namespace for each in server.all("experiments")] == [
-        "team" if server.users else None
+        "team" if server.users else ""
     ]
     assert run.state == "running"
     server.end(sent, "SUCCEEDED", "deliver", (local_run[1] / ".run.log").read_text())

@@ -23,6 +23,7 @@ def numbers(line="colours"):
     return [version.number for version in Line(line).versions()], Line(line).current().number
 
 
+@pytest.mark.slow
 def test_four_nights_against_minio(bucket, model, store, tmp_path):
     rows, out = tiny.colour_rows(160), tmp_path / "out"
     labels = [row["completion"] for row in rows]
@@ -200,7 +201,7 @@ def entries(store):
     return sorted(name.partition("/")[0] for name in store.uses())
 
 
-@pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.parametrize("in_bucket", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_nightly_runs_keep_the_store_at_one_size_and_spare_what_others_use(
     request, model, data, tmp_path, monkeypatch, in_bucket
 ):

@@ -199,6 +199,7 @@ def test_recipe_and_config_follow_the_model_the_method_and_the_scale(
         ({"overrides": ["epochs=two"]}, "must be a number"),
         ({"overrides": ["output_dir=/x"]}, "set from the store"),
         ({"overrides": ["loss=antigravity.fly"]}, "must come from torchtune"),
+        ({"overrides": ["epochs=2"]}, "into the live weights"),
         ({"procs_per_node": 2}, "refuse CPUs"),
     ],
 )
@@ -214,13 +215,13 @@ def test_a_model_that_torchtune_would_build_wrongly_gets_no_stock_recipe(tmp_pat
 
 
 def test_a_stock_recipe_runs_and_its_model_is_evaluated(model, data, messages):
-    overrides = ["optimizer.lr=1e-2", "epochs=2", "gradient_accumulation_steps=1", "seed=0"]
+    overrides = ["optimizer.lr=1e-2", "batch_size=2", "gradient_accumulation_steps=1", "seed=0"]
     overrides += ["lr_scheduler.num_warmup_steps=1", "model.lora_rank=4", "model.lora_alpha=8"]
 
     tuned = run_torchtune_recipe(model, data.folder, overrides=overrides)
 
     found = scores(model, tuned, data, generate_samples=0)
-    assert tuned.name == "epoch_1"
+    assert tuned.name == "epoch_0"
     assert found.tuned.loss == pytest.approx(plain_loss(data, tuned), rel=1e-4)
     assert found.tuned.loss == pytest.approx(plain_loss(data, model, tuned / "adapter"), rel=1e-4)
     assert found.tuned.loss < 0.8 * found.base.loss

@@ -57,8 +57,10 @@ class _Handler(BaseHTTPRequestHandler):
         if info := re.fullmatch(r"/api/(models|datasets)/(.+?)(?:/revision/(.+))?", path):
             name = f"datasets/{info[2]}" if info[1] == "datasets" else info[2]
             revision, file_name = info[3] or "main", None
+        elif file := re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", path):
+            name, revision, file_name = file.groups()
         else:
-            name, revision, file_name = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", path).groups()
+            return self.reply(404)
         if not (repository := hub.repositories.get(name)):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         commit = repository.refs.get(unquote(revision), revision)
@@ -77,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, path = self.server, urlsplit(self.path).path
-        body = self.rfile.read(int(self.headers["Content-Length"]))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if self.headers["Authorization"] != "Bearer hf_may-write" and "validate" not in path:
             return self.reply(401)
         answer, (name, action, rest) = {}, (None, None, None)

@@ -19,6 +19,7 @@ from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
 from kfp_finetune.storage.models import TOKENIZER_FILES
 from kfp_finetune.storage.sources import require_unchanged
+from kfp_finetune.storage.store import Manifest
 
 RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other tokens."""
@@ -72,6 +73,13 @@ def prepare_shard(
 def prepare_held_out(dataset: str, model: Path, settings: DataSettings, store: Store) -> Path:
     """Tokenise a dataset all of whose rows are for evaluation."""
     return _Preparation(dataset, model, settings, dataset, store).whole(1)
+
+
+def settings_of(data: Path) -> DataSettings:
+    """The settings that prepared data was asked for with. Its report has them worked out."""
+    if (data / Manifest.file_name).is_file():
+        return DataSettings.picked_from(Manifest.read(data).key["settings"])
+    return DataSettings.picked_from(PreparedData(data).report.settings | {"max_length": None})
 
 
 def _require_shard(index: int, count: int) -> None:

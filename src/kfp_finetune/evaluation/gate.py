@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from kfp_finetune.data.prepare import prepare_held_out
+from kfp_finetune.data.prepare import prepare_held_out, settings_of
 from kfp_finetune.errors import DataError, ModelError, SourceError, StoreError
 from kfp_finetune.evaluation.metrics import Metric, with_metrics
 from kfp_finetune.evaluation.plan import evaluate
@@ -90,6 +90,7 @@ class _Judge:
     def __post_init__(self) -> None:
         self.used: list[Path] = []
         self._objections: list[str] = []
+        self._reading = settings_of(self.store.folder(self.data, "data"))
         self._metric = Metric(self.settings.gate_metric, self.store)
         self._metrics = [
             self._metric,
@@ -147,7 +148,7 @@ class _Judge:
                 f"on the same rows. {_OVERRIDE}"
             )
         elif _has_drifted(previous.loss, current.tuned.loss) and (
-            current.data_settings == self.trained.record.data.settings
+            DataSettings.picked_from(current.data_settings) == self._reading
         ):
             # Spoiled labels spoil the held-out rows too, on which a spoiled model then wins.
             before = self._evaluate(*self._tuned(), folder / HELD_OUT, answers=False).tuned.loss
@@ -160,9 +161,8 @@ class _Judge:
         return previous
 
     def _guard(self) -> dict[str, float]:
-        run = DataSettings.picked_from(self.trained.record.data.settings)
         uri, base = self.settings.guard_dataset, download_model(self.model, self.store).path
-        rows = read_guard(run, lambda how: prepare_held_out(uri, base, how, self.store))
+        rows = read_guard(self._reading, lambda how: prepare_held_out(uri, base, how, self.store))
         found = self._evaluate(self.model, self.trained.tuned, rows, answers=False)
         before, after = found.base.loss, found.tuned.loss
         if after > before * (1 + self.settings.max_forgetting):

@@ -105,13 +105,24 @@ def stock_run(
         }
     )
     if not on_gpu:
-        config |= {"device": "cpu", "dtype": "fp32", "enable_activation_offloading": False}
+        config |= {
+            "device": "cpu",
+            "epochs": 1,
+            "dtype": "fp32",
+            "enable_activation_offloading": False,
+        }
     if config[f"optimizer.{COMPONENT}"].startswith("bitsandbytes") and not (
         on_gpu and find_spec("bitsandbytes")
     ):
         log.info("Using torch's AdamW, since that of bitsandbytes cannot run here.")
         config[f"optimizer.{COMPONENT}"] = "torch.optim.AdamW"
-    return StockRun(recipe, name, _validated(overridden(config, []), overridden(config, overrides)))
+    final = _validated(overridden(config, []), overridden(config, overrides))
+    if kind == "lora" and final["device"] == "cpu" and final["epochs"] > 1:
+        raise SettingsError(
+            "On a CPU, torchtune merges the adapter into the live weights after each epoch, which "
+            "spoils the next. Use epochs=1, a GPU, or train."
+        )
+    return StockRun(recipe, name, final)
 
 
 def _shape(model: Path) -> Architecture:

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.evaluation.gate import gate
 from kfp_finetune.logs import log
 from kfp_finetune.publishing.card import model_card
@@ -67,10 +68,11 @@ def publish(
 def _add(line: Line, number: int, seen: Gate, report: Path) -> None:
     store, result = line.store, Result.read(report)
     trained = TrainedModel(store.folder(seen.inputs["training"], "training"))
+    prepared = store.folder(seen.inputs["data"], "data")
     parts = {
         "model": trained.model,
         "adapter": trained.adapter,
-        f"{HELD_OUT}/eval": store.folder(seen.inputs["data"], "data") / "eval",
+        f"{HELD_OUT}/eval": prepared / "eval",
     }
     files = {
         f"{top}/{name}": path / name
@@ -88,7 +90,7 @@ def _add(line: Line, number: int, seen: Gate, report: Path) -> None:
         has_model=bool(trained.model),
         base=trained.record.model,
         dataset=data.dataset,
-        data_settings=data.settings,
+        data_settings=settings_of(prepared).model_dump(),
         tuned=result.tuned,
     )
     held_out = data.model_copy(update={"train_rows": 0, "examples": []})

@@ -42,7 +42,7 @@ def forget_old_runs(line: Line, training: str, reports: list[Path], *, delete: b
         return
     uses, unfinished = store.uses(), store.unfinished()
     long_ago = time.time() - FORGOTTEN_DAYS * DAY
-    ended = {name: long_ago for name in unfinished if uses[name].time < long_ago}
+    ended = {name: long_ago for name in unfinished & uses.keys() if uses[name].time < long_ago}
     ended |= dict.fromkeys(_with_inputs(ended, uses), long_ago)
     for when, names in list(runs.values())[:-KEPT_RUNS]:
         ended |= dict.fromkeys(_with_inputs(names, uses), when)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kfp_finetune.data import PreparedData, prepare_dataset
+from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.errors import SettingsError, TrainingError
 from kfp_finetune.evaluation.metrics import Metric
@@ -88,7 +89,7 @@ def tune(
         raise SettingsError(
             "search is empty. Name what to vary, as in learning_rate=log(1e-5,1e-3)."
         )
-    check_space(search, given.model_dump() | prepared.report.settings)
+    check_space(search, given.model_dump() | settings_of(prepared.folder).model_dump())
     choose_backend(base.path, given.backend, trust_remote_code=given.trust_remote_code)
     earlier = download_adapter(given.init_adapter, store) if given.init_adapter else None
     variants = _variants(search, prepared, base.path, dataset, eval_dataset, store)
@@ -180,7 +181,7 @@ def _variants(
     found = {}
     for point in itertools.product(*varied.values()):
         values = dict(zip(varied, point, strict=True))
-        settings = DataSettings.picked_from(prepared.report.settings | values)
+        settings = DataSettings.picked_from(settings_of(prepared.folder).model_dump() | values)
         found[data_key(values)] = prepare_dataset(
             dataset, model, settings, eval_dataset=eval_dataset, store=store
         )

@@ -219,11 +219,9 @@ class Store:
 
     def uses(self) -> dict[str, Use]:
         """Of every entry, finished or not. One that has no note counts as used now."""
-        names = sorted(entry_names(self._listing()) | self.unfinished())
-        for name in names:
-            if self._use(name) is None:
-                self._note_use(self.root / name)
-        return {name: self._use(name) or Use(time=time.time()) for name in names}
+        listing = self._listing()
+        names = sorted(entry_names(listing) | entry_names(listing, ".partial"))
+        return {name: self._use(name) or self._note_use(self.root / name) for name in names}
 
     def unfinished(self) -> set[str]:
         """The entries that are being built, or whose building was interrupted."""
@@ -340,11 +338,12 @@ class Store:
         except (ValueError, KeyError):
             return None
 
-    def _note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> None:
+    def _note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> Use:
         names = sorted({self.entry_name(path) for path in needs if path} - {""})
+        use = Use(time=time.time(), needs=names)
         with suppress(OSError):  # A store that is only read needs no notes.
-            place = self.place(self.root / USED / self.entry_name(entry))
-            place.save(Use(time=time.time(), needs=names))
+            self.place(self.root / USED / self.entry_name(entry)).save(use)
+        return use
 
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]

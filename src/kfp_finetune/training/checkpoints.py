@@ -124,7 +124,7 @@ class Checkpoints:
             )
 
     def weights(self, step: int) -> Mapping[str, Tensor]:
-        """A checkpoint's trained weights, each read whole when it is asked for."""
+        """A checkpoint's trained weights, read one at a time unless all are small."""
         if not self._intact(step):
             raise TrainingError(
                 f"The best checkpoint, {self._path(step)}, was damaged after it was written. "
@@ -231,11 +231,16 @@ class _SavedWeights(Mapping[str, Tensor]):
             for key, item in self._reader.read_metadata().state_dict_metadata.items()
             if key.startswith("weight/") and isinstance(item, dcp.TensorStorageMetadata)
         }
+        is_small = 4 * sum(shape.numel() for shape in self._shapes.values()) <= STAGED_BYTES
+        self._held = self._read(list(self._shapes)) if is_small else {}
+
+    def _read(self, names: list[str]) -> dict[str, Tensor]:
+        weights = {f"weight/{name}": torch.empty(self._shapes[name]) for name in names}
+        dcp.load(weights, storage_reader=self._reader, no_dist=True)
+        return dict(zip(names, weights.values(), strict=True))
 
     def __getitem__(self, name: str) -> Tensor:
-        weight = torch.empty(self._shapes[name])
-        dcp.load({f"weight/{name}": weight}, storage_reader=self._reader, no_dist=True)
-        return weight
+        return (self._held or self._read([name]))[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._shapes
