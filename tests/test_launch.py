@@ -1,5 +1,6 @@
 """The routine that looks after a job, with real processes on this machine."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -65,7 +66,8 @@ def test_the_deadline_ends_even_a_job_that_ignores_signals(store):
         )
 
     pid = int(next(store.root.glob("outputs/*/pid")).read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or not alive(psutil.Process(pid)), 30)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: not alive(psutil.Process(pid)), 30)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

@@ -1,5 +1,6 @@
 """The gate, versions, their copies, and what the store forgets."""
 
+import itertools
 import json
 import random
 import time
@@ -77,6 +78,31 @@ def test_a_worse_model_is_rejected_each_time_without_training_again(
     assert "worse than the published v1" in again.verdict
     assert again.previous.loss == pytest.approx(better.tuned.loss, rel=1e-4)
     assert night(model, dataset, max_steps=2, compare_published=False).published_version == 2
+
+
+def test_rejected_nights_cost_no_version_and_not_the_current_ones_training(
+    model, dataset, monkeypatch
+):
+    for steps in (4, 8):
+        night(model, dataset, max_steps=steps)
+    for steps in (1, 2, 3):
+        assert night(model, dataset, max_steps=steps, keep_versions=1).status == "rejected"
+    monkeypatch.setattr(plan, "run_task", lambda *_: pytest.fail("it was trained again"))
+
+    assert (night(model, dataset, max_steps=8).status, numbers()) == ("unchanged", ([1, 2], 2))
+
+
+def test_wrong_labels_are_rejected_also_when_the_file_is_read_otherwise(model, dataset, tmp_path):
+    rows = [
+        a | {"completion": b["completion"]} for a, b in itertools.pairwise(tiny.colour_rows(65))
+    ]
+    given = {"method": "full", "max_steps": 60, "patience": 0}
+    night(model, dataset, **given)
+
+    wrong = night(model, tiny.write_jsonl(tmp_path / "a.jsonl", rows), on_bad_row="skip", **given)
+
+    assert (wrong.status, numbers()) == ("rejected", ([1], 1))
+    assert "contradicts" in wrong.verdict
 
 
 def test_a_version_is_linked_not_copied_and_has_its_card(hub, model, dataset, data, store):

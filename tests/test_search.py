@@ -80,6 +80,17 @@ def test_too_many_failures_end_the_search_with_the_last_cause(model, data):
         search(model, data, {"learning_rate": [1e28, 1e29, 1e30]}, max_failed_trials=1)
 
 
+def test_a_trial_that_keeps_killing_the_step_is_given_up(model, data, interrupt):
+    for _ in range(2):
+        interrupt(1, SystemExit(137))
+        with pytest.raises(SystemExit):
+            search(model, data, {"seed": [0, 1]})
+
+    trials = search(model, data, {"seed": [0, 1]}).record.trials
+
+    assert [trial.status for trial in trials] == ["failed", "completed"]
+
+
 def test_a_trial_behind_the_median_is_stopped_and_cannot_win(model, data):
     rates = [1e-2, 9e-3, 8e-3, 7e-3, 1e-6]
     random.Random(0).shuffle(order := list(range(5)))  # The order in which a grid is tried.
@@ -202,6 +213,12 @@ def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(
         (["max_length=int(8,4096)"], "at most 32 values"),
         (["learning_rate=log(1e-5,1)", "--algorithm=grid"], "List its values"),
         (["seed=1,2", "--objective=exact_match", "--generate-samples=0"], "needs answers"),
+        (["epochs=1,2", "--max-steps=9"], "no effect under this max_steps"),
+        (["eval_fraction=0.1,0.2"], "all trials must share"),
+        (
+            ["seed=1,2", "--objective=a:score", "--extra-metrics=b:score"],
+            "metrics are called score",
+        ),
         (["seed=1,2", "--objective=accuracy"], "module:function"),
     ],
 )

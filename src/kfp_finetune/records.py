@@ -195,7 +195,10 @@ class Trial(Record):
     settings: dict[str, Any]
     status: Literal["running", "completed", "stopped", "failed"] = "running"
     message: str = ""
+    crashes: int = 0
+    """Attempts that ended without a word."""
     steps: int = 0
+    best_step: int = 0
     loss: float | None = None
     metrics: dict[str, float] = {}
     curve: list[tuple[float, float]] = []

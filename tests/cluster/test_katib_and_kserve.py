@@ -67,7 +67,7 @@ def render(experiment, name, **assigned):
 
 
 @pytest.mark.parametrize(
-    ("crds", "kind", "algorithm"),
+    ("installed", "kind", "algorithm"),
     [
         ([], "Job", "tpe"),
         (["pytorchjob"], "PyTorchJob", "bayesian"),
@@ -75,9 +75,9 @@ def render(experiment, name, **assigned):
     ],
 )
 def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it(
-    step, monkeypatch, crds, kind, algorithm
+    step, monkeypatch, installed, kind, algorithm
 ):
-    space, api, search = step("katib", *crds)
+    space, api, search = step("katib", *installed)
 
     def only_submit(self):
         self.submit()

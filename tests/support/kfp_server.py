@@ -100,10 +100,13 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(403)
         if path == "experiments" and bool(namespace) != bool(server.users):
             raise Refusal(400)
-        if pod := re.fullmatch(r"/apis/v1alpha1/runs/\w+/nodes/(.+)/log", path):
-            if pod[1] not in server.logs:
-                raise Refusal(500)
-            return server.logs[pod[1]]
+        if path.endswith(("/log", "/logs")):
+            # Several users reach the server through the UI's, which has another route to logs.
+            of_api = re.fullmatch(r"/apis/v1alpha1/runs/\w+/nodes/(.+)/log", path)
+            pod = query.get("podname") if server.users else of_api and of_api[1]
+            if pod not in server.logs:
+                raise Refusal(404)
+            return server.logs[pod]
         if path.startswith("pipelines/upload"):
             return self.upload(query, body, namespace)
         kind, _, rest = path.partition("/")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from kfp_finetune.cli.flags import given_settings
 from kfp_finetune.errors import SettingsError
+from kfp_finetune.logs import log
 from kfp_finetune.settings import StorageSettings
 
 if TYPE_CHECKING:
@@ -30,11 +31,12 @@ def versions(arguments: argparse.Namespace) -> None:
 
 
 def rollback(arguments: argparse.Namespace) -> None:
-    """Make another version the current one. A service follows at its next serve step."""
+    """Make another version the current one."""
     from kfp_finetune.publishing.versions import Line
 
     version = Line(arguments.line, _store(arguments)).roll_back(arguments.version)
     print(f"{arguments.line} v{version.number} is current.")
+    log.info("A copy elsewhere follows at the next run. To move a service now, call Client.serve.")
 
 
 def version_number(text: str) -> int:
@@ -56,4 +58,7 @@ def _store(arguments: argparse.Namespace) -> "Store":
     from kfp_finetune.storage.store import Store, open_store
 
     settings = StorageSettings.picked_from(given_settings(arguments))
-    return open_store(arguments.store, settings) if arguments.store else Store(settings)
+    store = open_store(arguments.store, settings) if arguments.store else Store(settings)
+    if store.is_folder and not store.root.is_dir():
+        raise SettingsError(f"There is no store at {store}. Name it with --store.")
+    return store

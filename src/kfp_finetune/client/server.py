@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import kfp
 import kfp_server_api
@@ -123,17 +124,26 @@ class Server:
         """A step's log, by a route that KFP's client lacks. Empty if it is not to be had."""
         # Argo names a pod after its template as well as its node.
         for name in (node, re.sub(r"-(?=\d+$)", "-system-container-impl-", node)):
-            with contextlib.suppress(kfp_server_api.ApiException):
-                answer = self._client._run_api.api_client.call_api(
-                    f"/apis/v1alpha1/runs/{run_id}/nodes/{name}/log",
-                    "GET",
-                    auth_settings=["Bearer"],
-                    _return_http_data_only=True,
-                    _preload_content=False,
-                )
-                if "[kfp-finetune " in (text := str(answer.data.decode(errors="replace"))):
+            pod = {"podname": name, "runid": run_id, "podnamespace": self._namespace or "kubeflow"}
+            # The host may be the API server or the UI's, and each has a route of its own.
+            routes = (
+                f"/apis/v1alpha1/runs/{run_id}/nodes/{name}/log",
+                f"/k8s/pod/logs?{urlencode(pod)}",
+            )
+            for text in map(self._text, routes):
+                if "[kfp-finetune " in text:
                     return text
         return ""
+
+    def _text(self, path: str) -> str:
+        options = {"_return_http_data_only": True, "_preload_content": False}
+        try:
+            answer = self._client._run_api.api_client.call_api(
+                path, "GET", auth_settings=["Bearer"], **options
+            )
+        except kfp_server_api.ApiException:
+            return ""
+        return str(answer.data.decode(errors="replace"))
 
     def _experiment(self, name: str) -> str:
         return str(self._client.create_experiment(name, namespace=self._namespace).experiment_id)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 _ROUNDING = 1e-5
 _DRIFT_SHARE, _DRIFT_LOSS = 0.25, 0.05
 """A loss that rises by more than both has not just met other rows of the same task."""
+_TASK = ("system_prompt", "prompt_template", "response_template")
+"""A model that was taught under other values of these need not do well on the old rows."""
 _OVERRIDE = "Use another name, or compare_published=false to replace it."
 
 
@@ -148,7 +150,7 @@ class _Judge:
                 f"on the same rows. {_OVERRIDE}"
             )
         elif _has_drifted(previous.loss, current.tuned.loss) and (
-            DataSettings.picked_from(current.data_settings) == self._reading
+            all(current.data_settings.get(name) == getattr(self._reading, name) for name in _TASK)
         ):
             # Spoiled labels spoil the held-out rows too, on which a spoiled model then wins.
             before = self._evaluate(*self._tuned(), folder / HELD_OUT, answers=False).tuned.loss

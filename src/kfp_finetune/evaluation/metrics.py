@@ -1,7 +1,6 @@
 """Loss, exact match, and the user's own metrics. This needs no torch."""
 
 import importlib
-import inspect
 import math
 import os
 import re
@@ -45,8 +44,7 @@ class Metric:
 
     def fingerprint(self) -> str:
         """Changes with the file that the function is in."""
-        path = self.is_own and inspect.getsourcefile(self._function)
-        return sha256_of(Path(path)) if path else self.spec
+        return sha256_of(self._loaded[1]) if self.is_own else self.spec
 
     def of(self, scores: Scores) -> float:
         """Its value among some scores."""
@@ -59,7 +57,7 @@ class Metric:
         """Call the user's function."""
         if not prompts:
             raise self._no_answers()
-        function = self._function
+        function, _ = self._loaded
         try:
             value = float(function(list(prompts), list(answers), list(references)))
         except Exception as error:
@@ -72,21 +70,21 @@ class Metric:
         return value
 
     @cached_property
-    def _function(self) -> Callable[..., Any]:
+    def _loaded(self) -> tuple[Callable[..., Any], Path]:
         module = re.sub("^(min|max):(?=.*:)", "", self.spec).rpartition(":")[0]
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # Last, so that a user's file shadows no library.
         try:
             if module.endswith(".py"):
-                function = runpy.run_path(str(self.store.folder(module, "metric")))[self.name]
+                scope = runpy.run_path(str(self.store.folder(module, "metric")))
             else:
-                function = getattr(importlib.import_module(module), self.name)
+                scope = vars(importlib.import_module(module))
+            return scope[self.name], Path(scope["__file__"])
         except Exception as error:
             raise SettingsError(
                 f"Cannot load the metric {self.spec} ({type(error).__name__}: {error}). On a "
                 "cluster, put its module in the image, or write pvc://claim/file.py:function."
             ) from None
-        return function  # type: ignore[no-any-return]
 
     def _no_answers(self) -> SettingsError:
         return SettingsError(

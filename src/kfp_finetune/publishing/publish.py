@@ -54,14 +54,14 @@ def publish(
             folder = rewrite_report(folder, store, version=number)
             _add(line, number, seen, folder)
             line.switch(number)
+            if settings.keep_versions:
+                line.trim(settings.keep_versions)
             log.info("Published %s v%d: %s", line.name, number, store.address(line.folder(number)))
         elif result.status == "unchanged" and result.published_version:
             line.finish_switch(result.published_version)
-        if settings.keep_versions:
-            line.trim(settings.keep_versions)
         forget_old_runs(line, seen.training, [first, folder], delete=settings.keep_versions > 0)
-        if settings.publish_to and result.status != "rejected":
-            copy_version(line, line.require_current(), settings)
+        if settings.publish_to and (current := line.current()):
+            copy_version(line, current, settings)
     return folder
 
 

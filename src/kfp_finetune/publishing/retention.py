@@ -16,7 +16,7 @@ from kfp_finetune.storage.usage import Use
 
 DAY = 86400
 KEPT_RUNS = 2
-"""Of each name: enough for a night with the same data to train nothing."""
+"""Of each name, beside its current version's: so a night with the same data trains nothing."""
 FORGOTTEN_DAYS = 14
 """After which work that was never finished, or another pipeline's use, no longer counts."""
 GRACE_SECONDS = 3600
@@ -70,8 +70,9 @@ def _delete(
 ) -> list[str]:
     kept = kept + [name for name in store.unfinished() if store.is_busy(store.root / name)]
     for line in (Line(name, store) for name in line_names(store)):
-        for _, names in list((line.place.load(Runs) or Runs()).runs.values())[-KEPT_RUNS:]:
-            kept += names
+        runs, current = (line.place.load(Runs) or Runs()).runs, line.current()
+        for training in (*list(runs)[-KEPT_RUNS:], current.training if current else ""):
+            kept += runs.get(training, (0, []))[1]
     doomed = sorted((set(candidates) & uses.keys()) - _with_inputs(kept, uses))
     gone = [name for name in doomed if dry_run or store.discard(store.root / name, uses[name])]
     if gone and not dry_run:

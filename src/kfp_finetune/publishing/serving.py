@@ -1,5 +1,6 @@
 """Pointing a KServe InferenceService at the current version."""
 
+import re
 import time
 
 from kfp_finetune.errors import ClusterError, SettingsError
@@ -48,22 +49,29 @@ def serve(
         if not version.has_model:
             raise SettingsError(f"{name} v{version.number} is only an adapter. Use export=both.")
         # The old replicas read their version until the new ones are ready.
-        serving = max(line.pinned(service), default=version.number)
-        line.pin(service, serving, version.number)
+        running = re.findall(r"/v(\d+)/model$", _uri(found)) if found and _is_ready(found) else None
+        line.pin(service, version.number, *(map(int, running) if running else line.pinned(service)))
     path = (line.folder(version.number) / "model").relative_to(store.root).as_posix()
     root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
-    manifest = _manifest(name, f"{root}/{path}", settings)
-    applied = api.patch(SERVICES, service, manifest) if found else api.create(SERVICES, manifest)
+    manifest = _manifest(name, f"{root}/{path}", settings, is_patch=bool(found))
+    if found:
+        api.patch(SERVICES, service, manifest)
+    else:
+        api.create(SERVICES, manifest)
     log.info("The InferenceService %s now has %s v%d.", service, name, version.number)
     if not settings.serve_minutes:
         return ""
-    url = _wait(api, service, applied["metadata"]["generation"], settings.serve_minutes)
+    url = _wait(api, service, settings.serve_minutes)
     line.pin(service, version.number)
     return url
 
 
-def _manifest(name: str, uri: str, settings: ServeSettings) -> Object:
-    resources = {"memory": settings.serve_memory, "nvidia.com/gpu": str(settings.serve_gpus)}
+def _manifest(name: str, uri: str, settings: ServeSettings, *, is_patch: bool) -> Object:
+    # KServe takes even a count of 0 for a GPU. In a patch, null removes it.
+    gpus = str(settings.serve_gpus) if settings.serve_gpus else None
+    resources = {"memory": settings.serve_memory} | (
+        {"nvidia.com/gpu": gpus} if gpus or is_patch else {}
+    )
     model = {
         "modelFormat": {"name": "huggingface"},
         "storageUri": uri,
@@ -78,19 +86,33 @@ def _manifest(name: str, uri: str, settings: ServeSettings) -> Object:
     }
 
 
-def _wait(api: Api, service: str, generation: int, minutes: float) -> str:
+def _uri(service: Object) -> str:
+    return str(service["spec"]["predictor"].get("model", {}).get("storageUri", ""))
+
+
+def _readiness(service: Object) -> Object:
+    conditions = service.get("status", {}).get("conditions", [])
+    return next((each for each in conditions if each["type"] == "Ready"), {})
+
+
+def _is_ready(service: Object) -> bool:
+    """Whether it serves what its spec now says."""
+    status, generation = service.get("status", {}), service["metadata"]["generation"]
+    is_fresh = status.get("observedGeneration", generation) >= generation
+    is_loaded = status.get("modelStatus", {}).get("transitionStatus", "UpToDate") == "UpToDate"
+    return bool(_readiness(service).get("status") == "True" and is_fresh and is_loaded)
+
+
+def _wait(api: Api, service: str, minutes: float) -> str:
     deadline = time.monotonic() + minutes * 60
     while True:
-        status = (api.get(SERVICES, service) or {}).get("status", {})
-        ready: Object = next((c for c in status.get("conditions", []) if c["type"] == "Ready"), {})
-        is_fresh = status.get("observedGeneration", generation) >= generation
-        is_loaded = status.get("modelStatus", {}).get("transitionStatus", "UpToDate") == "UpToDate"
-        if ready.get("status") == "True" and is_fresh and is_loaded:
-            return str(status.get("url", ""))
+        time.sleep(POLL_SECONDS)  # First, so that the controller has seen the change.
+        found = api.get(SERVICES, service) or {}
+        if found and _is_ready(found):
+            return str(found["status"].get("url", ""))
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"The InferenceService {service} is not ready after {minutes:g} minutes "
-                f"({ready.get('message', 'no reason is given')}). The model is published; see "
-                f"kubectl describe inferenceservice {service}."
+                f"({_readiness(found).get('message', 'no reason is given')}). The model is "
+                f"published; see kubectl describe inferenceservice {service}."
             )
-        time.sleep(POLL_SECONDS)

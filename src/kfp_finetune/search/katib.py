@@ -191,23 +191,23 @@ class Experiment(Backend):
         names = dict.fromkeys(katib_name(name) for name in ("loss", *(m.name for m in others)))
         names.pop(katib_name(objective.name), None)
         ended = sum(trial.status != "running" for trial in self._trials.all())
-        # A grid begins again, and its finished trials answer at once.
-        count = (
-            search.max_trials if search.algorithm == "grid" else max(1, search.max_trials - ended)
+        size = math.prod(len(each.points) for each in search.space.values())
+        # Katib's other algorithms repeat values, and would leave some of a small space untried.
+        algorithm = "grid" if 0 < size <= search.max_trials else search.algorithm
+        count, settings = (
+            max(1, search.max_trials - ended),
+            {"random_state": (seed + ended) % 2**31},
         )
-        if all(each.points for each in search.space.values()):
-            count = min(count, math.prod(len(each.points) for each in search.space.values()))
-        settings = {} if search.algorithm == "grid" else {"random_state": (seed + ended) % 2**31}
-        settings |= (
-            {"n_initial_points": search.random_trials} if search.algorithm == "bayesian" else {}
-        )
+        if algorithm == "grid":  # It begins again, and its finished trials answer at once.
+            count, settings = min(size, search.max_trials), {}
+        settings |= {"n_initial_points": search.random_trials} if algorithm == "bayesian" else {}
         spec = {
             "objective": {
                 "type": "minimize" if objective.sign > 0 else "maximize",
                 "objectiveMetricName": katib_name(objective.name),
                 "additionalMetricNames": list(names),
             },
-            "algorithm": _algorithm(_ALGORITHMS.get(search.algorithm, search.algorithm), settings),
+            "algorithm": _algorithm(_ALGORITHMS.get(algorithm, algorithm), settings),
             "parameters": [
                 parameter(n, each, search.algorithm) for n, each in search.space.items()
             ],
@@ -215,7 +215,8 @@ class Experiment(Backend):
             "parallelTrialCount": min(count, search.parallel_trials),
             "maxFailedTrialCount": min(count, search.max_failed_trials + 1),
         }
-        if katib_stops_trials(search):
+        # Katib judges by the objective, and only the loss is reported while a trial runs.
+        if search.stop_trials and search.objective == "loss":
             rule = {"min_trials_required": PEERS, "start_step": FIRST_JUDGED}
             spec["earlyStopping"] = _algorithm("medianstop", rule)
         return spec
@@ -247,11 +248,6 @@ class Experiment(Backend):
             ],
             "trialSpec": trial,
         }
-
-
-def katib_stops_trials(search: SearchSettings) -> bool:
-    """Katib judges by the objective, and only the loss is reported while a trial runs."""
-    return search.stop_trials and search.objective == "loss"
 
 
 def _algorithm(name: str, settings: dict[str, int]) -> Object:

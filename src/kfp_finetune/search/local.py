@@ -24,6 +24,7 @@ from kfp_finetune.settings.search import Dimension
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import run_task
 
+_CRASHES = 2
 _ASKS = 30
 """Suggestions in a row that may have been tried already, before the space counts as used up."""
 
@@ -35,14 +36,28 @@ def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_
 
     def attempt(values: Values, launch: LaunchSettings) -> None:
         folder = plan.trial_folder(values)
+        crashes = trials.begin(folder, values).crashes
+
+        def note(**changes: object) -> None:
+            if (trial := trials.begin(folder, values)).status == "running":
+                trials.update(trial, **changes)
+
+        if crashes >= _CRASHES:
+            return note(
+                status="failed", message="It was killed twice, most likely for want of memory."
+            )
+        note(crashes=crashes + 1)
         try:
             run_task(plan.task(values), folder, launch, store, run_id, cancel if several else None)
+        except StoppedError:
+            note(crashes=crashes)
+            raise
         except (InputError, TrainingError, JobError) as error:
-            # A trial's ranks record its own faults. One that they could not may pass.
-            if (trial := trials.begin(folder, values)).status == "running":
-                if error.exit_status != InputError.exit_status:
-                    raise
-                trials.update(trial, status="failed", message=str(error))
+            # A trial's ranks record its own faults. Another may pass, and ends the search.
+            if error.exit_status == InputError.exit_status or "OOMKilled" in str(error):
+                note(status="failed", message=str(error))
+            elif trials.begin(folder, values).status == "running":
+                raise
 
     def stop(number: int) -> None:
         raise StoppedError("Stopped on request. The same run again continues the search.")

@@ -13,7 +13,7 @@ from kfp_finetune import logs
 from kfp_finetune.control import Control
 from kfp_finetune.errors import InputError, StoppedError
 from kfp_finetune.launch.launchers import worker_job
-from kfp_finetune.search.katib import FOLDER_VARIABLE, katib_stops_trials, values_of
+from kfp_finetune.search.katib import FOLDER_VARIABLE, values_of
 from kfp_finetune.search.trials import Plan, Trials, print_metrics
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import assign
@@ -34,7 +34,7 @@ def main(name: str, *assignments: str) -> int:
         print_metrics(trial.metrics)
         return int(trial.status == "failed")
     try:
-        task = plan.task(values, stops_itself=not katib_stops_trials(plan.search))
+        task = plan.task(values, stops_itself=False)  # That is Katib's to do.
     except InputError as error:
         trials.update(trial, status="failed", message=str(error))
         return logs.report_failure(error)

@@ -7,7 +7,7 @@ from kfp_finetune.errors import InputError, OutOfRoomError, TrainingError
 from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.evaluation.scoring import Questions
 from kfp_finetune.records import Trial
-from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Trials, print_metrics
+from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Trials, data_key, print_metrics
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import TrialTask
 from kfp_finetune.training.loop import Loop
@@ -26,6 +26,11 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         assert trial
         trial = trials.update(trial, **changes) if ranks.leads else trial.model_copy(update=changes)
 
+    def peers() -> list[Trial]:
+        """Those whose loss is over the same tokens."""
+        assert trial
+        return [other for other in trials.all() if data_key(other.values) == data_key(trial.values)]
+
     def is_behind(loop: Loop, loss: float) -> bool:
         assert trial
         share = loop.step / loop.schedule.steps
@@ -35,7 +40,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         if ranks.leads:
             print_metrics({"loss": loss})
         may_stop = task.stops_itself and ranks.leads and len(curve) >= FIRST_JUDGED and share < 1
-        return ranks.any(may_stop and behind_the_median(best, share, trials.all()))
+        return ranks.any(may_stop and behind_the_median(best, share, peers()))
 
     try:
         loop, compute = make_loop(task.training, folder, ranks, store)
@@ -51,7 +56,14 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         raise
     if ranks.leads:
         print_metrics(figures)
-    note(status="completed", loss=figures["loss"], metrics=figures, steps=loop.step)
+    note(
+        status="completed",
+        loss=figures["loss"],
+        metrics=figures,
+        steps=loop.step,
+        best_step=loop.stopper.best_step,
+        crashes=0,
+    )
 
 
 def behind_the_median(best: float, share: float, others: list[Trial]) -> bool:

@@ -129,10 +129,14 @@ class Trials:
         return trial
 
     def best(self, trials: list[Trial]) -> Trial | None:
-        """Of those that ran to their end; among equals, that of the lowest loss."""
+        """Of those that completed and have a model; among equals, that of the lowest loss."""
         completed = [trial for trial in trials if trial.status == "completed"]
         name, sign = self.metric.name, self.metric.sign
-        return min(completed, key=lambda t: (sign * t.metrics[name], t.loss or 0), default=None)
+        return min(
+            completed,
+            key=lambda t: (not t.best_step, sign * t.metrics[name], t.loss or 0),
+            default=None,
+        )
 
     def take_stock(self, max_failed: int) -> list[Trial]:
         """Log the trials that have ended, drop the checkpoints of all but the best, and give all.

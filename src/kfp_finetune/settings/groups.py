@@ -410,6 +410,11 @@ class Settings(
             raise SettingsError(
                 f"The metric {min(needy)} needs answers, and generate_samples is 0."
             )
+        names = [spec.rpartition(":")[2] for spec in {"loss", "exact_match", *self.metrics}]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise SettingsError(
+                f"Two different metrics are called {twice[0]}. Rename one function."
+            )
         if self.serve_as and (self.export == "adapter" or not self.publish):
             raise SettingsError(
                 "serve_as needs a merged model that is published. Remove export or publish."
@@ -445,13 +450,23 @@ def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> Trai
 
 def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
     """Refuse a search over what is no setting of a trial, or over values that it cannot have."""
-    fixed = {"init_adapter", "export", "trust_remote_code"}
+    fixed = {"init_adapter", "export", "trust_remote_code", "eval_fraction"}
     varying = {*TrainingSettings.model_fields, *DataSettings.model_fields} - fixed
     for name, dimension in search.space.items():
         if name not in varying:
             raise SettingsError(
-                f"search has {name}, which is no setting that shapes the data or the training."
+                f"search has {name}, which is no setting that shapes the data or the training, "
+                "or is one that all trials must share."
                 f"{suggestion(name, varying)}"
+            )
+        idle = {
+            "max_steps": name == "epochs" and own.get("max_steps"),
+            "method": name.startswith("lora_") and own.get("method") == "full",
+            "optimizer": name.startswith("adam_" if own.get("optimizer") == "sgd" else "momentum"),
+        }
+        for other in (other for other in filter(idle.get, idle) if other not in search.search):
+            raise SettingsError(
+                f"search has {name}, which has no effect under this {other}. Change either."
             )
         field, is_data = Settings.model_fields[name], name in DataSettings.model_fields
         is_whole = int in (field.annotation, *get_args(field.annotation))

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from kfp_finetune.errors import SourceError, TransferError
-from kfp_finetune.hashing import sha256_of
+from kfp_finetune.hashing import list_files, sha256_of
 from kfp_finetune.logs import log
 from kfp_finetune.storage.store import Store
 
@@ -73,7 +73,8 @@ def copy_files(remote: Remote, names: Iterable[str], folder: Path) -> None:
     """Bring files into a folder, continuing from the byte where an earlier attempt stopped."""
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         list(pool.map(lambda name: with_retries(lambda: _copy(remote, name, folder)), names))
-    shutil.rmtree(folder / _INCOMPLETE, ignore_errors=True)
+    if not list_files(folder / _INCOMPLETE):  # Or a later call continues what is there.
+        shutil.rmtree(folder / _INCOMPLETE, ignore_errors=True)
 
 
 def _copy(remote: Remote, name: str, folder: Path) -> None:
