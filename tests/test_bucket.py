@@ -71,7 +71,10 @@ def test_the_pipeline_runs_on_two_ranks_from_bucket_to_bucket(
         "prepared",
         "trainings",
         "evaluations",
+        "gates",
         "reports",
+        "published",
+        "used",
     }
     assert [name for name in kept if ".partial" in name or name.endswith(".lock")] == []
 

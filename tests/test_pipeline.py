@@ -216,5 +216,7 @@ def test_the_committed_yaml_runs_with_only_a_model_and_a_dataset(
 
     (page,) = (tmp_path / "kfp").glob("*/report/html")
     (output,) = store.root.glob("outputs/*")
-    assert json.loads((output / "result.json").read_text())["status"] == "succeeded"
-    assert page.read_bytes() == (output / "report.html").read_bytes()
+    result = json.loads((output / "result.json").read_text())
+    assert (result["status"], result["published_version"]) == ("succeeded", 1)
+    assert result["verdict"] in page.read_text()
+    assert result["published"] in (output / "report.html").read_text()
