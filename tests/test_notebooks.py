@@ -27,10 +27,11 @@ def test_the_notebooks_are_stored_without_output():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs(path, model, tmp_path, monkeypatch):
+def test_a_notebook_runs(path, hub, model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "notebooks").mkdir()
-    notebook = nbformat.reads(re.sub(r"hf://HuggingFaceTB/[\w-]+", str(model), path.read_text()), 4)
+    hub.publish("HuggingFaceTB/SmolLM2-135M-Instruct", model)  # A tiny one, under its name.
+    notebook = nbformat.read(path, 4)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
 
     with KfpServer() as server:

@@ -94,9 +94,10 @@ class Run:
 
     def step(self, name):
         if "dag" in self._component(self._tasks[name]):
-            pods = self._start_all(self._tasks[name], name)
-            self.outputs[name] = {}
-            return "".join(map(self.succeeded, pods))
+            outer = self.outputs | {name: {}}  # A task inside may have the name of one outside.
+            log = "".join(map(self.succeeded, self._start_all(self._tasks[name], name)))
+            self.outputs = outer
+            return log
         return self.succeeded(self.start(name))
 
     def _component(self, task):

@@ -2,14 +2,15 @@
 
 import argparse
 import logging
+from typing import TYPE_CHECKING
 
 from kfp_finetune.cli.flags import given_settings
-from kfp_finetune.cli.summary import summary
-from kfp_finetune.client import Client
-from kfp_finetune.client.cron import kfp_cron
 from kfp_finetune.errors import RejectedError
 from kfp_finetune.logs import KFP_TOKEN, log
 from kfp_finetune.settings import Settings
+
+if TYPE_CHECKING:
+    from kfp_finetune.client import Client
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +28,8 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 def submit(arguments: argparse.Namespace) -> int:
     """Upload the pipeline to a KFP server, and start a run."""
     settings = Settings(**given_settings(arguments))
+    from kfp_finetune.cli.summary import summary
+
     run = _client(arguments).submit(settings)
     print(run.id, flush=True)
     if not arguments.follow:
@@ -40,11 +43,15 @@ def submit(arguments: argparse.Namespace) -> int:
 def schedule(arguments: argparse.Namespace) -> None:
     """Create or replace a recurring run on a KFP server."""
     given = Settings(**given_settings(arguments)).model_dump()
+    from kfp_finetune.client.cron import kfp_cron
+
     kfp_cron(arguments.cron)
     print(_client(arguments).schedule(cron=arguments.cron, **given))
 
 
-def _client(arguments: argparse.Namespace) -> Client:
+def _client(arguments: argparse.Namespace) -> "Client":
+    from kfp_finetune.client import Client
+
     logging.getLogger("urllib3").setLevel(logging.ERROR)
     return Client(
         arguments.host,
