@@ -25,6 +25,8 @@ from kfp_finetune.data.trie import build_trie
 from kfp_finetune.storage import download_model
 from kfp_finetune.training.passes import inputs
 
+WARM_UP_STEPS = 3
+"""A compiler needs to see its sizes vary. All take as many, or their curves would part."""
 TIMED_STEPS = {"short": 3, "math": 1, "document": 1, "prompted": 1}
 
 
@@ -38,13 +40,12 @@ class Bench:
             self.rows[name] = [rows[i] for i in np.random.default_rng(0).permutation(len(rows))]
         if gpu:
             self.model = random_llama_1b(self.model, folder / "model")
-        # The first step of a process warms it up; a compiler needs to see its sizes vary.
-        self.warm_up = self.rows["short"][-3 * ROWS :]
+        self.warm_up = self.rows["short"][-WARM_UP_STEPS * ROWS :]
 
     @contextlib.contextmanager
     def started(self, tool: str, setting: dict, rows: list) -> Iterator[Callable[[], dict]]:
         """A warm process, and the function that has it take its next step."""
-        skipped, size = 3 if setting.get("compile") or self.gpu else 1, setting.get("rows", ROWS)
+        skipped, size = WARM_UP_STEPS, setting.get("rows", ROWS)
         job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": self.gpu}
         job["rows"] = [
             {"tokens": row.ids.tolist(), "labels": np.where(row.learned, row.ids, -100).tolist()}
