@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from kfp_finetune.processes import in_background
 from kfp_finetune.records import Record
 from kfp_finetune.storage.places import Folder, Place
 
@@ -56,21 +57,15 @@ class Control:
     def beating(self, seconds: float) -> Iterator[None]:
         """Keep the heartbeat going, also while the caller waits for something."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        done = threading.Event()
 
-        def beat() -> None:
+        def beat(done: threading.Event) -> None:
             while True:
                 self._change("heartbeat")
                 if done.wait(seconds):
                     return
 
-        thread = threading.Thread(target=beat, daemon=True)
-        thread.start()
-        try:
+        with in_background(beat):
             yield
-        finally:
-            done.set()
-            thread.join()
 
     def note_progress(self) -> None:
         """Say that the job is getting on. Cheap enough to call at every turn."""

@@ -112,6 +112,19 @@ def _call(item: object) -> Any:
 
 
 @contextlib.contextmanager
+def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run a thread beside a block. At the block's end its event is set, and it is waited for."""
+    done = threading.Event()
+    thread = threading.Thread(target=work, args=(done,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextlib.contextmanager
 def on_termination(action: Callable[[int], None]) -> Iterator[None]:
     """Hand SIGTERM and Ctrl-C to ``action``, in place of dying. Only the main thread can."""
     numbers = (signal.SIGTERM, signal.SIGINT)

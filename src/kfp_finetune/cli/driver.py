@@ -29,9 +29,11 @@ def main() -> int:
 
     from kfp import local
 
-    from kfp_finetune.pipelines import finetune_on, tune_and_finetune_on
+    from kfp_finetune.pipelines import pipeline_for
+    from kfp_finetune.settings import SearchSettings
+    from kfp_finetune.settings.parameters import from_parameters
 
-    pipeline = (tune_and_finetune_on if parameters["search"] else finetune_on)("")
+    pipeline = pipeline_for(from_parameters(SearchSettings, parameters))
     takes = pipeline.component_spec.inputs
 
     # KFP pastes this path into a shell command as it is, spaces and all.

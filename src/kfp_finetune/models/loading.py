@@ -88,15 +88,17 @@ def fill_network(
     for name, parameter in network.named_weights().items():
         rows, own = local_rows(parameter), layers.get(name.removesuffix(".weight"))
         if ".lora_" not in name:
-            value = tuned_weight(name, base, {} if layers else earlier, lora, rows)
+            merged = {} if layers else earlier
+            if not own and name in base.transposed:
+                value = tuned_weight(name, base, merged, lora).T[rows]
+            else:
+                value = tuned_weight(name, base, merged, lora, rows)
             if value.is_floating_point() != parameter.is_floating_point():
                 raise ModelError(
                     f"{name} in {base.folder} is {value.dtype}; use the unquantised model."
                 )
             if own and own.lora.nf4:
                 value = nf4.pack(value.to(network.device), parameter.dtype)
-            elif not own and name in base.transposed:
-                value = tuned_weight(name, base, {} if layers else earlier, lora).T[rows]
         elif name in earlier:
             value = earlier[name][rows]
         elif name.endswith(MAGNITUDE):

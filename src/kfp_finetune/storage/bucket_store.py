@@ -93,7 +93,7 @@ class BucketStore(Store):
         inside = _IN_ENTRY.fullmatch(str(location).removeprefix(f"{self}/"))
         if not (inside and isinstance(location, S3Location)) or ".." in inside[0].split("/"):
             return location
-        if not self._found(self.root / inside[1]):
+        if not self.is_whole(self.root / inside[1]):
             raise SourceError(
                 f"{setting} is {location}, which the store does not hold whole. Run the step "
                 "that makes it again."
@@ -188,7 +188,7 @@ class BucketStore(Store):
             log.warning("%s ignores conditional writes: start one run at a time on it.", self)
         return owner
 
-    def _found(self, entry: Path) -> bool:
+    def is_whole(self, entry: Path) -> bool:
         return self._mirror(entry, None if in_step_pod() else entry)
 
     def _clear(self, entry: Path) -> None:
@@ -210,7 +210,7 @@ class BucketStore(Store):
         with FileLock(entry.with_suffix(".mirror")):
             shutil.rmtree(entry, ignore_errors=True)
             partial.rename(entry)
-        if not self._found(entry):
+        if not self.is_whole(entry):
             raise StoreError(f"{place} was changed while it was being stored. Run again.")
 
     def _entry_of(self, path: Path) -> Path | None:

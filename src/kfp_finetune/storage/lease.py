@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 from kfp_finetune.errors import FinetuneError, StoreError
 from kfp_finetune.logs import log
+from kfp_finetune.processes import in_background
 from kfp_finetune.storage.bucket import Bucket
 
 EXPIRY_SECONDS = 30.0
@@ -27,9 +28,8 @@ class Lease:
     def held(self, on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Wait for the lease, and keep it."""
         self._acquire()
-        done = threading.Event()
 
-        def keep() -> None:
+        def keep(done: threading.Event) -> None:
             while not done.wait(EXPIRY_SECONDS / 10):
                 try:
                     self.renew()
@@ -39,13 +39,10 @@ class Lease:
                 except FinetuneError:
                     continue
 
-        keeper = threading.Thread(target=keep, daemon=True)
-        keeper.start()
         try:
-            yield
+            with in_background(keep):
+                yield
         finally:
-            done.set()
-            keeper.join()
             with contextlib.suppress(FinetuneError):
                 self.renew()
                 self._bucket.delete([self._name])

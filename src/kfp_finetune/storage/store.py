@@ -178,11 +178,7 @@ class Store:
         if not self.has(kind, key):
             return None
         self._note_use(entry)
-        return entry if self._found(entry) else None
-
-    def is_whole(self, folder: Path) -> bool:
-        """Whether a folder with a manifest has every file as it was written."""
-        return self._found(folder)
+        return entry if self.is_whole(entry) else None
 
     def sendable(self, path: Path) -> Any:
         """A file of the store, as ``Bucket.receive`` takes it."""
@@ -300,9 +296,9 @@ class Store:
         needs = list(needs)
         self._note_use(entry, needs)
         with ExitStack() as stack:
-            if not (found := self._found(entry)):
+            if not (found := self.is_whole(entry)):
                 stack.enter_context(self.locked(entry))
-            if found or self._found(entry):
+            if found or self.is_whole(entry):
                 log.info("Reusing %s from an earlier run.", self.address(entry))
                 return entry
             self._clear(entry)
@@ -348,7 +344,8 @@ class Store:
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]
 
-    def _found(self, entry: Path) -> bool:
+    def is_whole(self, entry: Path) -> bool:
+        """Whether a folder with a manifest has every file as it was written."""
         try:
             files = Manifest.read(entry).files
             present = set(list_files(entry)) - {Manifest.file_name}

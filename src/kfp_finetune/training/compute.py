@@ -14,7 +14,7 @@ from kfp_finetune.models import kernels
 from kfp_finetune.models.backend import Backend, choose_backend
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.loading import allocate, build_network, choose_trained, fill_network
-from kfp_finetune.models.network import Lora, Network
+from kfp_finetune.models.network import Lora
 from kfp_finetune.processes import keep_freed_memory, main_memory
 from kfp_finetune.records import Record
 from kfp_finetune.settings.groups import ComputeSettings
@@ -112,7 +112,7 @@ class Compute:
             probing.settle_transformers(replica)
         if ranks.device.type == "cuda" and settings.compile:
             probing.settle_gpu(replica)
-        replica.make_room = lambda: self._make_room(network, replica)
+        replica.make_room = lambda: self._make_room(replica)
         return replica
 
     def as_settings(self) -> dict[str, object]:
@@ -129,7 +129,7 @@ class Compute:
                 raise
             raise self._no_room() from None
 
-    def _make_room(self, network: Network, replica: Replica) -> None:
+    def _make_room(self, replica: Replica) -> None:
         """Halve the micro-batch, down to the longest row; then keep no activations; then go on."""
         layout, work = self.layout, self.work
         used = min(layout.micro_batch_tokens, work.step_tokens / work.ranks)
@@ -146,7 +146,7 @@ class Compute:
             raise OutOfRoomError(f"A rank ran out of memory. The next attempt uses {layout}.")
         log.warning("Out of memory; doing it again with %s.", layout)
         replica.budget = layout.micro_batch_tokens
-        network.recompute = layout.activation_checkpointing
+        replica.network.recompute = layout.activation_checkpointing
         gc.collect()
         torch.cuda.empty_cache()
 
