@@ -10,7 +10,7 @@ import workloads
 from transformers import AutoModelForCausalLM
 
 from kfp_finetune.evaluation.generation import generate
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage import download_model
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks

@@ -22,7 +22,7 @@ def rank(folder: Path) -> None:
     from kfp_finetune.control import Control
     from kfp_finetune.data import PreparedData
     from kfp_finetune.models.network import Lora
-    from kfp_finetune.settings.groups import ComputeSettings, OptimizerSettings
+    from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
     from kfp_finetune.training.compute import Compute
     from kfp_finetune.training.optimizer import Optimizer
     from kfp_finetune.training.ranks import join

@@ -60,7 +60,7 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
 
     from kfp_finetune.data import TokenRow
     from kfp_finetune.models.network import Lora
-    from kfp_finetune.settings.groups import ComputeSettings, OptimizerSettings
+    from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
     from kfp_finetune.training.compute import Compute
     from kfp_finetune.training.optimizer import Optimizer
     from kfp_finetune.training.ranks import join

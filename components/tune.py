@@ -10,7 +10,7 @@ from kfp_finetune.settings import (
     TrackingSettings,
     TrainingSettings,
 )
-from kfp_finetune.settings.groups import GenerationSettings
+from kfp_finetune.settings.training import GenerationSettings
 
 
 class Outputs(NamedTuple):

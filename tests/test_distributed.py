@@ -196,7 +196,7 @@ def test_under_fsdp_no_rank_holds_the_whole_model(model, tmp_path):
 from pathlib import Path
 from kfp_finetune.control import Control
 from kfp_finetune.models.network import local_part
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import join
 

@@ -224,7 +224,7 @@ def test_a_roll_back_holds_until_there_is_a_new_model(model, dataset, capsys):
 
 
 def entries(store):
-    return sorted(name.partition("/")[0] for name in store.uses())
+    return sorted(name.partition("/")[0] for name in retention.all_uses(store))
 
 
 @pytest.mark.parametrize("in_bucket", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -254,7 +254,7 @@ def test_prune_deletes_only_what_is_old_and_not_in_use(
     model, dataset, data, store, interrupt, monkeypatch
 ):
     night(model, dataset)
-    published = set(store.uses())
+    published = set(retention.all_uses(store))
     old = store.entry_name(run(model, data, max_steps=1).folder)
     interrupt(2)
     with pytest.raises(StoppedError):
@@ -268,16 +268,16 @@ def test_prune_deletes_only_what_is_old_and_not_in_use(
         assert retention.prune(store, 30, dry_run=True) == retention.prune(store, 30) == [old]
     assert retention.prune(store, 30) == [interrupted]
 
-    assert set(store.uses()) == published
+    assert set(retention.all_uses(store)) == published
     assert night(model, dataset).status == "unchanged"
 
 
 def test_an_entry_that_is_asked_for_while_it_is_being_deleted_stays(store):
     entry = store.entry("models", {}, lambda folder: (folder / "a").touch())
-    (last,) = store.uses().values()
+    (last,) = retention.all_uses(store).values()
     store.find("models", {})
 
-    assert not store.discard(entry, last)
+    assert not retention.discard(store, store.entry_name(entry), last)
 
     assert store.find("models", {}) == entry
 

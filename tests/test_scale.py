@@ -23,7 +23,7 @@ from kfp_finetune.data.templating import Rendered
 from kfp_finetune.data.tokenizer import load_tokenizer
 from kfp_finetune.errors import DataError, SettingsError
 from kfp_finetune.settings import DataSettings
-from kfp_finetune.storage.store import Manifest
+from kfp_finetune.storage.manifests import Manifest
 
 BITS = [*"aZs17.'<|_ \n\r\t\x04\xa0é青🙂", "e\u0301", "'ll", "  ", "1234", "<|im_end|>", "<x1 y>"]
 TEXT = st.lists(st.sampled_from(BITS), min_size=1, max_size=12).map("".join)

@@ -22,7 +22,8 @@ from kfp_finetune.settings import (
     TrainingSettings,
 )
 from kfp_finetune.storage import Source, Store
-from kfp_finetune.storage.store import Uploads, open_store
+from kfp_finetune.storage.manifests import Uploads
+from kfp_finetune.storage.store import open_store
 
 CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
 

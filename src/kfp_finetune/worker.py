@@ -10,7 +10,7 @@ from kfp_finetune import logs
 from kfp_finetune.control import Control, Failure
 from kfp_finetune.errors import OutOfRoomError, StoppedError, TransferError
 from kfp_finetune.processes import end_with_parent, on_termination
-from kfp_finetune.storage.store import Uploads
+from kfp_finetune.storage.manifests import Uploads
 from kfp_finetune.tasks import Assignment, TrainTask, TrialTask
 
 _FROM_MPI = {

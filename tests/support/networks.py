@@ -7,7 +7,7 @@ from peft import LoraConfig, get_peft_model
 from kfp_finetune.models import nf4
 from kfp_finetune.models.linear import adapted_layers
 from kfp_finetune.models.network import Lora
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.training.batch import Tokens
 from kfp_finetune.training.compute import Compute
 from kfp_finetune.training.ranks import Ranks

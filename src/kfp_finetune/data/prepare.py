@@ -17,9 +17,9 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.models import TOKENIZER_FILES
 from kfp_finetune.storage.sources import require_unchanged
-from kfp_finetune.storage.store import Manifest
 
 RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other tokens."""

@@ -9,7 +9,7 @@ from kfp_finetune.locations import HubLocation, S3Location
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation, Subjects
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings
-from kfp_finetune.settings.groups import result_key
+from kfp_finetune.settings.training import result_key
 from kfp_finetune.storage import Source, Store, download_model
 from kfp_finetune.storage.models import ADAPTER_FILES
 from kfp_finetune.storage.sources import describe, require_unchanged

@@ -11,8 +11,9 @@ from pathlib import Path
 from kfp_finetune.logs import log
 from kfp_finetune.publishing.versions import Line, line_names
 from kfp_finetune.records import Record
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.store import Store
-from kfp_finetune.storage.usage import Use
+from kfp_finetune.storage.usage import TRIALS, USED, Use, entry_names
 
 DAY = 86400
 KEPT_RUNS = 2
@@ -40,7 +41,7 @@ def forget_old_runs(line: Line, training: str, reports: list[Path], *, delete: b
     line.place.save(Runs(runs=runs))
     if not delete:
         return
-    uses, unfinished = store.uses(), store.unfinished()
+    uses, unfinished = all_uses(store), store.unfinished()
     long_ago = time.time() - FORGOTTEN_DAYS * DAY
     ended = {name: long_ago for name in unfinished & uses.keys() if uses[name].time < long_ago}
     ended |= dict.fromkeys(_with_inputs(ended, uses), long_ago)
@@ -57,8 +58,42 @@ def prune(store: Store, days: float, *, dry_run: bool = False) -> list[str]:
 
     Published versions stay, with what the last runs of each name have used.
     """
-    uses, since = store.uses(), time.time() - max(days * DAY, GRACE_SECONDS)
+    uses, since = all_uses(store), time.time() - max(days * DAY, GRACE_SECONDS)
     return _delete(store, uses, uses, [n for n, use in uses.items() if use.time > since], dry_run)
+
+
+def all_uses(store: Store) -> dict[str, Use]:
+    """Of every entry, finished or not. One that has no note counts as used now."""
+    listing = store.listing()
+    names = sorted(entry_names(listing) | entry_names(listing, ".partial"))
+    return {name: _last_use(store, name) or store.note_use(store.root / name) for name in names}
+
+
+def discard(store: Store, name: str, last: Use) -> bool:
+    """Delete an entry and any work on it, unless it has been asked for since ``last``."""
+    entry = store.root / name
+    if store.is_busy(entry):
+        return False
+    with store.locked(entry):
+        # Whoever asks from here on waits for the lock; whoever asked before has left a note.
+        place = store.place(entry)
+        manifest = place.read(Manifest.file_name)
+        (place / Manifest.file_name).remove()
+        if _last_use(store, name) != last:
+            if manifest:
+                place.write(Manifest.file_name, manifest)
+            return False
+        trials = store.root / TRIALS / entry.name
+        for path in (entry, entry.with_suffix(".partial"), trials, store.root / USED / name):
+            store.remove(path)
+    return True
+
+
+def _last_use(store: Store, name: str) -> Use | None:
+    try:
+        return store.place(store.root / USED / name).load(Use)
+    except (ValueError, KeyError):
+        return None
 
 
 def _delete(
@@ -74,7 +109,7 @@ def _delete(
         for training in (*list(runs)[-KEPT_RUNS:], current.training if current else ""):
             kept += runs.get(training, (0, []))[1]
     doomed = sorted((set(candidates) & uses.keys()) - _with_inputs(kept, uses))
-    gone = [name for name in doomed if dry_run or store.discard(store.root / name, uses[name])]
+    gone = [name for name in doomed if dry_run or discard(store, name, uses[name])]
     if gone and not dry_run:
         log.info("Deleted %d entries that are no longer used from the store.", len(gone))
     return gone

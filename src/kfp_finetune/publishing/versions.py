@@ -10,7 +10,8 @@ from typing import Any
 from kfp_finetune.errors import SettingsError, StoreError, suggestion
 from kfp_finetune.records import Origin, Record, Scores
 from kfp_finetune.settings import NameSettings
-from kfp_finetune.storage.store import Manifest, Store
+from kfp_finetune.storage.manifests import Manifest
+from kfp_finetune.storage.store import Store
 
 PUBLISHED, HELD_OUT = "published", "held-out"
 _CURRENT, _PENDING = "current", "pending"

@@ -28,7 +28,7 @@ from kfp_finetune.settings import (
     StorageSettings,
     TrainingSettings,
 )
-from kfp_finetune.settings.groups import with_values
+from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import CHECKPOINTS, TRIAL_DONE, TrainTask, TrialTask
 from kfp_finetune.training.plan import resolve

@@ -25,7 +25,8 @@ from kfp_finetune.settings import (
     TrackingSettings,
     TrainingSettings,
 )
-from kfp_finetune.settings.groups import check_space, result_key, with_values
+from kfp_finetune.settings.groups import check_space
+from kfp_finetune.settings.training import result_key, with_values
 from kfp_finetune.storage import Store, download_model
 from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.usage import TRIALS

@@ -2,28 +2,25 @@
 
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.config import read_config
-from kfp_finetune.settings.data import DatasetSettings, DataSettings
-from kfp_finetune.settings.groups import (
-    GROUPS,
-    EvaluationSettings,
+from kfp_finetune.settings.data import DatasetSettings, DataSettings, ShardSettings
+from kfp_finetune.settings.groups import GROUPS, Settings
+from kfp_finetune.settings.jobs import JobSettings, LaunchSettings
+from kfp_finetune.settings.places import (
     ModelSettings,
     OutputSettings,
     SecretSettings,
-    Settings,
-    ShardSettings,
     StorageSettings,
-    TrainingSettings,
-    VerdictSettings,
 )
-from kfp_finetune.settings.jobs import JobSettings, LaunchSettings
 from kfp_finetune.settings.publishing import (
     GateSettings,
     NameSettings,
     PublishSettings,
     ServeSettings,
     TrackingSettings,
+    VerdictSettings,
 )
 from kfp_finetune.settings.search import SearchSettings
+from kfp_finetune.settings.training import EvaluationSettings, TrainingSettings
 
 __all__ = [
     "GROUPS",

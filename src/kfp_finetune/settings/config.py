@@ -10,10 +10,11 @@ import yaml
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import log
 from kfp_finetune.settings.base import is_structured, unknown_setting
-from kfp_finetune.settings.groups import ScheduleSettings, Settings
+from kfp_finetune.settings.groups import Settings
 from kfp_finetune.settings.jobs import ScaleSettings
 from kfp_finetune.settings.overrides import COMPONENT, flatten, overridden
 from kfp_finetune.settings.torchtune_config import translate
+from kfp_finetune.settings.training import ScheduleSettings
 
 _ABOUT_THE_DATASET = ("dataset_subset", "dataset_split")
 

@@ -204,3 +204,14 @@ class RowSettings(SettingsGroup):
 
 class DataSettings(FileSettings, RowSettings):
     """All that shapes the tokens."""
+
+
+class ShardSettings(SettingsGroup):
+    """Preparing data on several machines"""
+
+    shard_count: int = Field(
+        default=1,
+        ge=1,
+        le=256,
+        description="Steps that tokenise the data side by side. Each uses all of its cores.",
+    )

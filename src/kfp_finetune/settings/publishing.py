@@ -8,7 +8,10 @@ from pydantic import Field, field_validator, model_validator
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.settings.base import SettingsGroup
-from kfp_finetune.settings.jobs import check_quantity, kubernetes_name
+from kfp_finetune.settings.jobs import (
+    check_quantity,
+    kubernetes_name,
+)
 
 METRIC_FORMS = "loss, exact_match, or module:function (min:module:function if lower is better)"
 _METRIC = re.compile(r"loss|exact_match|(min:|max:)?([\w.]+|.+\.py):[^\W\d]\w*")
@@ -150,3 +153,15 @@ class TrackingSettings(SettingsGroup):
                 "Those go in MLFLOW_TRACKING_TOKEN."
             )
         return self
+
+
+class VerdictSettings(SettingsGroup):
+    """Verdict"""
+
+    min_improvement: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="Relative drop in held-out loss below which the run is rejected "
+        "(0.05 is 5 percent). 0: any drop will do.",
+    )

@@ -32,9 +32,11 @@ from kfp_finetune.logs import log
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.bucket import Bucket
 from kfp_finetune.storage.lease import EXPIRY_SECONDS, Lease
+from kfp_finetune.storage.manifests import Manifest, Uploads
 from kfp_finetune.storage.remote import copy_files
+from kfp_finetune.storage.roots import cache_folder, named_bucket
 from kfp_finetune.storage.s3 import S3Objects
-from kfp_finetune.storage.store import Manifest, Store, Uploads, cache_folder, named_bucket
+from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.usage import ENTRY, KINDS, entry_names
 
 _IN_ENTRY = re.compile(rf"({ENTRY}|published/[\w.-]+/v\d+)(/.*)?")
@@ -143,7 +145,7 @@ class BucketStore(Store):
         self.place(folder).receive({name: self.sendable(path) for name, path in files.items()})
 
     def unfinished(self) -> set[str]:
-        listing = self._listing()
+        listing = self.listing()
         return entry_names(listing, ".partial") | entry_names(listing, ".lock")
 
     def is_busy(self, entry: Path) -> bool:
@@ -156,7 +158,7 @@ class BucketStore(Store):
                 return True
         return False
 
-    def _listing(self) -> list[str]:
+    def listing(self) -> list[str]:
         return [f"{kind}/{name}" for kind in KINDS for name in (self.bucket / kind).names()]
 
     def upload(self, partial: Path) -> dict[str, str]:

@@ -11,8 +11,9 @@ from kfp_finetune.locations import HubLocation, S3Location, VolumeLocation, pars
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
 from kfp_finetune.storage.hub_splits import DATA_FILE, split_files, split_of
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
-from kfp_finetune.storage.store import Manifest, Store
+from kfp_finetune.storage.store import Store
 
 _NOTES = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE

@@ -9,8 +9,9 @@ from kfp_finetune.hashing import digest
 from kfp_finetune.locations import HubLocation, Location, S3Location, VolumeLocation, in_step_pod
 from kfp_finetune.logs import log
 from kfp_finetune.records import Origin
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.remote import LocalFiles, Remote, copy_files
-from kfp_finetune.storage.store import Manifest, Store
+from kfp_finetune.storage.store import Store
 
 
 @dataclass(frozen=True)

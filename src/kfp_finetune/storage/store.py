@@ -20,7 +20,6 @@ from kfp_finetune.errors import FinetuneError, SourceError, StoreError
 from kfp_finetune.hashing import FileHasher, digest, list_files
 from kfp_finetune.locations import (
     OTHER_CLAIMS,
-    STORE_MOUNT,
     STORE_VARIABLE,
     Location,
     S3Location,
@@ -29,56 +28,11 @@ from kfp_finetune.locations import (
     parse_location,
 )
 from kfp_finetune.logs import log
-from kfp_finetune.records import Record
 from kfp_finetune.settings import StorageSettings
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.places import Folder, Place
-from kfp_finetune.storage.usage import KINDS, TRIALS, USED, Use, entry_names
-
-
-class Manifest(Record):
-    """What an entry was made from, and the SHA-256 of each of its files."""
-
-    file_name = ".manifest.json"
-
-    key: dict[str, Any]
-    files: dict[str, str]
-
-
-class Uploads(Record):
-    """The SHA-256 of the files that a job's nodes have put into an entry. The job's last word."""
-
-    file_name = "uploads.json"
-
-    files: dict[str, str]
-
-
-def cache_folder() -> Path:
-    """Ours, in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kfp-finetune")
-
-
-def named_bucket() -> S3Location | None:
-    """The prefix in ``KFP_FINETUNE_STORE``, if it holds one."""
-    chosen = os.environ.get(STORE_VARIABLE)
-    location = parse_location(chosen, STORE_VARIABLE) if chosen else None
-    return location if isinstance(location, S3Location) else None
-
-
-def default_root() -> Path:
-    """``KFP_FINETUNE_STORE``, else the mounted claim, else a folder in the user's cache."""
-    if chosen := os.environ.get(STORE_VARIABLE):
-        root = parse_location(chosen, STORE_VARIABLE)
-        if not isinstance(root, Path):
-            raise SourceError(f"{STORE_VARIABLE} is {root}, but it must be a folder or s3://.")
-        return root
-    if STORE_MOUNT.is_dir():
-        return STORE_MOUNT
-    if in_step_pod():
-        raise StoreError(
-            f"No volume is mounted at {STORE_MOUNT}, so the next step could not see this one's "
-            "work. Call kfp_finetune.components.use_store(task) on every task."
-        )
-    return cache_folder() / "store"
+from kfp_finetune.storage.roots import default_root, named_bucket
+from kfp_finetune.storage.usage import KINDS, USED, Use, entry_names
 
 
 class Store:
@@ -177,7 +131,7 @@ class Store:
         entry = self._path(kind, key)
         if not self.has(kind, key):
             return None
-        self._note_use(entry)
+        self.note_use(entry)
         return entry if self.is_whole(entry) else None
 
     def sendable(self, path: Path) -> Any:
@@ -213,15 +167,9 @@ class Store:
         inside = [path.relative_to(self.root).as_posix()] if path.is_relative_to(self.root) else []
         return max(entry_names(inside), default="")
 
-    def uses(self) -> dict[str, Use]:
-        """Of every entry, finished or not. One that has no note counts as used now."""
-        listing = self._listing()
-        names = sorted(entry_names(listing) | entry_names(listing, ".partial"))
-        return {name: self._use(name) or self._note_use(self.root / name) for name in names}
-
     def unfinished(self) -> set[str]:
         """The entries that are being built, or whose building was interrupted."""
-        return entry_names(self._listing(), ".partial")
+        return entry_names(self.listing(), ".partial")
 
     def is_busy(self, entry: Path) -> bool:
         """Whether a process is building an entry."""
@@ -230,24 +178,6 @@ class Store:
                 return False
         except Timeout:
             return True
-
-    def discard(self, entry: Path, last: Use) -> bool:
-        """Delete an entry and any work on it, unless it has been asked for since ``last``."""
-        name, place = self.entry_name(entry), self.place(entry)
-        if self.is_busy(entry):
-            return False
-        with self.locked(entry):
-            # Whoever asks from here on waits for the lock; whoever asked before has left a note.
-            manifest = place.read(Manifest.file_name)
-            (place / Manifest.file_name).remove()
-            if self._use(name) != last:
-                if manifest:
-                    place.write(Manifest.file_name, manifest)
-                return False
-            trials = self.root / TRIALS / entry.name
-            for path in (entry, entry.with_suffix(".partial"), trials, self.root / USED / name):
-                self.remove(path)
-        return True
 
     def has(self, kind: str, key: dict[str, Any]) -> bool:
         """Whether an entry has been committed. Its files are not read."""
@@ -294,7 +224,7 @@ class Store:
         """
         entry = self._path(kind, key)
         needs = list(needs)
-        self._note_use(entry, needs)
+        self.note_use(entry, needs)
         with ExitStack() as stack:
             if not (found := self.is_whole(entry)):
                 stack.enter_context(self.locked(entry))
@@ -309,7 +239,7 @@ class Store:
             (partial / Manifest.file_name).unlink(missing_ok=True)
             build(partial)
             self._commit(partial, entry, key)
-            self._note_use(entry, needs)
+            self.note_use(entry, needs)
         return entry
 
     def keys(self, kind: str) -> list[dict[str, Any]]:
@@ -324,17 +254,12 @@ class Store:
                 found.append(Manifest.read(path.parent).key)
         return found
 
-    def _listing(self) -> list[str]:
+    def listing(self) -> list[str]:
         """A path in each entry, and whatever lies beside the entries."""
         return [f"{kind}/{path.name}" for kind in KINDS for path in (self.root / kind).glob("*")]
 
-    def _use(self, name: str) -> Use | None:
-        try:
-            return self.place(self.root / USED / name).load(Use)
-        except (ValueError, KeyError):
-            return None
-
-    def _note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> Use:
+    def note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> Use:
+        """Record that an entry is wanted now, and what it is made from."""
         names = sorted({self.entry_name(path) for path in needs if path} - {""})
         use = Use(time=time.time(), needs=names)
         with suppress(OSError):  # A store that is only read needs no notes.

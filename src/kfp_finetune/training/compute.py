@@ -17,7 +17,7 @@ from kfp_finetune.models.loading import allocate, build_network, choose_trained,
 from kfp_finetune.models.network import Lora
 from kfp_finetune.processes import keep_freed_memory, main_memory
 from kfp_finetune.records import Record
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage.places import Place
 from kfp_finetune.training import probing
 from kfp_finetune.training.footprint import measure

@@ -9,7 +9,7 @@ from typing import Literal
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import gigabytes
-from kfp_finetune.settings.groups import ComputeSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.training.memory import Footprint, Work, device_bytes
 
 _COMFORTABLE = 0.85

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kfp_finetune.settings.groups import OptimizerSettings
+from kfp_finetune.settings.training import OptimizerSettings
 
 
 class Optimizer:

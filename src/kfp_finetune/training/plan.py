@@ -17,7 +17,7 @@ from kfp_finetune.models.adapters import read_adapter
 from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import LaunchSettings, TrackingSettings, TrainingSettings
-from kfp_finetune.settings.groups import result_key
+from kfp_finetune.settings.training import result_key
 from kfp_finetune.storage import Store, download_model
 from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.output import EVENTS, METRICS_FILE, claim, named_output

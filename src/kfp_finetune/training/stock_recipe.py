@@ -13,7 +13,7 @@ from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.custom import launch_job
 from kfp_finetune.logs import log
 from kfp_finetune.settings import JobSettings, SecretSettings
-from kfp_finetune.settings.groups import MethodSettings
+from kfp_finetune.settings.training import MethodSettings
 from kfp_finetune.storage import Store, download_model
 
 CONFIG_FILE = "recipe.yaml"

@@ -1,0 +1,278 @@
+"""The settings of a training and of its evaluation."""
+
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.locations import parse_location
+from kfp_finetune.settings.base import SettingsGroup
+from kfp_finetune.settings.jobs import (
+    LaunchSettings,
+)
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_OTHER_LAYERS = (
+    "c_attn", "c_fc", "dense", "fc1", "fc2", "key", "query", "query_key_value", "value",
+)  # fmt: skip
+
+
+class MethodSettings(SettingsGroup):
+    """Method"""
+
+    method: Literal["lora", "qlora", "dora", "qdora", "full"] = Field(
+        default="lora",
+        description="Train a small LoRA or DoRA adapter, the same over 4-bit weights (q), or "
+        "every weight.",
+    )
+    init_adapter: str = Field(
+        default="",
+        description="A PEFT adapter to continue from, at any model location. It keeps its shape; "
+        "under method=full it is merged in first.",
+    )
+    lora_rank: int = Field(default=16, ge=1, le=4096, description="Rank of the adapter.")
+    lora_alpha: float | None = Field(
+        default=None,
+        gt=0,
+        description="The adapter is scaled by lora_alpha / lora_rank. auto: twice the rank.",
+    )
+    lora_dropout: float = Field(
+        default=0.0, ge=0, lt=1, description="Dropout on the adapter's input."
+    )
+    lora_targets: str = Field(
+        default="all",
+        description="Linear layers to adapt: all, or names such as q_proj,v_proj.",
+    )
+    export: Literal["both", "merged", "adapter"] = Field(
+        default="both", description="Write the merged model, the adapter, or all the method has."
+    )
+
+    @field_validator("lora_targets", mode="before")
+    @classmethod
+    def _read_targets(cls, value: object) -> object:
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if not isinstance(value, str):
+            return value
+        names = set(value.replace(",", " ").split())
+        if names in ({"all"}, {"all-linear"}):
+            return "all"
+        # Only the model knows its layers, but a near miss of a usual one can be told at once.
+        others = sorted(names - set(LINEAR_LAYERS))
+        odd = (name for name in others if "_proj" not in name and name not in _OTHER_LAYERS)
+        advice = next(filter(None, (suggestion(name, LINEAR_LAYERS) for name in odd)), "")
+        if advice or not names:
+            raise SettingsError(
+                f"lora_targets is {value!r}, but it must be all, or names of linear layers such as "
+                f"{', '.join(LINEAR_LAYERS)}.{advice}"
+            )
+        return ",".join([*(name for name in LINEAR_LAYERS if name in names), *others])
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.init_adapter:
+            parse_location(self.init_adapter, "init_adapter")
+        if self.method == "full":
+            for name in MethodSettings.model_fields:
+                if name.startswith("lora_") and not self.is_default(name):
+                    raise SettingsError(
+                        f"{name} is set, but method=full trains no adapter. "
+                        f"Remove {name}, or use method=lora."
+                    )
+            if self.export == "adapter":
+                raise SettingsError(
+                    "export is adapter, but method=full trains no adapter. "
+                    "Use export=merged, or method=lora."
+                )
+        return self
+
+    @property
+    def target_layers(self) -> tuple[str, ...]:
+        """The names in ``lora_targets``, with ``all`` spelled out for a Llama."""
+        return self.chosen_layers or LINEAR_LAYERS
+
+    @property
+    def chosen_layers(self) -> tuple[str, ...]:
+        """The names in ``lora_targets``; none for ``all``."""
+        return () if self.lora_targets == "all" else tuple(self.lora_targets.split(","))
+
+
+class ScheduleSettings(SettingsGroup):
+    """Schedule"""
+
+    learning_rate: float | None = Field(
+        default=None,
+        gt=0,
+        description="Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.",
+    )
+    epochs: int = Field(default=3, ge=1, description="Passes over the training rows.")
+    max_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps, over as many epochs as they take. auto: epochs decides.",
+    )
+    batch_size: int = Field(
+        default=8, ge=1, description="Rows per optimiser step, over all processes."
+    )
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seed of the row order and the adapter's start."
+    )
+
+
+class OptimizerSettings(SettingsGroup):
+    """Optimiser"""
+
+    optimizer: Literal["adamw", "sgd"] = Field(default="adamw", description="The update rule.")
+    lr_schedule: Literal["cosine", "linear", "constant"] = Field(
+        default="cosine", description="How the learning rate falls after its warm-up."
+    )
+    warmup_steps: int | None = Field(
+        default=None, ge=0, description="Steps in which the rate rises. auto: 5 percent of all."
+    )
+    max_grad_norm: float = Field(
+        default=1.0, ge=0, description="Gradients are clipped to this norm. 0: never."
+    )
+    weight_decay: float = Field(
+        default=0.0, ge=0, description="Decay of the trained matrices; not of norms and biases."
+    )
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1, description="Memory of AdamW's mean.")
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1, description="Memory of its variance.")
+    adam_epsilon: float = Field(default=1e-8, gt=0, description="Added to its denominator.")
+    momentum: float = Field(default=0.0, ge=0, lt=1, description="Momentum of SGD.")
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon", "momentum"):
+            if not self.is_default(name) and (name == "momentum") != (self.optimizer == "sgd"):
+                raise SettingsError(f"{name} is set, but {self.optimizer} has none. Remove it.")
+        return self
+
+    @property
+    def moments(self) -> int:
+        """Values that the optimiser keeps for each parameter."""
+        return 2 if self.optimizer == "adamw" else int(self.momentum > 0)
+
+
+class StoppingSettings(SettingsGroup):
+    """Stopping"""
+
+    eval_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps between evaluations. auto: 4 to 20 evaluations in the run.",
+    )
+    patience: int = Field(
+        default=3,
+        ge=0,
+        description="Stop after this many evaluations without progress. 0: never stop early.",
+    )
+    min_delta: float = Field(
+        default=0.0, ge=0, description="The drop in held-out loss that counts as progress."
+    )
+    checkpoint_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Optimiser steps between checkpoints; one also follows every evaluation. "
+        "auto: every 10 minutes.",
+    )
+
+
+class ComputeSettings(SettingsGroup):
+    """Compute"""
+
+    backend: Literal["auto", "torchtune", "transformers"] = Field(
+        default="auto",
+        description="What builds the network. auto: torchtune if it can do so exactly.",
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Run the Python code that comes with the model: true or false."
+    )
+    dtype: Literal["auto", "bf16", "fp32"] = Field(
+        default="auto",
+        description="Precision of the computation and the export. "
+        "auto: bf16 on a GPU that has it, otherwise fp32.",
+    )
+    micro_batch_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Most tokens computed at once. Lower it to save memory; results stay the same. "
+        "auto: as many as fit.",
+    )
+    device_memory: float | None = Field(
+        default=None,
+        gt=0,
+        description="GB of memory for each process: its GPU's, or its share of the machine's. "
+        "auto: as found, which on a cluster is only once the job has its GPUs.",
+    )
+    compile: bool = Field(
+        default=True,
+        description="On a GPU, use FlexAttention and torch.compile if they pass a check at the "
+        "start: true or false.",
+    )
+    parallelism: Literal["auto", "ddp", "fsdp"] = Field(
+        default="auto",
+        description="ddp gives every process the whole model, fsdp a shard. auto: ddp if it fits.",
+    )
+    activation_checkpointing: bool | None = Field(
+        default=None,
+        description="Run each layer twice in place of keeping its activations: true or false. "
+        "auto: if they would not fit.",
+    )
+    cpu_offload: bool | None = Field(
+        default=None,
+        description="Keep the weights and the optimiser in main memory, under fsdp: true or false. "
+        "auto: if their shards would not fit the GPUs.",
+    )
+
+    @model_validator(mode="after")
+    def _check_compute(self) -> Self:
+        if self.cpu_offload and self.parallelism == "ddp":
+            raise SettingsError("cpu_offload works only under fsdp. Remove parallelism=ddp.")
+        return self
+
+
+class GenerationSettings(SettingsGroup):
+    """Sample answers"""
+
+    generate_samples: int = Field(
+        default=32, ge=0, description="Held-out rows that both models answer. 0: none."
+    )
+    max_new_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Most tokens in a generated answer. "
+        "auto: a quarter more than the longest reference, and at least 32.",
+    )
+
+
+class TrainingSettings(
+    ComputeSettings, StoppingSettings, OptimizerSettings, ScheduleSettings, MethodSettings
+):
+    """All that shapes a fine-tune."""
+
+
+class EvaluationSettings(ComputeSettings, GenerationSettings):
+    """All that shapes an evaluation."""
+
+
+def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> TrainingSettings:
+    """Settings with a trial's values in their place, less those that its method has no use for."""
+    merged = {**own, **values}
+    unused = ["lora_"] * (merged.get("method") == "full")
+    unused += ["adam_" if merged.get("optimizer") == "sgd" else "momentum"]
+    return TrainingSettings.picked_from(
+        {name: value for name, value in merged.items() if not name.startswith(tuple(unused))}
+    )
+
+
+def result_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, object]:
+    """The settings that shape a result. The others may differ when it is continued or reused."""
+    key = settings.model_dump(exclude={*ComputeSettings.model_fields, "checkpoint_steps"})
+    # These count only when set, so that entries stored without them keep their keys.
+    for name in ("init_adapter", "trust_remote_code", *OptimizerSettings.model_fields):
+        key.pop(name, None)
+        if hasattr(settings, name) and not settings.is_default(name):
+            key[name] = getattr(settings, name)
+    on_gpus = settings.dtype == "auto" and launch.gpus_per_node
+    return key | {"dtype": "auto on GPUs" if on_gpus else settings.dtype}
