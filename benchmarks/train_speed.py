@@ -2,6 +2,7 @@
 
 A sweep finds each peer's best setting for each workload. Then all three are loaded, each in a
 process of its own, and take turns on the same steps for three rounds. The median ratio counts.
+Where we multiply with oneDNN, three more rounds force it on the peers too.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import workloads
 from trainers import RANK, ROWS
 
 from kfp_finetune.data.trie import build_trie
+from kfp_finetune.models import products
 from kfp_finetune.storage import download_model
 from kfp_finetune.training.passes import inputs
 
@@ -43,7 +45,7 @@ class Bench:
         self.warm_up = self.rows["short"][-WARM_UP_STEPS * ROWS :]
 
     @contextlib.contextmanager
-    def started(self, tool: str, setting: dict, rows: list) -> Iterator[Callable[[], dict]]:
+    def started(self, tool: str, setting: dict, rows: list) -> Iterator[Callable[..., dict]]:
         """A warm process, and the function that has it take its next step."""
         skipped, size = WARM_UP_STEPS, setting.get("rows", ROWS)
         job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": self.gpu}
@@ -57,8 +59,8 @@ class Bench:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, text=True, **pipes) as process:
 
-            def step() -> dict:
-                print(file=process.stdin, flush=True)
+            def step(line: str = "") -> dict:
+                print(line, file=process.stdin, flush=True)
                 said = []
                 for line in process.stdout:
                     if line.startswith("step {"):
@@ -112,12 +114,29 @@ class Bench:
 
     def compare(self, name: str, settings: dict[str, dict], peak_flops: float) -> None:
         count = 10 if self.gpu else TIMED_STEPS[name]
-        rows, rounds = self.rows[name][: 3 * count * ROWS], {tool: [] for tool in settings}
+        size = 3 * count * ROWS
+        rows = (self.rows[name] * 2)[: 2 * size]
         with contextlib.ExitStack() as stack:
             steps = {t: stack.enter_context(self.started(t, settings[t], rows)) for t in settings}
-            for tool in [*settings] * 3:
-                rounds[tool].append([steps[tool]() for _ in range(count)])
-        print(f"\n{name}: {statistics.mean(len(row.ids) for row in rows):.0f} tokens a row")
+
+            def take_turns(to_peers: str) -> dict[str, list]:
+                rounds = {tool: [] for tool in settings}
+                for tool in [*settings] * 3:
+                    line = "" if tool == "ours" else to_peers
+                    rounds[tool].append([steps[tool](line) for _ in range(count)])
+                return rounds
+
+            length = statistics.mean(len(row.ids) for row in rows[:size])
+            print(f"\n{name}: {length:.0f} tokens a row")
+            self.report(rounds := take_turns(""), settings)
+            share = self.flops(rows[:size]) / sum(map(seconds, rounds["ours"])) / peak_flops
+            print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
+            if products.prefers_onednn() and not self.gpu:
+                print("With oneDNN forced on the peers:")
+                self.report(take_turns("onednn"), settings)
+
+    @staticmethod
+    def report(rounds: dict[str, list], settings: dict[str, dict]) -> None:
         for tool, turns in rounds.items():
             ratios = sorted(
                 seconds(a) / seconds(b) for a, b in zip(turns, rounds["ours"], strict=True)
@@ -126,14 +145,14 @@ class Bench:
                 zip(*map(itertools.chain.from_iterable, (turns, rounds["ours"])), strict=True)
             )
             apart = [max(abs(a[k] / b[k] - 1) for a, b in pairs) for k in ("loss", "norm")]
+            rate = len(turns[0]) * ROWS / statistics.median(map(seconds, turns))
             print(
-                f"  {tool:9} {count * ROWS / statistics.median(map(seconds, turns)):6.2f} rows/s  "
+                f"  {tool:9} {rate:6.2f} rows/s  "
                 f"ours is {ratios[1]:.2f}x ({ratios[0]:.2f} to {ratios[2]:.2f})  "
                 f"peak {turns[-1][-1]['peak'] / 1e9:.2f} GB  "
-                f"loss within {apart[0]:.0e}, norm {apart[1]:.0e}  {settings[tool]}"
+                f"loss within {apart[0]:.0e}, norm {apart[1]:.0e}  {settings[tool]}",
+                flush=True,
             )
-        share = self.flops(rows) / sum(map(seconds, rounds["ours"])) / peak_flops
-        print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
 
     def flops(self, rows: list) -> float:
         """Of the linear layers, the adapters and the head, for the tokens that must be computed."""
@@ -165,7 +184,7 @@ def matrix_peak(gpu: bool) -> float:
     times = []
     for _ in range(20):
         started = time.perf_counter()
-        (x @ x)[0, 0].item()
+        products.linear(x, x)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * len(x) ** 3 / min(times)
 

@@ -20,6 +20,7 @@ from support.processes import ROOT, free_port, program, wait_until
 from kfp_finetune import logs
 from kfp_finetune.cli import main
 from kfp_finetune.data import prepare_dataset
+from kfp_finetune.models import products
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Store, download_model, remote
 from kfp_finetune.training.progress import Progress
@@ -169,6 +170,14 @@ def bucket(minio, monkeypatch):
     name = f"test-{uuid.uuid4().hex}"
     files.mkdir(name)
     return Bucket(minio, name, files)
+
+
+@pytest.fixture(scope="module", params=["mkl", "onednn"])
+def either_library(request):
+    """Each of the libraries that multiply matrices, whichever this processor prefers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "prefers_onednn", lambda: request.param == "onednn")
+        yield request.param
 
 
 @pytest.fixture

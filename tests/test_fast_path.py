@@ -4,15 +4,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import networks, reference, tiny, tokens
 from support.networks import assert_same_gradients, load_replica
+from torch.nn.functional import scaled_dot_product_attention
 
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import build_trie, group_rows, share_rows
 from kfp_finetune.evaluation.generation import generate
+from kfp_finetune.models.network import Lora, Rule
 from kfp_finetune.training import loss
+from kfp_finetune.training.explicit import ExplicitTrieAttention
 
 TOKENIZER = tiny.make_tokenizer()
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
@@ -38,7 +42,7 @@ def encode(texts):
 
 
 @pytest.fixture(scope="module", params=["lora", "full", "full-tied"])
-def pair(request, tmp_path_factory):
+def pair(request, tmp_path_factory, either_library):
     tied = "tied" in request.param
     folder = tiny.make_model(tmp_path_factory.mktemp("m"), tie_word_embeddings=tied)
     return networks.pair(folder, request.param.removesuffix("-tied"))
@@ -50,7 +54,7 @@ def backward(replica, rows, budget):
     return replica.backward(rows)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(texts=conversations(), budget=st.sampled_from([1, 100, 10_000]))
 @example(texts=[["sky", "coal"]] * 3, budget=10_000).via("equal rows")
 @example(texts=[["sky", "coal", "sky", "sky"], ["sky", "coal"]], budget=10_000).via("a prefix")
@@ -100,6 +104,49 @@ def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_th
 
     assert (sum(sizes[0::2]), sum(sizes[1::2])) == (100 + 8, 8)
     assert len(sizes) == (2 if budget == 1000 else 8)
+
+
+@pytest.mark.parametrize("train", [True, Lora(rank=4, alpha=8)], ids=["full", "lora"])
+def test_the_chosen_library_does_the_products_and_the_attention(model, either_library, train):
+    replica = load_replica(model, train=train)
+
+    with torch.profiler.profile() as profile:
+        replica.backward(encode([["sky", "coal"]]))
+
+    called = {event.key for event in profile.key_averages()}
+    fused = {"aten::mm", "aten::scaled_dot_product_attention"}
+    assert ("mkldnn::_linear_pointwise" in called) == (either_library == "onednn")
+    assert called & fused == (set() if either_library == "onednn" else fused)
+
+
+@settings(max_examples=40)
+@given(
+    texts=conversations(),
+    past=st.sampled_from([0, 5]),
+    window=st.sampled_from([None, 1, 40]),
+    key_heads=st.sampled_from([1, 2, 4]),
+)
+def test_attention_over_a_trie_equals_that_over_each_row(
+    either_library, texts, past, window, key_heads
+):
+    trie = build_trie([row.ids for row in encode(texts)])
+    size, random = len(trie.tokens), torch.Generator().manual_seed(0)
+    shapes = [(4, size, 8), (key_heads, past + size, 8), (key_heads, past + size, 6)]
+    q, k, v = (torch.randn(shape, generator=random, requires_grad=True) for shape in shapes)
+    weights = torch.randn(size, 4, 6, generator=random)
+    expected = torch.zeros_like(weights)
+    for path in trie.paths:
+        keys, at = np.r_[:past, past + path], torch.arange(past + len(path))
+        seen = (at <= at[past:, None]) & (at > at[past:, None] - (window or len(at)))
+        expected[path] = scaled_dot_product_attention(
+            q[:, path], k[:, keys], v[:, keys], seen, scale=0.3, enable_gqa=True
+        ).transpose(0, 1)
+
+    found = ExplicitTrieAttention(trie, q.device, past)(0, q, k, v, Rule(scale=0.3, window=window))
+
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x, (q, k, v), weights) for x in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 ROWS = st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=6), min_size=1)

@@ -21,8 +21,9 @@ from torchtune.modules import (
     TransformerSelfAttentionLayer,
 )
 
-from kfp_finetune.models import kernels
+from kfp_finetune.models import kernels, products
 from kfp_finetune.models.architecture import Architecture
+from kfp_finetune.models.linear import project_together
 from kfp_finetune.models.network import Attend, Finish, Head, Network, Rule
 
 _TRANSFORMERS_WORDS = {
@@ -67,7 +68,7 @@ class _Attention(MultiHeadAttention):
             keys = self.num_kv_heads * self.head_dim
             parts = self.q_proj(x).split([self.embed_dim, keys, keys], dim=-1)
         else:
-            parts = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+            parts = project_together(x, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in parts)
         q, k = (kernels.rotate(part, given.cos, given.sin) for part in (q, k))
         q, k, v = (part.transpose(0, 1) for part in (q, k, v))
@@ -78,7 +79,8 @@ class _Attention(MultiHeadAttention):
 
 class _FeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.w1(x).chunk(2, dim=-1) if self.w3 is None else (self.w1(x), self.w3(x))
+        fused = self.w3 is None
+        gate, up = self.w1(x).chunk(2, -1) if fused else project_together(x, (self.w1, self.w3))
         output: Tensor = self.w2(kernels.gated(gate, up, isinstance(self.activation, nn.GELU)))
         return output
 
@@ -98,9 +100,10 @@ class _Layer(TransformerSelfAttentionLayer):
 
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or x.dtype != self.weight.dtype:
+        if not x.is_cpu or torch.is_autocast_enabled("cpu"):
             return super().forward(x)
-        return kernels.linear(x, self.weight, self.bias)
+        y: Tensor = products.Linear.apply(x, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        return y
 
 
 class _Norm(RMSNorm):

@@ -1,6 +1,6 @@
-"""The arithmetic that a step spends its time in.
+"""The elementwise work of a step.
 
-Each elementwise function has a plain form, which the compiler fuses on a GPU, and for a CPU one
+Each function has a plain form, which the compiler fuses on a GPU, and for a CPU one
 with a backward pass of its own, which allocates and keeps far less than autograd would.
 """
 
@@ -14,9 +14,6 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-FEW_ROWS = 48
-"""Below this, a CPU's BLAS is up to three times faster with the weight on the left."""
 
 _compiling = False
 
@@ -44,19 +41,6 @@ def fusable(function: Callable[P, R], by_hand: Any = None) -> Callable[P, R]:
     return run
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x W' + bias`` in a new contiguous tensor, outside autograd."""
-    y, flat = x.new_empty(*x.shape[:-1], len(weight)), x.flatten(0, -2)
-    if x.is_cpu and 1 < len(flat) < FEW_ROWS and weight.is_contiguous():
-        y.flatten(0, -2).copy_((weight @ flat.T).T)
-        return y if bias is None else y.add_(bias)
-    if bias is None:
-        torch.mm(flat, weight.T, out=y.flatten(0, -2))
-    else:
-        torch.addmm(bias, flat, weight.T, out=y.flatten(0, -2))
-    return y
-
-
 def _rms_norm(x: Tensor, scale: Tensor, eps: float) -> Tensor:
     """Computed in fp32."""
     return F.rms_norm(x.float(), scale.shape, scale.float(), eps).to(x.dtype)
@@ -74,7 +58,8 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, scale, inverse = ctx.saved_tensors
         products = to_y * x
-        to_scale = inverse.flatten() @ products.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        wanted = ctx.needs_input_grad[1]
+        to_scale = products.flatten(0, -2).T @ inverse.flatten() if wanted else None
         along_x = (products @ scale.float())[..., None] * inverse.square() / x.shape[-1]
         to_x = torch.mul(to_y, scale, out=products).addcmul_(x, along_x, value=-1).mul_(inverse)
         return to_x, to_scale, None

@@ -1,5 +1,6 @@
 """The linear layer of every adapter method, on both back ends."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.models import kernels, nf4
+from kfp_finetune.models import nf4
 from kfp_finetune.models.network import Lora, Network
+from kfp_finetune.models.products import linear
 
 MAGNITUDE = "lora_magnitude_vector"
 _FUSED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
@@ -56,11 +58,27 @@ class Adapted(nn.Module):
             y = y + self._project(x - dropped, None)
         return y if self.bias is None else y + self.bias
 
-    def _project(
-        self, x: Tensor, bias: Tensor | None, a: Tensor | None = None, b: Tensor | None = None
-    ) -> Tensor:
-        y: Tensor = _Project.apply(x, self.weight, bias, a, b, self.lora)  # type: ignore[no-untyped-call]
-        return y
+    def _project(self, x: Tensor, bias: Tensor | None, *adapter: Tensor) -> Tensor:
+        return _project(x, self.lora, [(self.weight, bias)], adapter)[0]
+
+
+def project_together(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
+    """The results of linear layers that take one input. Plain adapters share their work on it."""
+    lora = getattr(layers[0], "lora", None)
+    is_plain = lora and not lora.dora and not (lora.dropout and layers[0].training)
+    if not (lora and is_plain and all(getattr(layer, "adapts", False) for layer in layers)):
+        return [layer(x) for layer in layers]
+    adapters = [torch.cat([layer.lora_A.weight for layer in layers])]
+    adapters += [layer.lora_B.weight for layer in layers]
+    frozen, dtype = [(layer.weight, layer.bias) for layer in layers], layers[0].dtype
+    return _project(x.to(dtype), lora, frozen, [side.to(dtype) for side in adapters])
+
+
+def _project(
+    x: Tensor, lora: Lora, frozen: Sequence[tuple[Tensor, Any]], adapters: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    results: Sequence[Tensor] = _Project.apply(x, lora, frozen, *adapters)  # type: ignore[no-untyped-call]
+    return results
 
 
 def _dense(weight: Tensor, width: int, packed: bool) -> Tensor:
@@ -68,35 +86,39 @@ def _dense(weight: Tensor, width: int, packed: bool) -> Tensor:
 
 
 class _Project(torch.autograd.Function):
-    """``x W' + bias + scale x A' B'`` with W frozen. The adapter adds into the result in place, in
-    both directions, and a packed W is unpacked again for the backward pass, not kept."""
+    """``x W' + bias + scale x A' B'`` for each of some frozen W and bias. ``adapters`` is nothing,
+    or all A in one, and then each B. They add into the results in place, in both directions, and a
+    packed W is unpacked again for the backward pass, not kept."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, lora: Lora
-    ) -> Tensor:
-        y = kernels.linear(x, _dense(weight, x.shape[-1], lora.nf4), bias)
-        low = None
-        if a is not None:
-            low = (x.flatten(0, -2) @ a.T).mul_(lora.alpha / lora.rank)
-            y.flatten(0, -2).addmm_(low, b.T)
+    def forward(ctx: Any, x: Tensor, lora: Lora, frozen: Any, *adapters: Tensor) -> Any:
+        ys = [linear(x, _dense(weight, x.shape[-1], lora.nf4), bias) for weight, bias in frozen]
+        kept = []
+        if adapters:
+            low = linear(x.flatten(0, -2), adapters[0]).mul_(lora.alpha / lora.rank)
+            for y, part, b in zip(ys, low.chunk(len(ys), 1), adapters[1:], strict=True):
+                y.flatten(0, -2).addmm_(part, b.T)
+            kept = [x, low, *adapters]
         ctx.lora, ctx.width = lora, x.shape[-1]
-        ctx.save_for_backward(None if a is None else x, weight, a, b, low)
-        return y
+        ctx.save_for_backward(*(weight for weight, _ in frozen), *kept)
+        return tuple(ys)
 
     @staticmethod
-    def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        to_x = to_a = to_b = None
-        if ctx.needs_input_grad[0]:
-            to_x = kernels.linear(to_y, _dense(weight, ctx.width, ctx.lora.nf4).T)
-        if a is not None:
-            flat = to_y.flatten(0, -2)
-            to_low = (flat @ b).mul_(ctx.lora.alpha / ctx.lora.rank)
-            to_a, to_b = to_low.T @ x.flatten(0, -2), flat.T @ low
-            if to_x is not None:
-                to_x.flatten(0, -2).addmm_(to_low, a)
-        return to_x, None, None, to_a, to_b, None
+    def backward(ctx: Any, *to_ys: Tensor) -> tuple[Tensor | None, ...]:
+        saved, lora, to_x = ctx.saved_tensors, ctx.lora, None
+        for to_y, weight in zip(to_ys, saved, strict=False) if ctx.needs_input_grad[0] else ():
+            part = linear(to_y, _dense(weight, ctx.width, lora.nf4).T)
+            to_x = part if to_x is None else to_x.add_(part)
+        if len(saved) == len(to_ys):
+            return to_x, None, None
+        (x, low, a, *bs), flats = saved[len(to_ys) :], [to_y.flatten(0, -2) for to_y in to_ys]
+        to_low = torch.cat([linear(flat, b.T) for flat, b in zip(flats, bs, strict=True)], dim=1)
+        to_low.mul_(lora.alpha / lora.rank)
+        if to_x is not None:
+            to_x.flatten(0, -2).addmm_(to_low, a)
+        lows = low.T.chunk(len(flats))
+        to_bs = [linear(part, flat.T).T for part, flat in zip(lows, flats, strict=True)]
+        return to_x, None, None, linear(to_low.T, x.flatten(0, -2).T), *to_bs
 
 
 def adapt(network: Network, lora: Lora) -> None:

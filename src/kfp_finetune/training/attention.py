@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kfp_finetune.data.trie import Trie
+from kfp_finetune.data.trie import Indices, Trie
 from kfp_finetune.models.network import Rule, capped
 
 BLOCK_TOKENS = 128
@@ -41,6 +41,34 @@ class Ancestry:
     def window(self, rule: Rule) -> int | None:
         """A rule's window, if it hides anything."""
         return rule.window if rule.window and rule.window < self._longest else None
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """The own tokens, cut into one long row or a few short ones at a time."""
+        ranges = [(self.cuts[0], self.cuts[1])]
+        for end in self.cuts[2:]:
+            start, previous_end = ranges[-1]
+            # Each block copies its ancestors' keys, so a long prefix calls for larger ones.
+            if end - start <= max(BLOCK_TOKENS, self.positions[start] // 2):
+                ranges[-1] = (start, end)
+            else:
+                ranges.append((previous_end, end))
+        return ranges
+
+    def keys_of(self, queries: Indices, window: int | None) -> Indices:
+        """The tokens that any of some consecutive ones sees, in order."""
+        ancestors = np.flatnonzero(self.ends[: queries[0]] > queries[0])
+        keys: Indices = np.concatenate([ancestors, queries])
+        if window:
+            keys = keys[self.positions[keys] > self.positions[queries].min() - window]
+        return keys
+
+    def visible(self, queries: Indices, keys: Indices, window: int | None) -> NDArray[np.bool_]:
+        """For each query, which keys it sees."""
+        seen: NDArray[np.bool_] = keys <= queries[:, None]
+        seen &= queries[:, None] < self.ends[keys]
+        if window:
+            seen &= self.positions[keys] > self.positions[queries, None] - window
+        return seen
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """An :data:`~kfp_finetune.models.network.Attend`."""
@@ -80,35 +108,18 @@ class TrieAttention(Ancestry):
         return torch.cat([_attend(*piece, rule) for piece in pieces])
 
     def _cut(self, window: int | None, is_capped: bool) -> tuple[list[_Block], Tensor]:
-        ends, positions, masked = self.ends, self.positions, bool(window or is_capped)
+        masked = bool(window or is_capped)
         blocks, key_indices = [], []
-        for first, last in self._ranges():
+        for first, last in self.ranges():
             size = MASKED_TOKENS if masked else last - first
             for start in range(first, last, size):
                 queries = np.arange(start, min(last, start + size))
-                keys = np.concatenate([np.flatnonzero(ends[:start] > start), queries])
-                if window:
-                    keys = keys[positions[keys] > positions[queries].min() - window]
-                mask = None
-                if masked or ends[keys].min() <= queries[-1] or len(keys) > 2 * len(queries):
-                    visible = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
-                    if window:
-                        visible &= positions[keys] > positions[queries, None] - window
-                    mask = to_device(visible, self.device)
+                keys, mask = self.keys_of(queries, window), None
+                if masked or self.ends[keys].min() <= queries[-1] or len(keys) > 2 * len(queries):
+                    mask = to_device(self.visible(queries, keys, window), self.device)
                 blocks.append(_Block(len(queries), len(keys), mask))
                 key_indices.append(keys)
         return blocks, to_device(np.concatenate(key_indices), self.device)
-
-    def _ranges(self) -> list[tuple[int, int]]:
-        ranges = [(self.cuts[0], self.cuts[1])]
-        for end in self.cuts[2:]:
-            start, previous_end = ranges[-1]
-            # Each block copies its ancestors' keys, so a long prefix calls for larger ones.
-            if end - start <= max(BLOCK_TOKENS, self.positions[start] // 2):
-                ranges[-1] = (start, end)
-            else:
-                ranges.append((previous_end, end))
-        return ranges
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, block: _Block, rule: Rule) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kfp_finetune.models import kernels
+from kfp_finetune.models import kernels, products
 from kfp_finetune.models.network import Head, capped
 
 CHUNK_LOGITS = 1 << 24
@@ -69,13 +69,13 @@ class _HeadLoss(torch.autograd.Function):
         for start in range(0, len(hidden), max(1, size)):
             at = slice(start, start + size)
             chunk = hidden[at]
-            output = chunk.clone() if weight is None else kernels.linear(chunk, weight, bias)
+            output = chunk.clone() if weight is None else products.linear(chunk, weight, bias)
             loss, gradient = _loss_and_gradient(
                 output, targets[at, None], weights[at, None], head.scale, head.cap, train
             )
             total += loss
             if to_hidden is not None and gradient is not None:
-                to_hidden[at] = gradient if weight is None else kernels.linear(gradient, weight.T)
+                to_hidden[at] = gradient if weight is None else products.linear(gradient, weight.T)
                 if to_weight is not None and gradient.dtype == to_weight.dtype:
                     to_weight.addmm_(gradient.T, chunk)
                 elif to_weight is not None:

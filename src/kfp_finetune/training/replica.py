@@ -26,8 +26,9 @@ from torch.nn.parallel import DistributedDataParallel
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import share_rows
 from kfp_finetune.models.network import Network, local_part
-from kfp_finetune.training.attention import Ancestry, TrieAttention
+from kfp_finetune.training.attention import Ancestry
 from kfp_finetune.training.batch import Batch, Held
+from kfp_finetune.training.explicit import ExplicitTrieAttention
 from kfp_finetune.training.passes import Pass, inputs, padded_passes, trie_passes
 from kfp_finetune.training.ranks import Ranks
 
@@ -64,7 +65,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Replica:
     """Runs a network in step with the other ranks."""
 
-    attention: type[Ancestry] = TrieAttention
+    attention: type[Ancestry] = ExplicitTrieAttention
     make_room: Callable[[], None] | None = None
     """Lowers the need for memory, or raises."""
 
