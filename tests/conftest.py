@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import s3fs
+import torch
 from huggingface_hub import constants
 from hypothesis import settings
 from support import tiny
@@ -175,6 +176,8 @@ def bucket(minio, monkeypatch):
 @pytest.fixture(scope="module", params=["mkl", "onednn"])
 def either_library(request):
     """Each of the libraries that multiply matrices, whichever this processor prefers."""
+    if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this torch has no oneDNN")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(products, "prefers_onednn", lambda: request.param == "onednn")
         yield request.param

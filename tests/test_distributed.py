@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -12,9 +13,11 @@ from support.processes import free_port, program, wait_until
 from support.training import curve, plain_loss, run, scores
 
 from kfp_finetune.data import prepare_dataset
+from kfp_finetune.data.trie import share_rows
 from kfp_finetune.errors import JobError, SettingsError, StoppedError
-from kfp_finetune.settings import DataSettings, LaunchSettings, TrainingSettings
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.training import train
+from kfp_finetune.training.passes import in_lockstep, inputs, trie_passes
 
 
 def assert_same_training(found, expected, data, tolerance=1e-4):
@@ -98,13 +101,48 @@ def test_other_families_train_and_answer_on_two_ranks_as_on_one(
         assert answers[0] == answers[1]
 
 
-def test_two_ranks_that_hold_a_prefix_train_as_one_that_does_not(model, dataset, other_store):
-    data = prepare_dataset(dataset, model, DataSettings(system_prompt="Be brief. " * 12))
-    settings = {"method": "full", "max_steps": 4, "learning_rate": 1e-3}
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"parallelism": "ddp", "method": "full"},
+        {"parallelism": "fsdp", "method": "lora"},
+        *(
+            pytest.param({"parallelism": "fsdp", **more}, marks=pytest.mark.slow)
+            for more in [
+                {"method": "full"},
+                {"method": "qlora", "activation_checkpointing": True},
+                {"method": "full", "backend": "transformers", "activation_checkpointing": True},
+                {"method": "lora", "backend": "transformers"},
+                {"method": "full", "family": "Mixtral"},
+            ]
+        ),
+    ],
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_two_ranks_that_hold_prefixes_train_as_one_that_does_not(
+    odd_model, other_store, tmp_path, settings
+):
+    settings = dict(settings)
+    if family := settings.pop("family", None):
+        odd_model = FAMILIES[family].make(tmp_path / family)
+    # One prefix within another, and rows with none, so that the ranks' passes differ in kind.
+    starts = ["", "Be brief. " * 8, "Be brief. " * 8 + "Be kind. " * 9]
+    rows = [
+        row | {"prompt": starts[index % 3] + row["prompt"]}
+        for index, row in enumerate(tiny.colour_rows())
+    ]
+    data = prepare_dataset(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), odd_model)
+    shared = {"method": settings["method"], "max_steps": 4, "learning_rate": 1e-3, "batch_size": 14}
 
-    two = run(model, data, **settings, procs_per_node=2, micro_batch_tokens=150)
+    halves = share_rows([inputs(row) for row in data.train[:14]], 2)
+    passes = [trie_passes([data.train[index] for index in half], 110) for half in halves]
+    assert any(each.stop for each in passes[0] + passes[1])
+    assert any(a.idle > b.idle for moves in in_lockstep(passes) for a, b in pairwise(moves))
 
-    assert_same_training(two, run(model, data, other_store, **settings), data)
+    two = run(odd_model, data, **shared | settings, procs_per_node=2, micro_batch_tokens=110)
+
+    one = run(odd_model, data, other_store, **shared, micro_batch_tokens=10_000)
+    assert_same_training(two, one, data)
 
 
 def test_one_rank_can_offload_and_resume(model, data, other_store, interrupt):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import networks, reference, tiny, tokens
+from support.families import FAMILIES, branching_rows
 from support.networks import assert_same_gradients, load_replica
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -17,6 +18,7 @@ from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.models.network import Lora, Rule
 from kfp_finetune.training import loss
 from kfp_finetune.training.explicit import ExplicitTrieAttention
+from kfp_finetune.training.passes import in_lockstep, trie_passes
 
 TOKENIZER = tiny.make_tokenizer()
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
@@ -75,6 +77,19 @@ def test_loss_and_every_gradient_equal_the_plain_computation(pair, texts, budget
     assert_same_gradients(replica.weights, theirs)
 
 
+@pytest.mark.parametrize("method", ["full", "lora", "qdora"])
+@pytest.mark.parametrize("name", ["Qwen2", "Phi-4", "GPT-2"])
+def test_biases_fused_layers_and_packed_weights_under_either_library(
+    either_library, name, method, tmp_path
+):
+    replica, plain, theirs = networks.pair(FAMILIES[name].make(tmp_path), method)
+    reference.loss(plain, branching_rows()).backward()
+
+    backward(replica, branching_rows(), 100)
+
+    assert_same_gradients(replica.weights, theirs)
+
+
 @pytest.mark.parametrize("budget", [1, 40, 150])
 def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
     pair, data, budget, monkeypatch
@@ -90,11 +105,16 @@ def test_gradients_do_not_depend_on_the_micro_batch_or_the_head_chunk(
     assert_same_gradients(pair[0].weights, expected)
 
 
-@pytest.mark.parametrize("budget", [1000, 6], ids=["one-pass", "a-held-prefix"])
+@pytest.mark.parametrize(
+    ("budget", "parallelism"),
+    [(1000, "ddp"), (6, "ddp"), (6, "fsdp")],
+    ids=["one-pass", "held", "sharded"],
+)
 def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_the_head(
-    model, budget
+    model, budget, parallelism
 ):
-    replica, sizes = load_replica(model, train=True, micro_batch_tokens=budget), []
+    settings, sizes = {"micro_batch_tokens": budget, "parallelism": parallelism}, []
+    replica = load_replica(model, train=True, **settings)
     for module in (replica.network.tok_embeddings, replica.network.norm):
         module.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     learned = np.arange(103) == 101
@@ -163,6 +183,20 @@ def test_a_trie_has_each_prefix_once_and_groups_keep_to_the_budget(rows, budget)
     assert sorted(index for group in groups for index in group) == list(range(len(rows)))
     for group in groups:
         assert len(group) == 1 or len(build_trie([arrays[i] for i in group]).tokens) <= budget
+
+
+@given(shares=st.lists(st.just([]) | conversations(), min_size=1, max_size=3))
+def test_ranks_in_lockstep_go_the_same_way_and_each_keeps_its_own_order(shares):
+    passes = [trie_passes(encode(texts), 100) for texts in shares]
+
+    moves = in_lockstep(passes)
+
+    assert len({tuple(move.forward for move in each) for each in moves}) == 1
+    for own, each in zip(passes, moves, strict=True):
+        assert [move for move in each if not move.idle] == in_lockstep([own])[0]
+        assert sum(move.forward and not move.idle for move in each) == len(own)
+        waiting = np.cumsum([0, *(1 if move.forward else -1 for move in each if move.idle)])
+        assert waiting.min() == waiting[-1] == 0
 
 
 def test_rows_are_shared_among_ranks_by_cost_with_common_prefixes_together():

@@ -17,6 +17,7 @@ from kfp_finetune.models import kernels
 from kfp_finetune.models.network import Rule
 from kfp_finetune.training import flex, probing
 from kfp_finetune.training.attention import TrieAttention
+from kfp_finetune.training.replica import Replica
 
 CPU = torch.device("cpu")
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -90,7 +91,7 @@ def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(
     scoring = load_replica(model)
     probing.settle_gpu(scoring)
 
-    assert training.attention is scoring.attention is TrieAttention
+    assert training.attention is scoring.attention is Replica.attention
     first, second = (line for line in messages if line.startswith("Not using FlexAttention"))
     assert "NotImplementedError" in first
     assert "its results differ" in second

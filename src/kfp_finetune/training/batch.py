@@ -112,10 +112,12 @@ class Batch:
                 )
             return tokens.attend(layer, q, k, v, rule)
 
+        keep = self._keep if weight else self._keep[:0]
+
         def finish(hidden: Tensor, head: Head) -> Tensor:
             return summed_loss(hidden, head, self._targets, self._counts * weight)
 
-        loss = network(tokens.ids, tokens.positions, tokens.attend and attend, self._keep, finish)
+        loss = network(tokens.ids, tokens.positions, tokens.attend and attend, keep, finish)
         if own:
             own.loss = loss
             held.append(own)

@@ -11,6 +11,7 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import gigabytes
 from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.training.memory import Footprint, Work, device_bytes
+from kfp_finetune.training.passes import SPARE_TOKENS
 
 _COMFORTABLE = 0.85
 """The share of a device that a layout should stay within, since the estimate may be low."""
@@ -88,8 +89,7 @@ def _layouts(settings: ComputeSettings, work: Work) -> Iterator[Layout]:
     def allowed(chosen: bool | None, useful: bool) -> list[bool]:
         return [False, True][: 1 + useful] if chosen is None else [chosen]
 
-    # Room beyond the longest row, so that rows still share a prefix that fills most of it.
-    least, most = work.longest_row + 256, 8192 if work.on_gpu else 512
+    least, most = work.longest_row + SPARE_TOKENS, 8192 if work.on_gpu else 512
     halved = [max(least, most >> times) for times in range(4 if work.on_gpu else 1)]
     budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halved
     sharding = None if settings.parallelism == "auto" else settings.parallelism == "fsdp"

@@ -42,6 +42,12 @@ def _loss_and_gradient(
     return loss, (gradient if slope is None else gradient.mul_(slope)).to(output.dtype)
 
 
+def _zeros(like: Tensor, *, are_filled: bool) -> Tensor:
+    """Those that stay zero take no room, since a held or idle pass keeps them for long."""
+    zeros = like.new_zeros((), dtype=torch.float32).expand(like.shape)
+    return zeros.clone() if are_filled else zeros
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -57,7 +63,7 @@ class _HeadLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         to_hidden = torch.empty_like(hidden) if train else None
         to_weight, to_bias = (
-            torch.zeros_like(x, dtype=torch.float32) if train and wanted else None
+            _zeros(x, are_filled=len(hidden) > 0) if train and wanted else None
             for x, wanted in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
         weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
@@ -88,4 +94,4 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(x if x is None else x.mul_(scale) for x in gradients), None, None, None, None
+        return *(x if x is None else x.contiguous().mul_(scale) for x in gradients), *[None] * 4

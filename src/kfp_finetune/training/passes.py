@@ -5,8 +5,10 @@ while those rows are computed, and it is differentiated once, after the last of 
 """
 
 import itertools
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from kfp_finetune.data.trie import Ids, walk
 
 HELD_TOKENS = 64
 """A shorter prefix costs less to compute again than to give a pass."""
+SPARE_TOKENS = 256
+"""The room beside a prefix that all but fills the budget, so that rows can still share it."""
 
 
 @dataclass
@@ -27,6 +31,14 @@ class Pass:
     """If set, the rows are alike up to here, and this pass is held."""
     closes: int = 0
     """How many held passes, latest first, are not needed after this one."""
+
+
+class Move(NamedTuple):
+    """Running the next pass, or differentiating the latest that has not been."""
+
+    forward: bool
+    idle: bool = False
+    """Whether the pass is none of the rank's own, but one that only keeps it in step."""
 
 
 @dataclass(frozen=True)
@@ -42,25 +54,20 @@ def inputs(row: TokenRow) -> Ids:
     return row.ids[: np.flatnonzero(row.learned)[-1]]
 
 
-def trie_passes(
-    rows: Sequence[TokenRow], budget: int, *, hold: bool = True, held_count: bool = True
-) -> list[Pass]:
+def trie_passes(rows: Sequence[TokenRow], budget: int, *, held_count: bool = True) -> list[Pass]:
     """Passes in the order in which they run. A row longer than the budget goes alone.
 
     Args:
         rows: Any rows.
         budget: The most tokens of a pass.
-        hold: Whether prefixes may be held.
-        held_count: Whether held tokens take from the budget, up to half of it.
+        held_count: Whether held tokens take from the budget.
     """
 
     def cut(rows: list[_Sorted], start: int) -> list[Pass]:
-        room = max(budget - start * held_count, budget // 2)
+        room = max(budget - start * held_count, min(budget // 2, SPARE_TOKENS))
         rows = [each for each in rows if each.length > start]
         firsts = [
-            i
-            for i, each in enumerate(rows)
-            if not (i and hold and each.shared >= start + HELD_TOKENS)
+            i for i, each in enumerate(rows) if not (i and each.shared >= start + HELD_TOKENS)
         ]
         passes: list[Pass] = []
         size = None  # Of the last pass, while it can take more.
@@ -93,3 +100,22 @@ def padded_passes(rows: Sequence[TokenRow], budget: int) -> list[Pass]:
         else:
             passes.append(Pass([row]))
     return passes
+
+
+def in_lockstep(shares: Sequence[Sequence[Pass]]) -> list[list[Move]]:
+    """The moves that train on each rank's passes, with all ranks going the same way at a time."""
+    queues = [
+        deque(way for p in share for way in [True] + [False] * ((p.stop is None) + p.closes))
+        for share in shares
+    ]
+    moves: list[list[Move]] = [[] for _ in shares]
+    idle = [0] * len(shares)  # The idle passes that each rank has yet to differentiate.
+    while any(queues) or any(idle):
+        forward = any(queue and queue[0] and not n for queue, n in zip(queues, idle, strict=True))
+        for rank, queue in enumerate(queues):
+            if is_own := bool(queue) and queue[0] == forward:
+                queue.popleft()
+            else:
+                idle[rank] += 1 if forward else -1
+            moves[rank].append(Move(forward, not is_own))
+    return moves

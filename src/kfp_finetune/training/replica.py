@@ -29,7 +29,7 @@ from kfp_finetune.models.network import Network, local_part
 from kfp_finetune.training.attention import Ancestry
 from kfp_finetune.training.batch import Batch, Held
 from kfp_finetune.training.explicit import ExplicitTrieAttention
-from kfp_finetune.training.passes import Pass, inputs, padded_passes, trie_passes
+from kfp_finetune.training.passes import Move, Pass, in_lockstep, inputs, padded_passes, trie_passes
 from kfp_finetune.training.ranks import Ranks
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Replica:
         self.network, self.budget, self.ranks = network, budget, ranks or Ranks()
         self.weights = network.trainable_weights()
         self.is_sharded = sharded
-        self._ahead: tuple[Sequence[TokenRow], int, list[Batch], int] | None = None
+        self._ahead: tuple[Sequence[TokenRow], int, list[Batch], list[Move]] | None = None
         self._training: nn.Module = network
         if self.weights and self.ranks.size > 1 and not sharded:
             # Every rank has loaded the same values already.
@@ -154,32 +154,38 @@ class Replica:
     def _backward(self, rows: Sequence[TokenRow]) -> Tensor:
         ahead, self._ahead = self._ahead, None
         is_ready = ahead and ahead[0] is rows and ahead[1] == self.budget
-        batches, working = ahead[2:] if ahead and is_ready else self._step(rows)
+        batches, moves = ahead[2:] if ahead and is_ready else self._step(rows)
         scale = self.ranks.size / _learned(rows)  # The ranks' gradients are averaged.
         total, held = torch.zeros((), device=self.network.device), list[Held]()
+        own, idle = list[Callable[[], object]](), list[Callable[[], object]]()
         if not self.network.training:
             self.network.train()
-        for index, batch in enumerate(batches):
-            with self._holding_gradients(index < len(batches) - 1):
-                loss = batch.loss(self._training, held, scale if index < working else 0.0)
-                if not batch.is_held:
-                    loss.backward()
-                for _ in range(batch.closes):
-                    held.pop().backward()
-            total += loss.detach()
+        for move in moves:
+            backwards = idle if move.idle else own
+            if move.forward:
+                batch = batches.pop(0)
+                before, weight = ([], 0.0) if move.idle else (held, scale)
+                with self._holding_gradients(bool(batches)):
+                    loss = batch.loss(self._training, before, weight)
+                backwards.append(
+                    (lambda: held.pop().backward()) if batch.is_held else loss.backward
+                )
+                total += loss.detach()
+            else:
+                backwards.pop()()
             self.ranks.note_progress()
         return total
 
-    def _step(self, rows: Sequence[TokenRow]) -> tuple[list[Batch], int]:
-        """This rank's batches, and how many of them are not idle."""
-        shares = self._shares(rows)
-        mine = self._passes(shares[self.ranks.rank], training=True)
-        count = len(mine)
-        if self.is_sharded:  # FSDP communicates in every pass.
-            count = max(len(self._passes(share, training=True)) for share in shares)
-        elif self.ranks.size > 1 and (not mine or mine[-1].closes):
-            count += 1  # DDP does in the last, which must be a whole one.
-        return [self._batch(work) for work in mine + [_IDLE] * (count - len(mine))], len(mine)
+    def _step(self, rows: Sequence[TokenRow]) -> tuple[list[Batch], list[Move]]:
+        """This rank's moves, and a batch for each that goes forward."""
+        shares, rank = self._shares(rows), self.ranks.rank
+        if not self.is_sharded:  # FSDP communicates in every move.
+            shares, rank = [shares[rank]], 0
+        passes = [self._passes(share, training=True) for share in shares]
+        mine, moves = passes[rank], in_lockstep(passes)[rank]
+        if self._training is not self.network and (not mine or mine[-1].closes):
+            moves += [Move(True, idle=True), Move(False, idle=True)]  # DDP does in the last pass.
+        return [self._batch(_IDLE if m.idle else mine.pop(0)) for m in moves if m.forward], moves
 
     def _summed_loss(self, rows: Sequence[TokenRow]) -> float:
         total, held = torch.zeros((), device=self.network.device), list[Held]()
@@ -195,9 +201,7 @@ class Replica:
     def _passes(self, rows: Sequence[TokenRow], *, training: bool) -> list[Pass]:
         if self.network.plain_because:
             return padded_passes(rows, 1 if self.network.rows_alone else self.budget)
-        # FSDP gathers a block for gradients that reach its output, not for those at its keys.
-        hold = not (training and self.is_sharded)
-        return trie_passes(rows, self.budget, hold=hold, held_count=training)
+        return trie_passes(rows, self.budget, held_count=training)
 
     def _batch(self, work: Pass) -> Batch:
         return Batch(
