@@ -1,7 +1,7 @@
 """The KFP components. Each is usable alone, in any pipeline that gives it the store."""
 
 from kfp_finetune.components._cluster import use_bucket, use_secrets, use_store, use_tracking
-from kfp_finetune.components._step import run_step
+from kfp_finetune.components._running import run_step
 from kfp_finetune.components.check_settings import check_settings
 from kfp_finetune.components.clean_up import clean_up
 from kfp_finetune.components.deliver import deliver

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from kfp_finetune.credentials import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import STORE_MOUNT, STORE_VARIABLE, S3Location, parse_location
-from kfp_finetune.logs import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
 from kfp_finetune.settings import Settings
 
 Task = Any

@@ -1,35 +1,29 @@
-"""Turns a typed function into a KFP component, and runs it inside the step.
+"""Turns a typed function into a KFP component.
 
 A parameter annotated with a group of settings becomes one KFP input for each setting, with its
 type, default and help. The compiled YAML holds only that signature and a call to
-:func:`run_step`; the function itself is in the image.
+``run_step``; the function itself is in the image.
 """
 
-import atexit
-import gc
 import inspect
 import linecache
 import os
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from kfp import dsl
 
-from kfp_finetune import __version__, logs
+from kfp_finetune import __version__
+from kfp_finetune.components._running import BODIES, Body, is_group
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.settings import Settings, SettingsGroup, parameters
+from kfp_finetune.settings import Settings, parameters
 
-Body = Callable[..., tuple[object, ...]]
 Component = Any
 """A KFP component or pipeline. KFP hides their classes in a step, where this module loads too."""
 
 IMAGE = os.environ.get("KFP_FINETUNE_IMAGE") or f"kfp-finetune:{__version__}"
 
-_BODIES: dict[str, Body] = {}
-_WITHOUT_TORCH = ("prepare_dataset", "deliver")
-"""Their libraries would import it, for nothing, wherever it is installed."""
 _SOURCE = """def {name}({inputs}) -> NamedTuple("Outputs", [{outputs}]):
     arguments = dict(locals())
     from kfp_finetune.components import run_step
@@ -40,7 +34,7 @@ _SOURCE = """def {name}({inputs}) -> NamedTuple("Outputs", [{outputs}]):
 
 def step(body: Body) -> Component:
     """Make a component of a function that returns a ``NamedTuple`` of locations or text."""
-    _BODIES[body.__name__] = body
+    BODIES[body.__name__] = body
     if not hasattr(dsl, "component"):  # Inside a step, KFP leaves its compiler out.
         return body
     signature = inspect.signature(body)
@@ -97,51 +91,10 @@ def taking_python_values(component: Component) -> Component:
     return component
 
 
-def run_step(name: str, arguments: dict[str, Any]) -> tuple[object, ...]:
-    """Run a component's function. A failure ends the step with one message and its exit status."""
-    logs.configure(sys.stdout, logs.tag)
-    for variable in (*logs.HF_SECRETS, *logs.S3_SECRETS):
-        # A Secret made from a file usually ends in a line break, which no HTTP header may hold.
-        if variable in os.environ:
-            os.environ[variable] = os.environ[variable].strip()
-    body = _BODIES[name]
-    if name in _WITHOUT_TORCH:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    # Looking for cycles among torch's modules takes seconds: while they load, and again at exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
-    try:
-        values = {
-            parameter.name: parameters.from_parameters(parameter.annotation, arguments)
-            if _is_group(parameter)
-            else parameters.restore(arguments.get(parameter.name, parameter.default))
-            for parameter in inspect.signature(body).parameters.values()
-        }
-        return tuple(map(_output, body(**values)))
-    except Exception as error:
-        status = logs.report_failure(error)
-        # KFP's local runner does not pass a step's exit status on, so the log carries it too.
-        print(logs.tag("exit", str(status)), flush=True)
-        raise SystemExit(status) from None
-
-
-def _output(value: object) -> object:
-    if isinstance(value, Path):
-        from kfp_finetune.storage import Store
-
-        value = Store().address(value)
-    return value if isinstance(value, list) else parameters.protect(str(value or ""))
-
-
-def _is_group(parameter: inspect.Parameter) -> bool:
-    kind = parameter.annotation
-    return isinstance(kind, type) and issubclass(kind, SettingsGroup)
-
-
 def _inputs(signature: inspect.Signature) -> Iterator[inspect.Parameter]:
     for parameter in signature.parameters.values():
         yield from (
-            parameters.signature_of(parameter.annotation) if _is_group(parameter) else [parameter]
+            parameters.signature_of(parameter.annotation) if is_group(parameter) else [parameter]
         )
 
 

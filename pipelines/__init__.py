@@ -1,4 +1,4 @@
-"""The pipelines. Their compiled YAML lies beside them, ready to upload."""
+"""The pipelines. Their compiled YAML lies beside them, with the default image."""
 
 from typing import Any
 

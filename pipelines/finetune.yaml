@@ -551,8 +551,8 @@ components:
         output:
           defaultValue: ''
           description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-            the model and the report. Empty: a folder in the store, named after the
-            model and the dataset.'
+            the model and the report. Empty: a folder in the store, called as the
+            run''s name is.'
           isOptional: true
           parameterType: STRING
         parallel_trials:
@@ -5400,8 +5400,8 @@ root:
       output:
         defaultValue: ''
         description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-          the model and the report. Empty: a folder in the store, named after the
-          model and the dataset.'
+          the model and the report. Empty: a folder in the store, called as the run''s
+          name is.'
         isOptional: true
         parameterType: STRING
       parallelism:

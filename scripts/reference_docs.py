@@ -41,7 +41,7 @@ def components_reference() -> str:
             listed = ", ".join(f"`{key}`" for key in settings)
             listed = "all" if len(settings) == len(Settings.model_fields) else listed
             text += f"\n## {name}\n\n{spec.description}\n\n{table(('Name', '', 'Meaning'), rows)}"
-            text += f"\n[Settings](settings.md): {listed}.\n"
+            text += f"\n[Settings](settings.md): {listed}.\n" if listed else ""
     return text
 
 

@@ -35,7 +35,7 @@ def local_run(model, dataset, tmp_path_factory):
         )
     with pytest.raises(TimeoutError):
         run.wait(timeout=0)
-    return run.wait(), out / "o"
+    return run.wait(600), out / "o"
 
 
 def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_path):
@@ -48,7 +48,7 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
         1,
     )
     with pytest.raises(JobError, match="There is no dataset") as failure:
-        Client.local().train(model=model, dataset=tmp_path / "none.csv").wait()
+        Client.local().train(model=model, dataset=tmp_path / "none.csv").wait(600)
     assert failure.value.exit_status == 2
     with pytest.raises(SettingsError, match="crontab: 0 2 "):
         Client.local().schedule(**INPUTS, cron="0 2 * * *")

@@ -7,7 +7,18 @@ from support.processes import ROOT
 
 SOURCE = ROOT / "src/kfp_finetune"
 ABOVE_THE_LIBRARY = {"components", "pipelines", "cli", "client"}
-BASE = {"errors", "logs", "hashing", "locations", "processes", "records", "control", "settings"}
+BASE = {
+    "machine",
+    "credentials",
+    "errors",
+    "logs",
+    "hashing",
+    "locations",
+    "processes",
+    "records",
+    "control",
+    "settings",
+}
 ONLY = {
     "settings": BASE,
     "storage": BASE,

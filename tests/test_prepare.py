@@ -232,7 +232,7 @@ def test_rows_over_many_shards_read_back_in_order_without_being_loaded(data, tmp
     monkeypatch.setattr(shards, "SHARD_BATCHES", 3)
     with shards.ShardWriter(tmp_path / "rows") as writer:
         for row in data.train:
-            writer.add(row)
+            writer.extend(shards.to_batch([row]))
     allocated = pa.total_allocated_bytes()
 
     rows = TokenRows(tmp_path / "rows")

@@ -5,13 +5,14 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
 from support import reference
 from support.processes import COMMAND, alive, flags, read_jsonl, run_command, wait_until
 
-from kfp_finetune import logs
+from kfp_finetune.credentials import redact
 from kfp_finetune.data import PreparedData
 
 AWKWARD = "Write python3 in /kfp-workspace: \"$(touch gone)\" '{{$}}' {{$.inputs}} 100% é\nBye"
@@ -110,6 +111,10 @@ def test_no_process_outlives_an_ended_run_and_a_gentle_end_saves_first(
         try:
             wait_until(lambda: metrics.exists() and '"loss"' in metrics.read_text())
             family = psutil.Process(command.pid).children(recursive=True)
+            if sys.platform == "linux" and processes == 1:  # A step that reads must not wait.
+                assert os.readlink(f"/proc/{family[-1].pid}/fd/0") == os.devnull
+                family[-1].send_signal(signal.SIGUSR1)
+                wait_until(lambda: "in fine_tune" in (tmp_path / ".run.log").read_text())
             os.kill(command.pid if victim == "command" else family[-1].pid, number)
             errors = command.communicate(timeout=120)[1]
         finally:
@@ -128,6 +133,6 @@ def test_no_process_outlives_an_ended_run_and_a_gentle_end_saves_first(
 def test_secrets_are_hidden_in_anything_that_is_logged(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh\n")
 
-    line = logs.redact("Bearer hf_abcdefgh https://me:pw@host/f?X-Amz-Signature=c0ffee&part=1")
+    line = redact("Bearer hf_abcdefgh https://me:pw@host/f?X-Amz-Signature=c0ffee&part=1")
 
     assert line == "Bearer <HF_TOKEN> https://<credentials>@host/f?X-Amz-Signature=<hidden>&part=1"

@@ -8,12 +8,13 @@ import subprocess
 import psutil
 import pytest
 from playwright.sync_api import sync_playwright
-from support.processes import COMMAND, alive, flags, program, run_command, wait_until
+from support.processes import COMMAND, alive, flags, program, read_jsonl, run_command, wait_until
 from support.training import curve, plain_loss, run, scores
 
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
 from kfp_finetune.errors import SettingsError, StoppedError, TrainingError
+from kfp_finetune.records import Trial
 from kfp_finetune.search import katib, tune
 from kfp_finetune.settings import EvaluationSettings, SearchSettings, Settings, TrainingSettings
 from kfp_finetune.training.replica import Replica
@@ -78,6 +79,14 @@ def test_a_small_space_is_tried_once_however_many_trials_are_allowed(model, data
 def test_too_many_failures_end_the_search_with_the_last_cause(model, data):
     with pytest.raises(TrainingError, match=r"2 trials have failed.*diverged"):
         search(model, data, {"learning_rate": [1e28, 1e29, 1e30]}, max_failed_trials=1)
+
+
+def test_a_vast_range_is_drawn_from_and_never_listed(model, data):
+    space = {"seed": "int(0,4000000000)"}
+
+    assert len(search(model, data, space, algorithm="random", max_trials=2).record.trials) == 2
+    with pytest.raises(SettingsError, match="4,000,000,001 points"):
+        search(model, data, space, algorithm="grid")
 
 
 def test_a_trial_that_keeps_killing_the_step_is_given_up(model, data, interrupt):
@@ -175,15 +184,20 @@ def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(
         "lora_rank=2",
         "--parallel-trials=2",
     ]
+
+    def count_training():
+        return sum('"loss"' in p.read_text() for p in store.root.glob("trials/*/*/metrics.jsonl"))
+
     with subprocess.Popen([*COMMAND, "tune", *given], stderr=subprocess.PIPE, text=True) as first:
-        wait_until(
-            lambda: len(list(store.root.glob("trials/*/*/metrics.jsonl"))) == 2 or first.poll()
-        )
+        wait_until(lambda: count_training() == 2 or first.poll())
         family = psutil.Process(first.pid).children(recursive=True)
         first.terminate()
         errors = first.communicate(timeout=120)[1]
     assert first.returncode == 143, errors
     wait_until(lambda: not any(map(alive, family)), 30)
+    for metrics in store.root.glob("trials/*/*/metrics.jsonl"):
+        assert (metrics.parent / f"checkpoints/step-{read_jsonl(metrics)[-1]['step']}").is_dir()
+        assert Trial.read(metrics.parent).crashes == 0
 
     done = run_command("tune", *given, "--parallel-trials=1")
 

@@ -68,7 +68,7 @@ def test_yaml_values_stay_as_typed(tmp_path):
     assert (settings.prompt_column, settings.response_column) == ("no", "010")
     assert (settings.learning_rate, settings.max_steps) == (5e-4, None)
     assert settings.system_prompt == "auto"
-    assert settings.target_layers == ("q_proj", "v_proj")
+    assert settings.chosen_layers == ("q_proj", "v_proj")
 
 
 def test_lists_mappings_and_switches_read_alike_from_flags_yaml_and_the_form(tmp_path):

@@ -115,9 +115,24 @@ def test_a_model_folder_that_is_not_ours_is_never_claimed(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
+def test_runs_of_two_names_or_on_two_files_get_two_default_outputs(store, tmp_path, monkeypatch):
+    def default(**settings):
+        return output_folder(Settings(model="hf://org/m", dataset="rows.csv", **settings), store)
+
+    here = default()
+    monkeypatch.chdir(tmp_path)
+
+    assert default(name="a") == store.root / "outputs/a"
+    assert default() != here
+
+
 @pytest.mark.parametrize(
     ("inputs", "words"),
-    [({"model": "out/model"}, "a run replaces"), ({"dataset": "."}, "read as data")],
+    [
+        ({"model": "out/model"}, "a run replaces"),
+        ({"init_adapter": "out/adapter"}, "a run replaces"),
+        ({"dataset": "."}, "read as data"),
+    ],
 )
 def test_an_output_that_overlaps_an_input_is_refused(store, tmp_path, monkeypatch, inputs, words):
     monkeypatch.chdir(tmp_path)

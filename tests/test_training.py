@@ -11,7 +11,7 @@ from support.training import curve, plain_loss, run, scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.errors import DataError, ModelError, TrainingError
+from kfp_finetune.errors import DataError, JobError, ModelError, TrainingError
 from kfp_finetune.models import export
 from kfp_finetune.settings import DataSettings, TrainingSettings
 from kfp_finetune.training.plan import resolve
@@ -145,6 +145,11 @@ def test_a_tokenizer_that_splits_words_otherwise_is_refused(model, data, tmp_pat
 
     with pytest.raises(ModelError, match="another vocabulary"):
         run(path.parent, data)
+
+
+def test_a_lone_process_keeps_to_a_deadline_too(model, data):
+    with pytest.raises(JobError, match="deadline_hours"):
+        run(model, data, max_steps=10**6, deadline_hours=1e-4)
 
 
 def test_a_diverging_run_fails_with_the_cause(model, data):

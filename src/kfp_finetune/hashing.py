@@ -33,9 +33,9 @@ class FileHasher:
     def __init__(self, memory: Path) -> None:
         self._memory = memory
 
-    def hashes(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
-        """The SHA-256 of each named file."""
-        ordered = sorted(names)
+    def hashes(self, folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
+        """The SHA-256 of each named file, or else of all in the folder."""
+        ordered = list_files(folder) if names is None else sorted(names)
         with ThreadPoolExecutor(4) as pool:
             found = pool.map(self._hash, (folder / name for name in ordered))
             return dict(zip(ordered, found, strict=True))

@@ -1,10 +1,8 @@
-"""Signals, and child processes that use every core and never outlive their parent."""
+"""Signals, and child processes that never outlive their parent."""
 
 import contextlib
-import ctypes
 import gc
 import itertools
-import math
 import multiprocessing
 import os
 import signal
@@ -14,55 +12,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _inherited: Callable[[Any], Any]
 
 
-def cores() -> int:
-    """The cores that this process may use. A pod sees all of its node's, whatever its limit."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return count
-
-
-def main_memory() -> int:
-    """Bytes that this machine, or this pod, has."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse what one pass frees for the next, where it would return it to the system
-    and take a page fault for every 4 KB again."""
-    with contextlib.suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(_M_MMAP_THRESHOLD, 1 << 27) or mallopt(_M_MMAP_THRESHOLD, 1 << 25)
-        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
-
-
-def return_freed_memory() -> None:
-    """Give the system back all that is not in use."""
-    gc.collect()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-
-
-def end_with_parent() -> None:
+def end_with_parent(parent: int) -> None:
     """Have this process exit when the one that started it is gone, however that ended."""
-    parent = os.getppid()
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -85,7 +44,8 @@ def forked_map(
         yield from map(function, rest)
         return
     yield from map(function, itertools.islice(rest, 1))
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _adopt, (function,))
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(processes, context, _adopt, (function, os.getpid()))
     running: deque[Future[Result]] = deque()
     try:
         for item in rest:
@@ -98,13 +58,13 @@ def forked_map(
         pool.shutdown(cancel_futures=True)
 
 
-def _adopt(function: Callable[[Any], Any]) -> None:
+def _adopt(function: Callable[[Any], Any], parent: int) -> None:
     global _inherited
     _inherited = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's threads are not forked.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()  # Or each full collection would copy the parent's pages.
-    end_with_parent()
+    end_with_parent(parent)
 
 
 def _call(item: object) -> Any:

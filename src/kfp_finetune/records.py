@@ -5,13 +5,20 @@ Stored records must open in every later release: add fields with defaults, and r
 """
 
 import json
-import os
+import uuid
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from kfp_finetune.errors import SourceError, StoreError
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write in one move, so that a reader never sees half."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    temporary.write_bytes(content)
+    temporary.replace(path)
 
 
 class Value(BaseModel):
@@ -27,10 +34,8 @@ class Record(Value):
     format_version: int = 1
 
     def write(self, folder: Path) -> None:
-        """Replace the file in one move, so that a reader never sees half of it."""
-        temporary = folder / f".{self.file_name}.{os.getpid()}"
-        temporary.write_bytes(self.as_bytes())
-        temporary.replace(folder / self.file_name)
+        """Replace the file."""
+        replace_file(folder / self.file_name, self.as_bytes())
 
     def as_bytes(self) -> bytes:
         """The file's content."""

@@ -151,6 +151,6 @@ def _has_exports(output: Place, result: Result, exports: Mapping[str, Path | Non
         earlier = output.load(Result)
     except (ValueError, KeyError):
         return False
-    there = {name.partition("/")[0] for name in output.names()}
+    there = output.top_names()
     is_same = earlier and (earlier.published, earlier.tuned) == (result.published, result.tuned)
     return bool(is_same) and all((name in there) == bool(path) for name, path in exports.items())

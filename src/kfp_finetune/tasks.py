@@ -26,6 +26,7 @@ from kfp_finetune.storage.manifests import Uploads
 from kfp_finetune.storage.store import open_store
 
 CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
+_NEED_A_JOB = ("launcher", "env", "stall_minutes", "deadline_hours")
 
 
 class TrainTask(Value):
@@ -95,16 +96,16 @@ class Assignment(Record):
     """The store entry under construction."""
     gpus_per_node: int | None
     collective_minutes: float
-    store: str = ""
+    store: str
     """A folder, or an ``s3://`` prefix."""
-    store_root: Path | None = None
-    storage: StorageSettings | None = None
-    shares_disk: bool = True
+    store_root: Path
+    storage: StorageSettings
+    shares_disk: bool
     """False if what a node writes into ``folder`` must be uploaded."""
 
     def open_store(self) -> Store:
         """The step's store."""
-        return open_store(self.store or str(self.folder.parents[1]), self.storage, self.store_root)
+        return open_store(self.store, self.storage, self.store_root)
 
     @property
     def result(self) -> Path:
@@ -156,7 +157,7 @@ def run_task(
     where = store.settings.pvc_name if store.is_folder else str(store)
     job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
     assignment = assign(task, folder, settings, store)
-    is_simple = settings.processes == 1 and settings.is_default("launcher")
+    is_simple = settings.processes == 1 and all(map(settings.is_default, _NEED_A_JOB))
     if runs_locally(settings) and is_simple and not cancel:
         from kfp_finetune.worker import work  # Takes seconds to import.
 

@@ -97,21 +97,27 @@ def _scalars(records: Records) -> Iterator[tuple[str, float, int]]:
 
 
 class _TensorBoard:
+    """Not through ``SummaryWriter``, which blocks for ever once its thread has met a full disk."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        from tensorboardX import event_file_writer, summary  # Slow to import.
+
+        self._folder, self._events, self._scalar = folder, event_file_writer, summary.scalar
         self._writer: Any = None
 
     def __str__(self) -> str:
         return "TensorBoard"
 
     def send(self, records: Records) -> None:
-        from tensorboardX import SummaryWriter
-
         if not self._writer:
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._writer = SummaryWriter(str(self._folder), comet_config={"disabled": True})
-        for scalar in _scalars(records):
-            self._writer.add_scalar(*scalar)
+            self._folder.mkdir(parents=True)
+            self._writer = self._events.EventsWriter(str(self._folder.absolute() / "events"))
+        for name, value, step in _scalars(records):
+            scalar = self._scalar(name, value)
+            self._writer.write_event(
+                self._events.event_pb2.Event(wall_time=time.time(), step=step, summary=scalar)
+            )
         self._writer.flush()
 
     def close(self, outcome: str = "") -> None:

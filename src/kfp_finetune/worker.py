@@ -1,6 +1,8 @@
 """The entry point of every rank, under every launcher: ``python -m kfp_finetune.worker FOLDER``."""
 
+import faulthandler
 import os
+import signal
 import socket
 import sys
 import traceback
@@ -8,6 +10,7 @@ from pathlib import Path
 
 from kfp_finetune import logs
 from kfp_finetune.control import Control, Failure
+from kfp_finetune.credentials import redact
 from kfp_finetune.errors import OutOfRoomError, StoppedError, TransferError
 from kfp_finetune.processes import end_with_parent, on_termination
 from kfp_finetune.storage.manifests import Uploads
@@ -78,7 +81,9 @@ def main(folder: Path) -> int:
     rank = int(os.environ.get("RANK", "0"))
     logs.configure(sys.stdout, logs.tag)
     logs.log.disabled = rank != 0
-    end_with_parent()  # Launchers give each rank a session of its own, which would outlive them.
+    # Launchers give each rank a session of its own, which would outlive them.
+    end_with_parent(os.getppid())
+    faulthandler.register(signal.SIGUSR1)
     control = Control(folder)
     try:
         work(Assignment.read(folder), control)
@@ -98,7 +103,7 @@ def _failure(error: Exception, who: str) -> Failure:
             may_pass=isinstance(error, StoppedError | TransferError | OutOfRoomError),
         )
     # Most often a collective that lost its peer, or a fault of the hardware.
-    details = logs.redact("".join(traceback.format_exception(error)).rstrip())
+    details = redact("".join(traceback.format_exception(error)).rstrip())
     return Failure(message=f"The first to fail was {who}:\n{details}", may_pass=True)
 
 

@@ -20,9 +20,11 @@ def main() -> int:
     # SIGTERM is for the steps; this process stays to pass on their last words.
     signal.signal(signal.SIGTERM, lambda *_: None)
     parameters = json.loads(sys.stdin.readline())
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or a step that reads would wait for ever.
 
     def end_with_the_command() -> None:
-        os.read(0, 1)
+        os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=end_with_the_command, daemon=True).start()

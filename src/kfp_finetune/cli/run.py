@@ -18,6 +18,7 @@ from typing import TextIO
 
 from kfp_finetune import logs
 from kfp_finetune.cli.summary import summary
+from kfp_finetune.credentials import redact
 from kfp_finetune.errors import FinetuneError, RejectedError
 from kfp_finetune.hashing import digest
 from kfp_finetune.locations import STORE_VARIABLE
@@ -47,10 +48,11 @@ def run_pipeline(settings: Settings, *, verbose: bool, copy: Path | None = None)
     with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
         status = _drive(settings, str(store), log_file, verbose)
         if copy:
-            shutil.copyfile(log_file.name, copy)
+            with contextlib.suppress(FileNotFoundError):  # Its client may have let go of the run.
+                shutil.copyfile(log_file.name, copy)
         place = open_output(output, store)
         if status in (0, RejectedError.exit_status) and (result := place.load(Result)):
-            print(summary(result, output, {name.partition("/")[0] for name in place.names()}))
+            print(summary(result, output, place.top_names()))
     return status
 
 
@@ -124,7 +126,7 @@ def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int,
     """Show the steps' own lines. Give the exit status that one reported, and the last lines."""
     status, last_lines = 0, deque[str](maxlen=12)
     for raw in lines:
-        line = raw if "[kfp-finetune result]" in raw else logs.redact(raw)
+        line = raw if "[kfp-finetune result]" in raw else redact(raw)
         log_file.write(line)
         if line.strip(" -\n"):
             last_lines.append(line)
@@ -145,7 +147,8 @@ def main(log_file: Path) -> int:
         return run_pipeline(Settings(**json.load(sys.stdin)), verbose=False, copy=log_file)
     except Exception as error:
         message, status = logs.explain(error) or (repr(error), 1)
-        log_file.write_text(f"{logs.tag('error', message)}\n{logs.tag('exit', str(status))}\n")
+        with contextlib.suppress(FileNotFoundError):
+            log_file.write_text(f"{logs.tag('error', message)}\n{logs.tag('exit', str(status))}\n")
         return logs.report_failure(error)
 
 

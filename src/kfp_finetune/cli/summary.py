@@ -5,7 +5,7 @@ from collections.abc import Collection
 from kfp_finetune.records import Result
 
 
-def summary(result: Result, folder: object, names: Collection[str] = ("report.html",)) -> str:
+def summary(result: Result, folder: object, names: Collection[str]) -> str:
     """A run's outcome in a few lines."""
     base, tuned = result.base, result.tuned
     early = result.stop_reason == "early_stopping"

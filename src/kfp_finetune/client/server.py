@@ -18,9 +18,10 @@ import urllib3
 
 from kfp_finetune import __version__, components
 from kfp_finetune.client.runs import Run, State
+from kfp_finetune.credentials import KFP_TOKEN
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.hashing import sha256_of
-from kfp_finetune.logs import KFP_TOKEN, log
+from kfp_finetune.logs import log
 from kfp_finetune.pipelines import compile_pipeline
 from kfp_finetune.settings import Settings
 

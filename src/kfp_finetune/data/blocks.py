@@ -21,7 +21,8 @@ from kfp_finetune.data.shards import SCHEMA, TokenRow, to_batch
 from kfp_finetune.data.templating import Renderer
 from kfp_finetune.data.tokenizer import Tokenizer
 from kfp_finetune.errors import DataError
-from kfp_finetune.processes import cores, forked_map
+from kfp_finetune.machine import cores
+from kfp_finetune.processes import forked_map
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source
 

@@ -4,15 +4,10 @@ from functools import cached_property
 from pathlib import Path
 
 from kfp_finetune.data.blocks import BlockMaker, merged_blocks, write_blocks
+from kfp_finetune.data.model_config import context_length, read_model_config
 from kfp_finetune.data.shards import PreparedData
 from kfp_finetune.data.split import REJECTS_FILE, Counts, Split
-from kfp_finetune.data.tokenizer import (
-    DEFAULT_TEMPLATE,
-    Tokenizer,
-    context_length,
-    load_tokenizer,
-    read_model_config,
-)
+from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, Tokenizer, load_tokenizer
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import log
 from kfp_finetune.settings import DataSettings

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, overload
@@ -71,10 +71,6 @@ class ShardWriter:
         if self._file:
             self._file.close()
 
-    def add(self, row: TokenRow) -> None:
-        """Append a row."""
-        self.extend(to_batch([row]))
-
     def extend(self, rows: pa.RecordBatch) -> None:
         """Append many rows."""
         if not len(rows):
@@ -132,9 +128,6 @@ class TokenRows(Sequence[TokenRow]):
             learned.values.to_numpy(zero_copy_only=False),
             (start.as_py(), end.as_py()) if start.is_valid else None,
         )
-
-    def __iter__(self) -> Iterator[TokenRow]:
-        return (self[i] for i in range(len(self)))
 
 
 class PreparedData:

@@ -1,10 +1,15 @@
 """A model's tokenizer, with a chat template also where the model has none."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
+from kfp_finetune.data.model_config import (
+    context_length,
+    read_generation_config,
+    read_model_config,
+    text_config,
+)
 from kfp_finetune.errors import ModelError
 from kfp_finetune.hashing import digest
 from kfp_finetune.records import DataReport, Value
@@ -56,38 +61,6 @@ def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     return digest(
         [vocabulary, tokenizer(f"{words} Caf\xe9 2024")["input_ids"], tokenizer.chat_template]
     )
-
-
-def read_model_config(folder: Path) -> dict[str, Any]:
-    """A model's ``config.json``."""
-    return _read_json(folder / "config.json")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise ModelError(f"{path} is damaged; save the model again.") from None
-
-
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    """A model's ``generation_config.json``, or the token ids that stand in for it."""
-    path = folder / "generation_config.json"
-    if path.is_file():
-        return _read_json(path)
-    config = read_model_config(folder)
-    return {name: value for name, value in config.items() if name.endswith("_token_id")}
-
-
-def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a config that describes the language model, if it also takes images or sound."""
-    return config.get("text_config") or config
-
-
-def context_length(config: dict[str, Any]) -> int | None:
-    """The most tokens that a model can attend to, if its config says."""
-    names = ("max_position_embeddings", "n_positions", "max_seq_len")
-    return next((int(length) for length in map(text_config(config).get, names) if length), None)
 
 
 class TokenFacts(Value):

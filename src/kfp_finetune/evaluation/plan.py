@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
-from kfp_finetune.hashing import digest, list_files
+from kfp_finetune.hashing import digest
 from kfp_finetune.locations import HubLocation, S3Location
 from kfp_finetune.logs import log
 from kfp_finetune.records import Evaluation, Subjects
@@ -76,7 +76,7 @@ def evaluate(
     key = {
         "recipe": RECIPE,
         "models": [each and each.origin.fingerprint for each in (base, source)],
-        "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
+        "data": store.hasher.hashes(prepared.folder),
         "settings": result_key(chosen, where),
     }
     needs = [base.path, source.path if source else None, prepared.folder]

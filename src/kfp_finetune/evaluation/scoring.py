@@ -12,7 +12,7 @@ from kfp_finetune.data.trie import Ids
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.evaluation.generation import generate
 from kfp_finetune.logs import log
-from kfp_finetune.processes import return_freed_memory
+from kfp_finetune.machine import return_freed_memory
 from kfp_finetune.records import Evaluation, Sample, Scores
 from kfp_finetune.settings import EvaluationSettings
 from kfp_finetune.storage import Store

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
+from kfp_finetune.credentials import HF_SECRETS, S3_KEYS
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch.follow import run_job
 from kfp_finetune.launch.job import Job, runs_locally
-from kfp_finetune.logs import HF_SECRETS, S3_KEYS
 from kfp_finetune.settings import JobSettings, SecretSettings
 from kfp_finetune.storage import Store
+from kfp_finetune.storage.locks import holding
 from kfp_finetune.storage.output import named_output
 
 
@@ -76,6 +75,6 @@ def launch_job(
         secret_env=dict.fromkeys(HF_SECRETS, secrets.hf_secret)
         | dict.fromkeys(S3_KEYS, secrets.s3_secret),
     )
-    with FileLock(folder / ".job.lock"):
+    with holding(folder / ".job.lock", folder):
         run_job(job)
     return folder

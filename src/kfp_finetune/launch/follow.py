@@ -179,7 +179,8 @@ class _Follower:
         lines = self.backend.new_lines()
         for line in lines:
             if own := logs.TAGGED_LINE.match(line):
-                (log.info if own["level"] == "info" else log.warning)("%s", own["text"])
+                say = {"debug": log.debug, "info": log.info}.get(own["level"], log.warning)
+                say("%s", own["text"])
             else:
                 (log.debug if self.job.is_ours else log.info)("%s", line)
         return len(lines)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kfp_finetune.control import Control, Failure
 from kfp_finetune.launch.job import Job
-from kfp_finetune.processes import cores
+from kfp_finetune.machine import cores
 from kfp_finetune.settings import LaunchSettings
 
 HOST_FILE = Path("/etc/mpi/hostfile")

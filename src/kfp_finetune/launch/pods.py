@@ -7,9 +7,9 @@ from typing import Any
 
 from kubernetes.utils import parse_quantity
 
+from kfp_finetune.credentials import S3_KEYS
 from kfp_finetune.launch.api import Object
 from kfp_finetune.launch.job import Job
-from kfp_finetune.logs import S3_KEYS
 
 CONTAINER = "node"
 RUN_LABEL = "kfp-finetune/run"

@@ -13,7 +13,7 @@ _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
 
 def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: list[str]) -> Status:
     """Judge a job. ``vanished`` names pods that it had earlier."""
-    conditions = _true_conditions(job)
+    conditions = true_conditions(job)
     if conditions.keys() & {"Complete", "Succeeded"}:
         return Status("succeeded")
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
@@ -42,7 +42,8 @@ def is_suspended(job: Object) -> bool:
     return bool(job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"))
 
 
-def _true_conditions(item: Object) -> dict[str, Object]:
+def true_conditions(item: Object) -> dict[str, Object]:
+    """By their type."""
     conditions = item.get("status", {}).get("conditions") or []
     return {each["type"]: each for each in conditions if each["status"] == "True"}
 
@@ -51,7 +52,7 @@ def _faults(pod: Object) -> Iterator[Status]:
     name, status = pod["metadata"]["name"], pod["status"]
     if status["phase"] == "Succeeded":
         return
-    disruption = _true_conditions(pod).get("DisruptionTarget")
+    disruption = true_conditions(pod).get("DisruptionTarget")
     # A pod that failed with a reason of its own was ended by its node, not by its command.
     taken = disruption or (status if status["phase"] == "Failed" and status.get("reason") else None)
     is_lost = taken or "deletionTimestamp" in pod["metadata"]

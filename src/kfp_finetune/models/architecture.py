@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kfp_finetune.data.tokenizer import read_model_config
+from kfp_finetune.data.model_config import read_model_config
 from kfp_finetune.errors import ModelError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kfp_finetune.data.tokenizer import read_model_config, text_config
+from kfp_finetune.data.model_config import read_model_config, text_config
 from kfp_finetune.errors import ModelError
 from kfp_finetune.models.architecture import FAMILIES, NotUnderstood, read_architecture
 

@@ -12,12 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kfp_finetune.data.tokenizer import (
-    DEFAULT_TEMPLATE,
-    TokenFacts,
-    read_generation_config,
-    read_model_config,
-)
+from kfp_finetune.data.model_config import read_generation_config, read_model_config
+from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, TokenFacts
 from kfp_finetune.models.adapters import PEFT_PREFIX
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.network import Lora

@@ -22,7 +22,7 @@ from transformers import (
     AutoModelForCausalLM,
 )
 
-from kfp_finetune.data.tokenizer import context_length, read_model_config
+from kfp_finetune.data.model_config import context_length, read_model_config
 from kfp_finetune.errors import ModelError
 from kfp_finetune.models.backend import Backend, short_context
 from kfp_finetune.models.linear import Adapted

@@ -35,8 +35,7 @@ class Version(Record):
 
 def line_names(store: Store) -> list[str]:
     """Every name that a run has used."""
-    names = store.place(store.root / PUBLISHED).names()
-    return sorted({name.partition("/")[0] for name in names})
+    return sorted(store.place(store.root / PUBLISHED).top_names())
 
 
 class Line:

@@ -21,6 +21,7 @@ from kfp_finetune.launch.cluster import SPEC_ANNOTATION
 from kfp_finetune.launch.job import Backend, Status
 from kfp_finetune.launch.kinds import KINDS, Unusable
 from kfp_finetune.launch.pods import JOB_LABEL, job_metadata
+from kfp_finetune.launch.status import true_conditions
 from kfp_finetune.logs import log
 from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
 from kfp_finetune.settings import SearchSettings
@@ -150,8 +151,7 @@ class Experiment(Backend):
             return Status("failed", str(error), "final")
         if not (found := self._api.get(EXPERIMENTS, self.job.name)):
             return Status("failed", f"The Experiment {self.job.name} was deleted.", "lost")
-        conditions = found.get("status", {}).get("conditions", [])
-        reached = {each["type"]: each for each in conditions if each["status"] == "True"}
+        reached = true_conditions(found)
         if "Failed" in reached:
             message = reached["Failed"].get("message", "")
             return Status(
@@ -191,15 +191,14 @@ class Experiment(Backend):
         names = dict.fromkeys(katib_name(name) for name in ("loss", *(m.name for m in others)))
         names.pop(katib_name(objective.name), None)
         ended = sum(trial.status != "running" for trial in self._trials.all())
-        size = math.prod(len(each.points) for each in search.space.values())
         # Katib's other algorithms repeat values, and would leave some of a small space untried.
-        algorithm = "grid" if 0 < size <= search.max_trials else search.algorithm
+        algorithm = "grid" if 0 < search.size <= search.max_trials else search.algorithm
         count, settings = (
             max(1, search.max_trials - ended),
             {"random_state": (seed + ended) % 2**31},
         )
         if algorithm == "grid":  # It begins again, and its finished trials answer at once.
-            count, settings = min(size, search.max_trials), {}
+            count, settings = min(search.size, search.max_trials), {}
         settings |= {"n_initial_points": search.random_trials} if algorithm == "bayesian" else {}
         spec = {
             "objective": {

@@ -16,11 +16,12 @@ from optuna.trial import TrialState
 from kfp_finetune.errors import InputError, JobError, SettingsError, StoppedError, TrainingError
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
-from kfp_finetune.processes import cores, on_termination
+from kfp_finetune.machine import cores
+from kfp_finetune.processes import on_termination
 from kfp_finetune.records import Trial
 from kfp_finetune.search.trials import Plan, Trials, Values
 from kfp_finetune.settings import LaunchSettings
-from kfp_finetune.settings.search import Dimension
+from kfp_finetune.settings.search import MAX_GRID, Dimension
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import run_task
 
@@ -60,11 +61,13 @@ def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_
                 raise
 
     def stop(number: int) -> None:
-        raise StoppedError("Stopped on request. The same run again continues the search.")
+        if not cancel.is_set():  # Signals keep coming while the trials save.
+            cancel.set()
+            raise StoppedError("Stopped on request. The same run again continues the search.")
 
     running: dict[Future[None], tuple[Values, LaunchSettings]] = {}
     several = len(free) > 1
-    with ThreadPoolExecutor(len(free)) as pool, on_termination(stop):
+    with on_termination(stop), ThreadPoolExecutor(len(free)) as pool:
         try:
             while True:
                 trials.take_stock(plan.search.max_failed_trials)
@@ -140,7 +143,7 @@ class _Chooser:
             if values := self._ask(None):
                 return values
         # A sampler that has settled on tried values leaves the rest of a small space to chance.
-        if all(each.points for each in self._space.values()):
+        if 0 < self._plan.search.size <= MAX_GRID:
             for point in itertools.product(*(each.points for each in self._space.values())):
                 if (
                     self._name(untried := dict(zip(self._space, point, strict=True)))

@@ -61,8 +61,8 @@ class Plan(Record):
 
     def settings(self, values: Values) -> TrainingSettings:
         """The run's own, with a trial's values in their place."""
-        steps = {"max_steps": self.search.trial_steps} if self.search.trial_steps else {}
-        return with_values(self.tasks[data_key(values)].settings.model_dump() | steps, values)
+        own = self.tasks[data_key(values)].settings.model_dump()
+        return with_values(own | self.search.shortened, values)
 
     def task(self, values: Values, *, stops_itself: bool = True) -> TrialTask:
         """What a trial's ranks are to do."""

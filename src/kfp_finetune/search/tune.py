@@ -6,13 +6,10 @@ from pathlib import Path
 
 from kfp_finetune.data import PreparedData, prepare_dataset
 from kfp_finetune.data.prepare import settings_of
-from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.errors import SettingsError, TrainingError
 from kfp_finetune.evaluation.metrics import Metric
-from kfp_finetune.hashing import list_files
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
-from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import Search
 from kfp_finetune.search.trials import Plan, Trials, data_key
 from kfp_finetune.settings import (
@@ -27,11 +24,10 @@ from kfp_finetune.settings import (
 )
 from kfp_finetune.settings.groups import check_space
 from kfp_finetune.settings.training import result_key, with_values
-from kfp_finetune.storage import Store, download_model
-from kfp_finetune.storage.models import download_adapter
+from kfp_finetune.storage import Store
 from kfp_finetune.storage.usage import TRIALS
-from kfp_finetune.tasks import TrainTask
 from kfp_finetune.training import TrainedModel, train
+from kfp_finetune.training.plan import Start
 
 _ONLY_HOW = {"parallel_trials", "max_failed_trials", "search_engine", "retrain"}
 
@@ -85,22 +81,20 @@ def tune(
     where = LaunchSettings.taken_from(launch or LaunchSettings())
     answering = EvaluationSettings.taken_from(answering or EvaluationSettings())
     extras = GateSettings(extra_metrics=extra_metrics or []).extra_metrics
-    prepared, base = PreparedData(store.folder(str(data), "data")), download_model(model, store)
+    prepared = PreparedData(store.folder(str(data), "data"))
     if not search.search:
         raise SettingsError(
             "search is empty. Name what to vary, as in learning_rate=log(1e-5,1e-3)."
         )
     check_space(search, given.model_dump() | settings_of(prepared.folder).model_dump())
-    choose_backend(base.path, given.backend, trust_remote_code=given.trust_remote_code)
-    earlier = download_adapter(given.init_adapter, store) if given.init_adapter else None
+    start = Start(model, given, store)
+    base, earlier = start.base, start.earlier
     variants = _variants(search, prepared, base.path, dataset, eval_dataset, store)
     needs = [base.path, *(each.folder for each in variants.values())]
 
     def finish(record: Search, *, start_from: Path | None = None) -> TrainedModel:
         values = record.trials[record.best].values
-        steps = (
-            {"max_steps": search.trial_steps} if search.trial_steps and not search.retrain else {}
-        )
+        steps = {} if search.retrain else search.shortened
         return train(
             model,
             variants[data_key(values)].folder,
@@ -114,20 +108,9 @@ def tune(
         )
 
     def build(folder: Path) -> None:
-        tasks = {
-            name: TrainTask(
-                base=base,
-                adapter=earlier.path if earlier else None,
-                tokens=check_tokenizer(base.path, each.report),
-                data=each.folder,
-                settings=given,
-                live_metrics=[],
-            )
-            for name, each in variants.items()
-        }
         plan = Plan(
             folder=store.root / TRIALS / folder.stem,
-            tasks=tasks,
+            tasks={name: start.task(each, given) for name, each in variants.items()},
             search=search,
             extra_metrics=extras,
             answering=answering,
@@ -151,7 +134,7 @@ def tune(
     metrics = [Metric(spec, store) for spec in (search.objective, *extras)]
     key = {
         "model": base.origin.model_dump(),
-        "data": [store.hasher.hashes(v.folder, list_files(v.folder)) for v in variants.values()],
+        "data": [store.hasher.hashes(v.folder) for v in variants.values()],
         "settings": result_key(given, where),
         "init_adapter": earlier and earlier.origin.fingerprint,
         "search": search.model_dump(exclude=_ONLY_HOW),

@@ -58,6 +58,15 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
     return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
+def check_url(name: str, value: str, variables: str) -> None:
+    """Refuse a server's address that is none, or that holds what belongs in some variables."""
+    if value and not re.fullmatch(r"https?://[^\s@?]+", value):
+        raise SettingsError(
+            f"{name} must look like https://host:port, with no credentials in it. "
+            f"Those go in {variables}."
+        )
+
+
 def unknown_setting(name: str, known: Iterable[str]) -> str:
     """The refusal of a name that is no setting."""
     advice = suggestion(name, known) or " See kfp-finetune run --help for the list."

@@ -133,7 +133,7 @@ def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
             )
         field, is_data = Settings.model_fields[name], name in DataSettings.model_fields
         is_whole = int in (field.annotation, *get_args(field.annotation))
-        if (is_data and not 0 < len(dimension.points) <= 32) or (is_whole and not dimension.points):
+        if (is_data and not 0 < dimension.size <= 32) or (is_whole and not dimension.size):
             form = "at most 32 values, since each is prepared once" if is_data else "int(low,high)"
             raise SettingsError(f"search has a range for {name}. Give {form}.")
         for value in dimension.choices or (dimension.low, dimension.high):

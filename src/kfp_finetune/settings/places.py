@@ -1,13 +1,12 @@
 """The settings that say where the model, the store and the output are, and what opens them."""
 
-import re
 from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import HubLocation, parse_location
-from kfp_finetune.settings.base import SettingsGroup
+from kfp_finetune.settings.base import SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
     kubernetes_name,
 )
@@ -39,7 +38,7 @@ class OutputSettings(SettingsGroup):
         default="",
         description="The folder, pvc://claim/path or s3://bucket/prefix that receives the model "
         "and the report. "
-        "Empty: a folder in the store, named after the model and the dataset.",
+        "Empty: a folder in the store, called as the run's name is.",
     )
 
     @model_validator(mode="after")
@@ -72,11 +71,7 @@ class StorageSettings(SettingsGroup):
     @field_validator("s3_endpoint")
     @classmethod
     def _check_endpoint(cls, value: str) -> str:
-        if value and not re.fullmatch(r"https?://[^\s@?]+", value):
-            raise SettingsError(
-                "s3_endpoint must look like https://host:port, with no credentials in it. "
-                "Those go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            )
+        check_url("s3_endpoint", value, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
         return value
 
 

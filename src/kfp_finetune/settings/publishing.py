@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import HubLocation, S3Location, parse_location
-from kfp_finetune.settings.base import SettingsGroup
+from kfp_finetune.settings.base import SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
     check_quantity,
     kubernetes_name,
@@ -147,11 +147,7 @@ class TrackingSettings(SettingsGroup):
 
     @model_validator(mode="after")
     def _check_tracking(self) -> Self:
-        if self.mlflow_uri and not re.fullmatch(r"https?://[^\s@?]+", self.mlflow_uri):
-            raise SettingsError(
-                "mlflow_uri must look like https://host:port, with no credentials in it. "
-                "Those go in MLFLOW_TRACKING_TOKEN."
-            )
+        check_url("mlflow_uri", self.mlflow_uri, "MLFLOW_TRACKING_TOKEN")
         return self
 
 

@@ -12,6 +12,7 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings.base import SettingsGroup, read_structure
 from kfp_finetune.settings.publishing import METRIC_FORMS, check_metric
 
+MAX_GRID = 10**6
 _FORMS = "log(low,high), uniform(low,high), int(low,high), or values with commas between"
 
 
@@ -46,6 +47,11 @@ class Dimension:
             f"search has {name}={text}, but it must be {_FORMS}. low is below high, and for log "
             "above 0."
         )
+
+    @property
+    def size(self) -> int:
+        """How many values there are; 0 if they cannot be counted."""
+        return int(self.high - self.low) + 1 if self.kind == "int" else len(self.choices)
 
     @property
     def points(self) -> tuple[str, ...]:
@@ -109,14 +115,26 @@ class SearchSettings(SettingsGroup):
     @model_validator(mode="after")
     def _check_search(self) -> Self:
         for name, dimension in self.space.items():
-            if self.algorithm == "grid" and not dimension.points:
+            if self.algorithm == "grid" and not dimension.size:
                 raise SettingsError(
                     f"algorithm=grid needs values to go through, and {name} is a range. "
                     "List its values with commas."
                 )
             if self.trial_steps and name in ("epochs", "max_steps"):
                 raise SettingsError(f"trial_steps decides a trial's length. Remove it, or {name}.")
+        if self.algorithm == "grid" and self.size > MAX_GRID:
+            raise SettingsError(f"The grid has {self.size:,} points. Use algorithm=random.")
         return self
+
+    @property
+    def size(self) -> int:
+        """How many points the space has; 0 if they cannot be counted."""
+        return math.prod(dimension.size for dimension in self.space.values())
+
+    @property
+    def shortened(self) -> dict[str, int]:
+        """The settings in which every trial differs from a whole run."""
+        return {"max_steps": self.trial_steps} if self.trial_steps else {}
 
     @property
     def random_trials(self) -> int:

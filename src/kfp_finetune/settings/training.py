@@ -88,11 +88,6 @@ class MethodSettings(SettingsGroup):
         return self
 
     @property
-    def target_layers(self) -> tuple[str, ...]:
-        """The names in ``lora_targets``, with ``all`` spelled out for a Llama."""
-        return self.chosen_layers or LINEAR_LAYERS
-
-    @property
     def chosen_layers(self) -> tuple[str, ...]:
         """The names in ``lora_targets``; none for ``all``."""
         return () if self.lora_targets == "all" else tuple(self.lora_targets.split(","))

@@ -25,7 +25,7 @@ class Lease:
         self._bucket, self._name, self._owner = bucket, name, owner.encode()
 
     @contextlib.contextmanager
-    def held(self, on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def held(self, on_loss: Callable[[], None]) -> Iterator[None]:
         """Wait for the lease, and keep it."""
         self._acquire()
 

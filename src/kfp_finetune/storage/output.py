@@ -1,6 +1,5 @@
 """The output folder: claimed at the start of a run, and filled at its end."""
 
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from typing import Literal
 from filelock import FileLock, Timeout
 
 from kfp_finetune.errors import OutputError
-from kfp_finetune.hashing import digest
 from kfp_finetune.locations import (
     OTHER_CLAIMS,
     Location,
@@ -21,6 +19,7 @@ from kfp_finetune.locations import (
 )
 from kfp_finetune.records import Record
 from kfp_finetune.settings import Settings
+from kfp_finetune.settings.groups import line_name
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.store import Store
 
@@ -43,10 +42,7 @@ class Marker(Record):
 
 def output_folder(settings: Settings, store: Store) -> Output:
     """The place that ``output`` names, or the one in the store that stands in for it."""
-    inputs = [settings.model, settings.dataset]
-    words = (re.sub(r"\W+", "-", Path(uri).name, flags=re.ASCII)[:40] for uri in inputs)
-    name = "-".join([*words, digest(inputs)[:8]]).lower()
-    folder = named_output(settings.output or f"{store}/outputs/{name}", store)
+    folder = named_output(settings.output or f"{store}/outputs/{line_name(settings)}", store)
     _require_apart(folder, settings, store)
     return folder
 
@@ -58,7 +54,7 @@ def _require_apart(output: Output, settings: Settings, store: Store) -> None:
         is_local = isinstance(location, Path | VolumeLocation)
         return store.local_path(location).resolve() if is_local else Path(str(location))
 
-    names = ("model", "dataset", "eval_dataset", "guard_dataset")
+    names = ("model", "init_adapter", "dataset", "eval_dataset", "guard_dataset")
     texts = {"the store": str(store)} | {name: getattr(settings, name) for name in names}
     folder = comparable(output)
     for name, text in texts.items():
@@ -109,7 +105,7 @@ def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | N
             names = {path.name for path in folder.iterdir()}
         else:
             place = open_output(folder, store or Store())
-            names = {name.partition("/")[0] for name in place.names()}
+            names = place.top_names()
         allowed = _CONTENTS[kind] if Marker.file_name in names else set()
         visible = {name for name in names if not name.startswith(".")}
         if foreign := sorted(visible - allowed - {"lost+found"}):

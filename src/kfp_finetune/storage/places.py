@@ -1,7 +1,6 @@
 """The little that a folder and a bucket's prefix can both do."""
 
 import shutil
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
 from kfp_finetune.hashing import list_files, sha256_of
-from kfp_finetune.records import Record
+from kfp_finetune.records import Record, replace_file
 
 R = TypeVar("R", bound=Record)
 
@@ -43,6 +42,10 @@ class Place(ABC):
     @abstractmethod
     def remove(self) -> None:
         """Delete this file, or everything in here."""
+
+    def top_names(self) -> set[str]:
+        """The files, and the folders with files, that lie directly in here."""
+        return {name.partition("/")[0] for name in self.names()}
 
     def load(self, kind: type[R]) -> R | None:
         """The record of a kind, if there is one."""
@@ -78,9 +81,7 @@ class Folder(Place):
     def write(self, name: str, content: bytes) -> None:
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-        temporary.write_bytes(content)
-        temporary.replace(path)
+        replace_file(path, content)
 
     def sha256(self, name: str) -> str:
         return sha256_of(self.path / name) if (self.path / name).is_file() else ""

@@ -29,6 +29,7 @@ from kfp_finetune.locations import (
 )
 from kfp_finetune.logs import log
 from kfp_finetune.settings import StorageSettings
+from kfp_finetune.storage.locks import holding
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.roots import default_root, named_bucket
@@ -124,7 +125,7 @@ class Store:
 
     def upload(self, partial: Path) -> dict[str, str]:
         """Put this node's files of an entry under construction in their place, and hash them."""
-        return self.hasher.hashes(partial, list_files(partial))
+        return self.hasher.hashes(partial)
 
     def find(self, kind: str, key: dict[str, Any]) -> Path | None:
         """The entry for a key, if it is there with every file as it was written."""
@@ -193,16 +194,8 @@ class Store:
         """Be the only one, on any machine, to work on a path under :attr:`root`."""
         self.require_writable()
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another run that is making %s", path)
-            lock.acquire()
-        try:
+        with holding(path.with_suffix(".lock"), path):
             yield
-        finally:
-            lock.release()
 
     def entry(
         self,

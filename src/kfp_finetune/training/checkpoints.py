@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from kfp_finetune.errors import TrainingError, TransferError
 from kfp_finetune.logs import log
+from kfp_finetune.machine import main_memory
 from kfp_finetune.models.network import local_part
-from kfp_finetune.processes import main_memory
 from kfp_finetune.records import Record
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.training.ranks import Ranks

@@ -10,12 +10,12 @@ import torch
 
 from kfp_finetune.errors import OutOfRoomError, SettingsError, TrainingError
 from kfp_finetune.logs import gigabytes, log
+from kfp_finetune.machine import keep_freed_memory, main_memory
 from kfp_finetune.models import kernels
 from kfp_finetune.models.backend import Backend, choose_backend
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.loading import allocate, build_network, choose_trained, fill_network
 from kfp_finetune.models.network import Lora
-from kfp_finetune.processes import keep_freed_memory, main_memory
 from kfp_finetune.records import Record
 from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage.places import Place

@@ -10,7 +10,6 @@ from typing import Any
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.hashing import list_files
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
 from kfp_finetune.models.adapters import read_adapter
@@ -47,6 +46,30 @@ class TrainedModel:
         return self.model or self.adapter
 
 
+class Start:
+    """The model that a training starts from, and the adapter that it continues, if any."""
+
+    def __init__(self, model: str | Path, settings: TrainingSettings, store: Store) -> None:
+        self.base = download_model(model, store)
+        choose_backend(
+            self.base.path, settings.backend, trust_remote_code=settings.trust_remote_code
+        )
+        name = settings.init_adapter
+        self.earlier = download_adapter(name, store) if name else None
+        self.adapter = self.earlier.path if self.earlier else None
+
+    def task(self, data: PreparedData, settings: TrainingSettings) -> TrainTask:
+        """A training on some data, which must have this model's tokens."""
+        return TrainTask(
+            base=self.base,
+            adapter=self.adapter,
+            tokens=check_tokenizer(self.base.path, data.report),
+            data=data.folder,
+            settings=settings,
+            live_metrics=[],
+        )
+
+
 def train(
     model: str | Path,
     data: str | Path,
@@ -81,17 +104,19 @@ def train(
     for path in live:
         claim(path.parent)
     prepared = PreparedData(store.folder(str(data), "data"))
-    base = download_model(model, store)
     given = TrainingSettings.taken_from(settings or TrainingSettings())
-    choose_backend(base.path, given.backend, trust_remote_code=given.trust_remote_code)
-    earlier = download_adapter(given.init_adapter, store) if given.init_adapter else None
-    adapter = earlier.path if earlier else None
+    start = Start(model, given, store)
+    base, earlier, adapter = start.base, start.earlier, start.adapter
     resolved = resolve(given, prepared.report, adapter)
 
     def build(folder: Path) -> None:
         from kfp_finetune.training.sizing import size_run  # Takes seconds to import.
 
-        tokens = check_tokenizer(base.path, prepared.report)
+        # A job's pods have the store, and no other volume.
+        reachable = [p for p in live if runs_locally(where) or p.is_relative_to(store.root)]
+        task = start.task(prepared, resolved).model_copy(
+            update={"is_of_trial": bool(start_from), "live_metrics": reachable}
+        )
         sizing = size_run(
             base.path,
             prepared.report,
@@ -110,16 +135,6 @@ def train(
             names = store.place(start_from).names()
             kept = (name for name in names if name.startswith((CHECKPOINTS, METRICS_FILE)))
             store.link(folder, {name: start_from / name for name in kept})
-        task = TrainTask(
-            is_of_trial=bool(start_from),
-            base=base,
-            adapter=adapter,
-            tokens=tokens,
-            data=prepared.folder,
-            settings=resolved,
-            # A job's pods have the store, and no other volume.
-            live_metrics=[p for p in live if runs_locally(where) or p.is_relative_to(store.root)],
-        )
         with follow(
             lambda: store.place(folder).read(METRICS_FILE),
             tracking or TrackingSettings(),
@@ -139,7 +154,7 @@ def train(
     key = {
         "recipe": RECIPE,
         "model": base.origin.model_dump(),
-        "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
+        "data": store.hasher.hashes(prepared.folder),
         "settings": result_key(resolved, where)
         | ({"init_adapter": earlier.origin.fingerprint} if earlier else {}),
     }

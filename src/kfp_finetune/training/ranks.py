@@ -5,6 +5,7 @@ given to all ranks alike, so no rank can go one way while another waits.
 """
 
 import dataclasses
+import itertools
 import os
 import threading
 import time
@@ -21,6 +22,8 @@ from filelock import FileLock, Timeout
 
 from kfp_finetune.control import Control
 from kfp_finetune.errors import SettingsError, StoppedError
+from kfp_finetune.logs import log
+from kfp_finetune.storage.locks import WAITING
 
 T = TypeVar("T")
 
@@ -124,7 +127,11 @@ class Ranks:
                 return True
 
         try:
-            while self.check_in(not lock.is_locked and must_wait()):
+            for waited in itertools.count():
+                if not self.check_in(not lock.is_locked and must_wait()):
+                    break
+                if not waited:
+                    log.info(WAITING, path.with_suffix(""))
                 time.sleep(1)
             yield
         finally:

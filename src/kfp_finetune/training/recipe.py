@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.logs import log
+from kfp_finetune.machine import return_freed_memory
 from kfp_finetune.models import export
 from kfp_finetune.models.adapters import read_adapter
 from kfp_finetune.models.linear import adapted_layers
 from kfp_finetune.models.network import Lora
-from kfp_finetune.processes import return_freed_memory
 from kfp_finetune.records import DataReport, Training
 from kfp_finetune.settings import TrainingSettings
 from kfp_finetune.storage import Store

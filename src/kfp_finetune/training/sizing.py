@@ -10,10 +10,10 @@ import torch
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.logs import gigabytes
+from kfp_finetune.machine import main_memory
 from kfp_finetune.models.backend import Backend
 from kfp_finetune.models.export import SHARD_BYTES
 from kfp_finetune.models.loading import build_network, choose_trained
-from kfp_finetune.processes import main_memory
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.training import memory

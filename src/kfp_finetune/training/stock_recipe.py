@@ -8,7 +8,6 @@ import yaml
 
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.tokenizer import check_tokenizer
-from kfp_finetune.hashing import list_files
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.custom import launch_job
 from kfp_finetune.logs import log
@@ -85,7 +84,7 @@ def run_torchtune_recipe(
 
     key = {
         "model": base.origin.model_dump(),
-        "data": store.hasher.hashes(prepared.folder, list_files(prepared.folder)),
+        "data": store.hasher.hashes(prepared.folder),
         "settings": [method, list(overrides), job.num_nodes, job.processes, gpus > 0],
     }
     folder = store.entry("recipes", key, build, needs=[base.path, prepared.folder])

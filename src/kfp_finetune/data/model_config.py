@@ -1,0 +1,39 @@
+"""What a model's JSON files say. This needs neither torch nor Transformers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kfp_finetune.errors import ModelError
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """A model's ``config.json``."""
+    return _read_json(folder / "config.json")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise ModelError(f"{path} is damaged; save the model again.") from None
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """A model's ``generation_config.json``, or the token ids that stand in for it."""
+    path = folder / "generation_config.json"
+    if path.is_file():
+        return _read_json(path)
+    config = read_model_config(folder)
+    return {name: value for name, value in config.items() if name.endswith("_token_id")}
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that describes the language model, if it also takes images or sound."""
+    return config.get("text_config") or config
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    """The most tokens that a model can attend to, if its config says."""
+    names = ("max_position_embeddings", "n_positions", "max_seq_len")
+    return next((int(length) for length in map(text_config(config).get, names) if length), None)
