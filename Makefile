@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .tools/peers-env
+# The tests' models are too small to use several threads, so each core takes a file of tests.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-full test-cluster bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
 
@@ -8,11 +10,11 @@ demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
 
 test: check tools
-	$(BIN)/pytest -m "not slow and not cluster"
+	$(PYTEST) -m "not slow and not cluster"
 
 # The slow rest: clean installs, and every launcher.
 test-full: .venv/dev.installed tools .tools/mlflow/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
 test-cluster: .venv/dev.installed

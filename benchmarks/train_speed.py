@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,8 @@ from kfp_finetune.training.passes import inputs
 
 WARM_UP_STEPS = 3
 """A compiler needs to see its sizes vary. All take as many, or their curves would part."""
+ENVIRONMENT = dict(os.environ)
+"""As it was given: our library sets variables that the peers should not inherit."""
 TIMED_STEPS = {"short": 3, "math": 1, "document": 1, "prompted": 1}
 
 
@@ -57,7 +60,7 @@ class Bench:
         python = sys.executable if tool == "ours" else self.peers
         command = [python, Path(__file__).with_name("trainers.py"), path]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, text=True, **pipes) as process:
+        with subprocess.Popen(command, text=True, env=ENVIRONMENT, **pipes) as process:
 
             def step(line: str = "") -> dict:
                 print(line, file=process.stdin, flush=True)

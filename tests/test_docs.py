@@ -18,9 +18,12 @@ from kfp_finetune.settings import Settings, read_config
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def all_text():
+    return "".join(page.read_text() for page in PAGES)
+
+
 def blocks(language):
-    text = "".join(page.read_text() for page in PAGES)
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}\n(.*?)^```", all_text(), re.DOTALL | re.MULTILINE)
 
 
 def test_the_reference_pages_are_current():
@@ -32,8 +35,10 @@ def test_the_reference_pages_are_current():
 def test_every_command_in_the_docs_is_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = "".join(blocks("sh")).replace("\\\n", " ")
-    lines = lines.replace(" 1B_lora", f" {CONFIGS}/llama3_2/1B_lora").splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines]
+    lines = lines.replace(" 1B_lora", f" {CONFIGS}/llama3_2/1B_lora")
+    inline = re.findall(r"`(kfp-finetune [^`]* --[^`]*(?<!\.))`", all_text())
+    parts = [*re.split(r"\n| && | -- ", lines), *inline]
+    commands = [shlex.split(part, comments=True) for part in parts]
 
     ours = [command[1:] for command in commands if command and command[0].endswith("kfp-finetune")]
 
@@ -99,6 +104,21 @@ def test_the_demo_config_names_columns_that_its_data_has():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
 
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in links:
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_secrets_that_the_docs_create_are_those_that_the_pipeline_reads():
+    text = "".join(blocks("sh")).replace("\\\n", " ")
+    created = re.findall(r"kubectl create secret generic (\S+)(.*)", text)
+    compiled = (ROOT / "pipelines/finetune.yaml").read_text()
+
+    assert len(created) == 2
+    for name, rest in created:
+        assert f"defaultValue: {name}\n" in compiled
+        assert all(f"secretKey: {key}\n" in compiled for key in re.findall(r"literal=(\w+)", rest))

@@ -83,6 +83,7 @@ def test_a_local_job_ends_with_its_step_and_saves_if_there_is_time(store, number
     assert bool(list(store.root.glob("outputs/*/saved"))) == (number == signal.SIGTERM)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it is found through /proc")
 def test_a_program_under_a_shell_gets_its_time_to_save(store):
     slow = 'trap "sleep 2; touch saved; exit" TERM; sleep 600 & wait'
 

@@ -133,6 +133,7 @@ def test_the_first_bad_row_is_the_one_named_whichever_process_meets_it(mixed, mo
         prepare_shard(mixed, model, shard_index=2, shard_count=2)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_no_child_outlives_a_parent_that_is_killed():
     script = "import time; from kfp_finetune.processes import forked_map\n"
     script += "list(forked_map(time.sleep, [0, 600, 600], 2))"

@@ -253,6 +253,21 @@ def test_a_volume_that_the_steps_cannot_write_to_fails_the_first_step(volume):
     run.step("check-settings")
 
 
+def test_the_store_pod_reaches_the_store(volume, tmp_path):
+    volume.shell("mkdir outputs && echo mine > outputs/file")
+    pod = re.sub(
+        r"image: .*", f"image: {volume.image}", (ROOT / "manifests/store-pod.yaml").read_text()
+    )
+    kubectl = volume.space.kubectl
+
+    kubectl("create", "--filename=-", stdin=pod.encode())
+    kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pod/kfp-finetune-store")
+    kubectl("cp", "kfp-finetune-store:/mnt/kfp-finetune/outputs", str(tmp_path / "outputs"))
+    kubectl("exec", "kfp-finetune-store", "--", "kfp-finetune", "versions")
+
+    assert (tmp_path / "outputs/file").read_text() == "mine\n"
+
+
 def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
     run, volume, shared, tmp_path, undisturbed
 ):
