@@ -105,14 +105,12 @@ class Bench:
                     setting = {"micro_batch": size, "packed": packed}
                     attempt(setting, hopeful, 2 if self.gpu else 1)
                     hopeful = [name for name in hopeful if self.gpu or is_near(setting, name)]
-        # Compiling takes minutes, so other winners get it only if it has helped the first.
-        winners = {name: best(name) for name in names}
-        for name in sorted(names, key=lambda name: name != "math"):
-            setting = winners[name] | {"compile": True}
-            if json.dumps(setting) not in seconds[name]:
-                attempt(setting, [n for n in names if winners[n] == winners[name]], 2)
-                if not is_near(setting, name):
-                    break
+        # Compiling reorders them, but takes minutes, so only the fastest few get it.
+        finalists = {name: sorted(seconds[name], key=seconds[name].get)[:3] for name in names}
+        for text in dict.fromkeys(itertools.chain(*finalists.values())):
+            attempt(
+                json.loads(text) | {"compile": True}, [n for n in names if text in finalists[n]], 2
+            )
         return {name: best(name) for name in names}
 
     def compare(self, name: str, settings: dict[str, dict], peak_flops: float) -> None:
