@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 NOWHERE = f"http://127.0.0.1:{free_port()}"
 MISTAKES = {
     "a mistyped model": ({"model": "hf://org/modle"}, "was not found.*Check"),
-    "a model without hf://": ({"model": "org/model"}, "hf://org/model"),
+    "a model without hf://": ({"model": "org/model"}, "no model at.*write hf://"),
     "no token": ({"model": "hf://org/private"}, "HF_TOKEN"),
     "a missing file": ({"dataset": "row.csv"}, "There is no dataset.*row.csv"),
     "a wrong column": ({"prompt_column": "txt"}, r"Did you mean text\?"),

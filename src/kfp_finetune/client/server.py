@@ -176,7 +176,8 @@ class Server:
             ) from None
         except (urllib3.exceptions.HTTPError, TimeoutError) as error:
             raise ClusterError(
-                f"Cannot reach {server} ({type(error).__name__}). Check host."
+                f"Cannot reach {server} ({type(error).__name__}). Check host; from outside the "
+                "cluster, it may need kubectl port-forward -n kubeflow svc/ml-pipeline-ui 8080:80."
             ) from None
 
 
