@@ -54,6 +54,19 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
         Client.local().schedule(**INPUTS, cron="0 2 * * *")
 
 
+def test_a_local_run_that_its_client_lets_go_of_ends_in_order(model, tmp_path, capfd):
+    run = Client.local().train(model=model, dataset=tmp_path / "none.csv")
+    process, scratch = run._process, run._log_file.parent
+
+    del run
+
+    assert not scratch.exists()
+    assert process.wait(600) == 2
+    said = capfd.readouterr().err
+    assert "There is no dataset" in said
+    assert "FileNotFoundError" not in said
+
+
 @pytest.mark.parametrize(
     "server", [None, {"team": TOKEN}], indirect=True, ids=["one-user", "several"]
 )

@@ -142,3 +142,27 @@ def test_no_child_outlives_a_parent_that_is_killed():
         os.kill(parent.pid, signal.SIGKILL)
 
     assert wait_until(lambda: not any(map(alive, children)), 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_nor_does_one_whose_parent_is_killed_before_it_has_started_to_watch():
+    script = """if True:
+        import os, time
+        from kfp_finetune.processes import forked_map
+
+        def wait_for_the_kill(parent=os.getpid()):
+            while os.getppid() == parent:
+                time.sleep(0.01)
+
+        os.register_at_fork(after_in_child=wait_for_the_kill)
+        list(forked_map(time.sleep, [0, 600, 600], 2))
+    """
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        children = wait_until(lambda: (c := psutil.Process(parent.pid).children())[1:] and c)
+        os.kill(parent.pid, signal.SIGKILL)
+
+    try:
+        assert wait_until(lambda: not any(map(alive, children)), 20)
+    finally:
+        for child in filter(alive, children):
+            child.kill()

@@ -1,15 +1,20 @@
+import errno
+import json
 import os
 import signal
 import socket
 import struct
 import subprocess
+import threading
 
 import httpx2
 import pytest
 from support.processes import ROOT, free_port, wait_until
 from support.training import curve
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
 
+from kfp_finetune import tracking
 from kfp_finetune.errors import StoppedError
 from kfp_finetune.settings import TrackingSettings, TrainingSettings
 from kfp_finetune.training import train
@@ -32,6 +37,30 @@ def test_tensorboard_gets_both_curves(model, data, tmp_path):
 
     for name in ("loss", "eval_loss"):
         assert scalars(tmp_path / "tensorboard", name) == pytest.approx(curve(trained, name))
+
+
+def test_a_full_disk_under_tensorboard_is_reported_and_holds_nothing_up(
+    tmp_path, monkeypatch, messages
+):
+    real, written = RecordWriter.write, []
+
+    def fills_up(self, content):
+        if len(written) > 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        written.append(real(self, content))
+
+    monkeypatch.setattr(RecordWriter, "write", fills_up)
+    records, before = [{"step": step, "loss": 1.0} for step in range(50)], threading.enumerate()
+    lines = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+    with tracking.follow(lambda: lines, TrackingSettings(), events=tmp_path, key="", parameters={}):
+        pass
+
+    assert set(threading.enumerate()) <= set(before)
+    (warning,) = messages
+    assert "TensorBoard ([Errno 28] No space left" in warning
+    with pytest.raises(OSError, match="No space left"):
+        tracking.write_events(records, tmp_path)
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never-answers"])
