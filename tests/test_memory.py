@@ -1,6 +1,9 @@
 """Choosing a layout that fits, refusing what cannot, and running out of memory all the same."""
 
+import platform
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -175,3 +178,34 @@ if os.environ.get("RANK") == "1":
     assert any("The next attempt uses" in line for line in messages)
     one = run(model, data, other_store, **settings)
     assert curve(two, "loss") == pytest.approx(curve(one, "loss"), rel=1e-4)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It asks glibc.")
+def test_on_a_cpu_fsdp_returns_large_buffers_to_the_system_and_ddp_keeps_them(model, tmp_path):
+    script = f"""
+import ctypes
+from pathlib import Path
+import torch
+from kfp_finetune.control import Control
+from kfp_finetune.settings.training import ComputeSettings
+from kfp_finetune.training.compute import Compute
+from kfp_finetune.training.ranks import join
+
+class Counts(ctypes.Structure):
+    _fields_ = [("heap", ctypes.c_size_t), ("rest", ctypes.c_size_t * 9)]
+
+counts = ctypes.CDLL("libc.so.6").mallinfo2
+counts.restype = Counts
+with join(Control(Path()), 0, 5) as ranks:
+    for parallelism in ("fsdp", "ddp"):
+        Compute(ComputeSettings(parallelism=parallelism), ranks, 0).load(Path("{model}"))
+        before = counts().heap
+        buffers = [torch.empty(1 << 20) for _ in range(50)]
+        Path(parallelism).write_text(str((counts().heap - before) / (50 * 4 << 20)))
+        del buffers
+"""
+
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+    on_the_heap = {name: float((tmp_path / name).read_text()) for name in ("fsdp", "ddp")}
+    assert on_the_heap == pytest.approx({"fsdp": 0, "ddp": 1}, abs=0.2)

@@ -30,12 +30,13 @@ def main_memory() -> int:
     return min(limits)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(*, small_only: bool = False) -> None:
     """Have glibc reuse what one pass frees for the next, where it would return it to the system
-    and take a page fault for every 4 KB again."""
+    and take a page fault for every 4 KB again. With ``small_only``, pieces from 1 MB go back."""
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
-        mallopt(_M_MMAP_THRESHOLD, 1 << 27) or mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        if not mallopt(_M_MMAP_THRESHOLD, 1 << 20 if small_only else 1 << 27):
+            mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # The most that an older glibc takes.
         mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 

@@ -107,7 +107,8 @@ class Compute:
             fill_network(network, self.base, adapter=adapter, seed=seed)
         replica = Replica(network, layout.micro_batch_tokens, ranks, sharded=sharded)
         kernels.use_compiler(False)
-        keep_freed_memory()
+        # Gathering block after block among the activations leaves holes that outgrow the saving.
+        keep_freed_memory(small_only=sharded and ranks.device.type == "cpu")
         if backend.name == "transformers":
             probing.settle_transformers(replica)
         if ranks.device.type == "cuda" and settings.compile:

@@ -7,6 +7,7 @@ are those of one process.
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
@@ -31,6 +32,9 @@ from kfp_finetune.training.batch import Batch, Held
 from kfp_finetune.training.explicit import ExplicitTrieAttention
 from kfp_finetune.training.passes import Move, Pass, in_lockstep, inputs, padded_passes, trie_passes
 from kfp_finetune.training.ranks import Ranks
+
+# Its successor is missing from the older versions of torch that we support.
+warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
 
 T = TypeVar("T")
 
