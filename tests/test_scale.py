@@ -134,19 +134,9 @@ def test_the_first_bad_row_is_the_one_named_whichever_process_meets_it(mixed, mo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-def test_no_child_outlives_a_parent_that_is_killed():
-    script = "import time; from kfp_finetune.processes import forked_map\n"
-    script += "list(forked_map(time.sleep, [0, 600, 600], 2))"
-    with subprocess.Popen([sys.executable, "-c", script]) as parent:
-        children = wait_until(lambda: (c := psutil.Process(parent.pid).children())[1:] and c)
-        os.kill(parent.pid, signal.SIGKILL)
-
-    assert wait_until(lambda: not any(map(alive, children)), 20)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
-def test_nor_does_one_whose_parent_is_killed_before_it_has_started_to_watch():
-    script = """if True:
+@pytest.mark.parametrize("held_back", [False, True], ids=["running", "before-it-watches"])
+def test_no_child_outlives_a_parent_that_is_killed(held_back):
+    script = f"""if True:
         import os, time
         from kfp_finetune.processes import forked_map
 
@@ -154,7 +144,8 @@ def test_nor_does_one_whose_parent_is_killed_before_it_has_started_to_watch():
             while os.getppid() == parent:
                 time.sleep(0.01)
 
-        os.register_at_fork(after_in_child=wait_for_the_kill)
+        if {held_back}:
+            os.register_at_fork(after_in_child=wait_for_the_kill)
         list(forked_map(time.sleep, [0, 600, 600], 2))
     """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
