@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
+from support.families import FAMILIES
 from support.training import curve, plain_loss, run, scores
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -152,27 +154,54 @@ def test_a_lone_process_keeps_to_a_deadline_too(model, data):
         run(model, data, max_steps=10**6, deadline_hours=1e-4)
 
 
-def test_a_diverging_run_fails_with_the_cause(model, data):
-    with pytest.raises(TrainingError, match=r"is (nan|inf) at step \d+.*Lower learning_rate"):
-        run(model, data, learning_rate=1e30, patience=0)
+@pytest.mark.parametrize("family", ["Llama 3", "Gemma 2", "Qwen3", "GPT-2"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_diverging_run_fails_with_the_cause(dataset, tmp_path, family, method):
+    """Whether an overflow ends in NaN or in zeros depends on the model and on the processor."""
+    model = FAMILIES[family].make(tmp_path)
+    data = prepare_dataset(dataset, model)
+
+    for rate in (1e6, 1e12, 1e30):
+        with pytest.raises(TrainingError, match=r"is (nan|inf|0) at step \d+.*Lower learning_rate"):
+            run(model, data, method=method, learning_rate=rate, patience=0)
 
 
-def test_a_run_that_diverges_late_keeps_its_best_checkpoint(model, data, monkeypatch):
-    real, calls = Replica.backward, iter(range(100))
-    monkeypatch.setattr(
-        Replica, "backward", lambda *given: real(*given) * (torch.nan if next(calls) == 7 else 1)
-    )
+def scale_at_step(monkeypatch, step, **factors):
+    """Multiply what methods of the replica return in one step."""
+    for name, factor in factors.items():
+        real, steps = getattr(Replica, name), itertools.count(1)
 
-    with pytest.raises(TrainingError, match=r"nan at step 8.*of step 6") as failure:
+        def scaled(*given, real=real, steps=steps, factor=factor):
+            return real(*given) * (factor if next(steps) == step else 1)
+
+        monkeypatch.setattr(Replica, name, scaled)
+
+
+def test_rows_that_are_known_by_heart_may_have_no_gradient(model, data, monkeypatch):
+    scale_at_step(monkeypatch, 2, backward=0, clip_gradients=0)
+
+    norms = curve(run(model, data, max_steps=3), "grad_norm")
+
+    assert [norm == 0 for norm in norms.values()] == [False, True, False]
+
+
+@pytest.mark.parametrize(("method", "factor"), [("backward", torch.nan), ("clip_gradients", 0)])
+def test_a_run_that_diverges_late_keeps_its_best_checkpoint(
+    model, data, monkeypatch, method, factor
+):
+    scale_at_step(monkeypatch, 8, **{method: factor})
+
+    with pytest.raises(TrainingError, match=rf"is {factor} at step 8.*of step 6") as failure:
         run(model, data, eval_steps=3)
 
     kept = Path(re.search(r"is in (.*)\.$", str(failure.value))[1])
     assert plain_loss(data, kept / "model") < plain_loss(data, model)
 
 
-def test_a_base_model_with_nan_weights_is_blamed_not_the_learning_rate(model, data, tmp_path):
+@pytest.mark.parametrize("value", [torch.nan, 0.0])
+def test_a_damaged_base_model_is_blamed_not_the_learning_rate(model, data, tmp_path, value):
     path = shutil.copytree(model, tmp_path / "model") / "model.safetensors"
-    save_file(load_file(path) | {"model.norm.weight": torch.full((32,), torch.nan)}, path)
+    save_file(load_file(path) | {"model.norm.weight": torch.full((32,), value)}, path)
 
     with pytest.raises(ModelError, match="before any training"):
         run(path.parent, data)

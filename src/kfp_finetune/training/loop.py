@@ -21,10 +21,12 @@ from kfp_finetune.training.stopping import EarlyStopper
 
 CHECKPOINT_SECONDS = 600
 """The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
+_NOT_LEARNED = 0.1
+"""Rows that are known by heart may have a gradient of 0. With a loss above this, they are not."""
 
 
 class DivergedError(TrainingError):
-    """A loss or a gradient is no longer a number."""
+    """A loss or a gradient is no longer a number, or the gradient has died."""
 
 
 @dataclass(kw_only=True)
@@ -94,6 +96,7 @@ class Loop:
         grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
         self._require_finite("training loss", loss)
         self._require_finite("gradient norm", grad_norm)
+        self._require_gradient(loss, grad_norm)
         self.optimizer.step(self.schedule.learning_rate(self.step))
         self.progress.step(
             self.step,
@@ -159,7 +162,21 @@ class Loop:
                 f"The base model's {what} is {value} before any training: its weights hold NaN "
                 "or overflow. Check the checkpoint, and any step that altered it."
             )
-        raise DivergedError(
+        raise self._diverged(what, value)
+
+    def _require_gradient(self, loss: float, grad_norm: float) -> None:
+        """An RMS norm turns an overflow into zeros, so a model can die with every number finite."""
+        if grad_norm > 0 or loss <= _NOT_LEARNED:
+            return
+        if self.step == 1:
+            raise ModelError(
+                "The gradient is 0 before any training: no trained weight affects the loss. "
+                "Check lora_targets, the checkpoint, and any step that altered it."
+            )
+        raise self._diverged("gradient norm", 0)
+
+    def _diverged(self, what: str, value: float) -> DivergedError:
+        return DivergedError(
             f"The {what} is {value} at step {self.step}: training has diverged. "
             f"Lower learning_rate (it is {self.schedule.peak_learning_rate:g})."
         )
