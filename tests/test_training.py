@@ -166,19 +166,17 @@ def test_a_diverging_run_fails_with_the_cause(dataset, tmp_path, family, method)
             run(model, data, method=method, learning_rate=rate, patience=0)
 
 
-def scale_at_step(monkeypatch, step, **factors):
-    """Multiply what methods of the replica return in one step."""
-    for name, factor in factors.items():
-        real, steps = getattr(Replica, name), itertools.count(1)
-
-        def scaled(*given, real=real, steps=steps, factor=factor):
-            return real(*given) * (factor if next(steps) == step else 1)
-
-        monkeypatch.setattr(Replica, name, scaled)
+def scale_at_step(monkeypatch, step, method, factor):
+    """Multiply what a method of the replica returns in one step."""
+    real, steps = getattr(Replica, method), itertools.count(1)
+    monkeypatch.setattr(
+        Replica, method, lambda *given: real(*given) * (factor if next(steps) == step else 1)
+    )
 
 
 def test_rows_that_are_known_by_heart_may_have_no_gradient(model, data, monkeypatch):
-    scale_at_step(monkeypatch, 2, backward=0, clip_gradients=0)
+    scale_at_step(monkeypatch, 2, "backward", 0)
+    scale_at_step(monkeypatch, 2, "clip_gradients", 0)
 
     norms = curve(run(model, data, max_steps=3), "grad_norm")
 
@@ -189,7 +187,7 @@ def test_rows_that_are_known_by_heart_may_have_no_gradient(model, data, monkeypa
 def test_a_run_that_diverges_late_keeps_its_best_checkpoint(
     model, data, monkeypatch, method, factor
 ):
-    scale_at_step(monkeypatch, 8, **{method: factor})
+    scale_at_step(monkeypatch, 8, method, factor)
 
     with pytest.raises(TrainingError, match=rf"is {factor} at step 8.*of step 6") as failure:
         run(model, data, eval_steps=3)
