@@ -205,6 +205,25 @@ def test_a_damaged_base_model_is_blamed_not_the_learning_rate(model, data, tmp_p
         run(path.parent, data)
 
 
+@pytest.mark.parametrize("method", ["backward", "clip_gradients"])
+def test_a_first_step_that_is_not_finite_is_not_the_learning_rates_doing(
+    model, data, monkeypatch, method
+):
+    scale_at_step(monkeypatch, 1, method, torch.nan)
+
+    with pytest.raises(ModelError, match="is nan before any training"):
+        run(model, data)
+
+
+def test_a_score_that_is_not_finite_after_one_update_is_the_learning_rates_doing(
+    model, data, monkeypatch
+):
+    scale_at_step(monkeypatch, 2, "mean_loss", torch.nan)
+
+    with pytest.raises(TrainingError, match=r"held-out loss is nan at step 1.*Lower learning_rate"):
+        run(model, data, eval_steps=1)
+
+
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_bf16_trains_like_fp32_and_exports_bf16(model, data, method):
     exact, mixed = (run(model, data, method=method, dtype=dtype) for dtype in ("fp32", "bf16"))

@@ -94,8 +94,8 @@ class Loop:
         rows, self._following = self._following or self._rows(self.step), self._rows(self.step + 1)
         loss = self.replica.backward(rows, self._following)
         grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
-        self._require_finite("training loss", loss)
-        self._require_finite("gradient norm", grad_norm)
+        self._require_finite("training loss", loss, updates=self.step - 1)
+        self._require_finite("gradient norm", grad_norm, updates=self.step - 1)
         self._require_gradient(loss, grad_norm)
         self.optimizer.step(self.schedule.learning_rate(self.step))
         self.progress.step(
@@ -112,7 +112,7 @@ class Loop:
     def _evaluate(self) -> None:
         started = time.perf_counter()
         loss = self.replica.mean_loss(self.data.eval)
-        self._require_finite("held-out loss", loss)
+        self._require_finite("held-out loss", loss, updates=self.step)
         if self.step == 0:
             self.base_loss = loss
         is_best = self.stopper.record(self.step, loss)
@@ -154,10 +154,10 @@ class Loop:
         self._started -= state.seconds
         log.info("Resuming from the checkpoint of step %d.", state.step)
 
-    def _require_finite(self, what: str, value: float) -> None:
+    def _require_finite(self, what: str, value: float, *, updates: int) -> None:
         if math.isfinite(value):
             return
-        if self.step == 0:
+        if updates == 0:
             raise ModelError(
                 f"The base model's {what} is {value} before any training: its weights hold NaN "
                 "or overflow. Check the checkpoint, and any step that altered it."
