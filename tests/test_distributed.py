@@ -229,6 +229,21 @@ def test_a_ranks_own_error_reaches_the_user_and_neither_we_nor_kfp_retry_it(mode
     assert sum(line.startswith("Training") for line in messages) == 1
 
 
+@pytest.mark.parametrize("parallelism", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_a_row_without_a_gradient_is_no_divergence(tmp_path, parallelism):
+    """A token that sees only itself gives queries and keys none: exactly, in a plain softmax."""
+    model = FAMILIES["Gemma 2"].make(tmp_path / "model")
+    rows = [{"text": f"{i} what colour is grass"} for i in range(10)] + [{"text": "a"}]
+    data = prepare_dataset(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), model)
+    settings = {"lora_targets": "q_proj,k_proj", "batch_size": 1, "patience": 0}
+
+    alone = run(model, data, **settings)
+    together = run(model, data, **settings, procs_per_node=2, parallelism=parallelism)
+
+    assert 0 in curve(alone, "grad_norm").values()
+    assert_same_training(together, alone, data)
+
+
 def test_under_fsdp_no_rank_holds_the_whole_model(model, tmp_path):
     (tmp_path / "rank.py").write_text(f"""
 from pathlib import Path

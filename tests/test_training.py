@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 import re
 import shutil
 from pathlib import Path
@@ -166,28 +167,52 @@ def test_a_diverging_run_fails_with_the_cause(dataset, tmp_path, family, method)
             run(model, data, method=method, learning_rate=rate, patience=0)
 
 
-def scale_at_step(monkeypatch, step, method, factor):
-    """Multiply what a method of the replica returns in one step."""
-    real, steps = getattr(Replica, method), itertools.count(1)
+@pytest.mark.parametrize("family", ["Llama 3", "Qwen3"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_model_that_dies_in_its_last_update_is_not_the_best(dataset, tmp_path, family, method):
+    """Its logits are all 0, which scores better than these random models do."""
+    model = FAMILIES[family].make(tmp_path)
+    data = prepare_dataset(dataset, model)
+
+    with pytest.raises(TrainingError, match=r"at step 1: training has diverged") as failure:
+        run(model, data, method=method, learning_rate=1e6, max_steps=1)
+
+    assert "best checkpoint" not in str(failure.value)
+
+
+def test_a_living_model_that_scores_like_guessing_trains_on_unchanged(model, data, monkeypatch):
+    settings = {"eval_steps": 1, "max_steps": 3, "patience": 0, "lora_dropout": 0.1}
+    plain = run(model, data, **settings)
+    monkeypatch.setattr(Replica, "mean_loss", lambda self, _: math.log(self.network.vocabulary))
+
+    guessing = run(model, data, **settings | {"patience": 9})
+
+    assert guessing.record.best_loss != plain.record.best_loss
+    assert curve(guessing, "grad_norm") == curve(plain, "grad_norm")
+
+
+def scale_from_call(monkeypatch, first, method, factor):
+    """Multiply what a method of the replica returns, from one call on."""
+    real, calls = getattr(Replica, method), itertools.count(1)
     monkeypatch.setattr(
-        Replica, method, lambda *given: real(*given) * (factor if next(steps) == step else 1)
+        Replica, method, lambda *given: real(*given) * (factor if next(calls) >= first else 1)
     )
 
 
 def test_rows_that_are_known_by_heart_may_have_no_gradient(model, data, monkeypatch):
-    scale_at_step(monkeypatch, 2, "backward", 0)
-    scale_at_step(monkeypatch, 2, "clip_gradients", 0)
+    scale_from_call(monkeypatch, 2, "backward", 0)
+    scale_from_call(monkeypatch, 2, "clip_gradients", 0)
 
     norms = curve(run(model, data, max_steps=3), "grad_norm")
 
-    assert [norm == 0 for norm in norms.values()] == [False, True, False]
+    assert [norm == 0 for norm in norms.values()] == [False, True, True]
 
 
 @pytest.mark.parametrize(("method", "factor"), [("backward", torch.nan), ("clip_gradients", 0)])
 def test_a_run_that_diverges_late_keeps_its_best_checkpoint(
     model, data, monkeypatch, method, factor
 ):
-    scale_at_step(monkeypatch, 8, method, factor)
+    scale_from_call(monkeypatch, 8, method, factor)
 
     with pytest.raises(TrainingError, match=rf"is {factor} at step 8.*of step 6") as failure:
         run(model, data, eval_steps=3)
@@ -209,7 +234,7 @@ def test_a_damaged_base_model_is_blamed_not_the_learning_rate(model, data, tmp_p
 def test_a_first_step_that_is_not_finite_is_not_the_learning_rates_doing(
     model, data, monkeypatch, method
 ):
-    scale_at_step(monkeypatch, 1, method, torch.nan)
+    scale_from_call(monkeypatch, 1, method, torch.nan)
 
     with pytest.raises(ModelError, match="is nan before any training"):
         run(model, data)
@@ -218,7 +243,7 @@ def test_a_first_step_that_is_not_finite_is_not_the_learning_rates_doing(
 def test_a_score_that_is_not_finite_after_one_update_is_the_learning_rates_doing(
     model, data, monkeypatch
 ):
-    scale_at_step(monkeypatch, 2, "mean_loss", torch.nan)
+    scale_from_call(monkeypatch, 2, "mean_loss", torch.nan)
 
     with pytest.raises(TrainingError, match=r"held-out loss is nan at step 1.*Lower learning_rate"):
         run(model, data, eval_steps=1)

@@ -23,6 +23,8 @@ CHECKPOINT_SECONDS = 600
 """The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
 _NOT_LEARNED = 0.1
 """Rows that are known by heart may have a gradient of 0. With a loss above this, they are not."""
+_WITNESSES = 8
+"""How many held-out rows are asked whether a model that looks dead still has a gradient."""
 
 
 class DivergedError(TrainingError):
@@ -96,7 +98,8 @@ class Loop:
         grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
         self._require_finite("training loss", loss, updates=self.step - 1)
         self._require_finite("gradient norm", grad_norm, updates=self.step - 1)
-        self._require_gradient(loss, grad_norm)
+        if grad_norm == 0 and loss > _NOT_LEARNED:
+            self._require_gradient(updates=self.step - 1)
         self.optimizer.step(self.schedule.learning_rate(self.step))
         self.progress.step(
             self.step,
@@ -115,6 +118,8 @@ class Loop:
         self._require_finite("held-out loss", loss, updates=self.step)
         if self.step == 0:
             self.base_loss = loss
+        elif math.isclose(loss, math.log(self.replica.network.vocabulary), rel_tol=1e-4):
+            self._require_gradient(updates=self.step)  # Logits that are all 0 score this.
         is_best = self.stopper.record(self.step, loss)
         self.evaluated_step = self.step
         seconds = time.perf_counter() - started
@@ -160,18 +165,25 @@ class Loop:
         if updates == 0:
             raise ModelError(
                 f"The base model's {what} is {value} before any training: its weights hold NaN "
-                "or overflow. Check the checkpoint, and any step that altered it."
+                "or overflow. Check the checkpoint, any init_adapter, and what made them."
             )
         raise self._diverged(what, value)
 
-    def _require_gradient(self, loss: float, grad_norm: float) -> None:
-        """An RMS norm turns an overflow into zeros, so a model can die with every number finite."""
+    def _require_gradient(self, *, updates: int) -> None:
+        """An RMS norm turns an overflow into zeros, so a model can die with every number finite.
+
+        A sound model may have no gradient on some rows, so others decide. Theirs is dropped.
+        """
+        loss = self.replica.backward(self.data.eval[:_WITNESSES])
+        grad_norm = self.replica.clip_gradients(math.inf)
+        self.replica.network.zero_grad()
+        self._require_finite("gradient norm", grad_norm, updates=updates)
         if grad_norm > 0 or loss <= _NOT_LEARNED:
             return
-        if self.step == 1:
+        if updates == 0:
             raise ModelError(
                 "The gradient is 0 before any training: no trained weight affects the loss. "
-                "Check lora_targets, the checkpoint, and any step that altered it."
+                "Check lora_targets, the checkpoint, any init_adapter, and what made them."
             )
         raise self._diverged("gradient norm", 0)
 
