@@ -21,6 +21,7 @@ from kfp_finetune.training.passes import in_lockstep, inputs, trie_passes
 
 
 def assert_same_training(found, expected, data, tolerance=1e-4):
+    assert found.folder != expected.folder, "one run was reused as the other: give it other_store"
     assert (found.record.steps, found.record.best_step) == (
         expected.record.steps,
         expected.record.best_step,
@@ -230,14 +231,14 @@ def test_a_ranks_own_error_reaches_the_user_and_neither_we_nor_kfp_retry_it(mode
 
 
 @pytest.mark.parametrize("parallelism", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
-def test_a_row_without_a_gradient_is_no_divergence(tmp_path, parallelism):
+def test_a_row_without_a_gradient_is_no_divergence(tmp_path, other_store, parallelism):
     """A token that sees only itself gives queries and keys none: exactly, in a plain softmax."""
     model = FAMILIES["Gemma 2"].make(tmp_path / "model")
     rows = [{"text": f"{i} what colour is grass"} for i in range(10)] + [{"text": "a"}]
     data = prepare_dataset(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), model)
     settings = {"lora_targets": "q_proj,k_proj", "batch_size": 1, "patience": 0}
 
-    alone = run(model, data, **settings)
+    alone = run(model, data, other_store, **settings)
     together = run(model, data, **settings, procs_per_node=2, parallelism=parallelism)
 
     assert 0 in curve(alone, "grad_norm").values()

@@ -180,12 +180,14 @@ def test_a_model_that_dies_in_its_last_update_is_not_the_best(dataset, tmp_path,
     assert "best checkpoint" not in str(failure.value)
 
 
-def test_a_living_model_that_scores_like_guessing_trains_on_unchanged(model, data, monkeypatch):
+def test_a_living_model_that_scores_like_guessing_trains_on_unchanged(
+    model, data, other_store, monkeypatch
+):
     settings = {"eval_steps": 1, "max_steps": 3, "patience": 0, "lora_dropout": 0.1}
     plain = run(model, data, **settings)
     monkeypatch.setattr(Replica, "mean_loss", lambda self, _: math.log(self.network.vocabulary))
 
-    guessing = run(model, data, **settings | {"patience": 9})
+    guessing = run(model, data, other_store, **settings)
 
     assert guessing.record.best_loss != plain.record.best_loss
     assert curve(guessing, "grad_norm") == curve(plain, "grad_norm")
