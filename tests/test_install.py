@@ -1,10 +1,14 @@
 """The package as a stranger gets it: a new environment, far from the checkout."""
 
 import json
+import re
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from support.processes import ROOT, flags
 
 pytestmark = pytest.mark.slow
@@ -14,6 +18,29 @@ def call(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def share_torch(python):
+    """Link this environment's torch, and what it requires, into another: with CUDA it is 6 GB."""
+    site = Path(call(python, "-c", "import site; print(site.getsitepackages()[0], end='')"))
+    there = {each.name.lower() for each in metadata.distributions(path=[str(site)])}
+    waiting, seen = [Requirement("torch")], set()
+    while waiting:
+        wanted = waiting.pop()
+        package = metadata.distribution(wanted.name)
+        for needed in map(Requirement, package.requires or []):
+            extras = ({"extra": extra} for extra in wanted.extras or [""])
+            if str(needed) not in seen and (
+                not needed.marker or any(map(needed.marker.evaluate, extras))
+            ):
+                seen.add(str(needed))
+                waiting.append(needed)
+        if package.name.lower() not in there:
+            there.add(package.name.lower())
+            for file in (file for file in package.files if ".." not in file.parts):
+                if not (site / file).exists():
+                    (site / file).parent.mkdir(parents=True, exist_ok=True)
+                    (site / file).symlink_to(file.locate())
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +95,8 @@ def test_a_wheel_and_a_git_url_run_the_job_outside_the_checkout(
     call(command, "data", "prepare", dataset, *flags(model=model, output="prepared"))
     assert "\ntorch" not in call(*pip, "list")
 
-    call(*pip, "install", "torch==2.13.0")
+    share_torch(python)
+    assert not re.search(r"Collecting (torch|nvidia)", call(*pip, "install", "torch==2.13.0"))
     call(*pip, "install", f"{wheel}[train]")
     assert_runs("from-wheel")
 
