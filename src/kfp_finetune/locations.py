@@ -13,6 +13,13 @@ STORE_MOUNT = Path("/mnt/kfp-finetune")
 """Where every step's pod has the claim that holds the store."""
 OTHER_CLAIMS = Path("/mnt/pvc")
 """Where any other claim is looked for, in a folder of its name."""
+MODEL_CACHE_VARIABLE = "KFP_FINETUNE_MODEL_CACHE"
+"""Names the folder of another store, which is only read, and whose models are used in place."""
+SECRETS_MOUNT = Path("/etc/kfp-finetune/secrets")
+"""A step's pod has each Secret as files, in the subfolders hf, s3, mlflow and notify."""
+CA_BUNDLE = Path("/etc/kfp-finetune/ca/ca-bundle.crt")
+"""Where a pod has the certificates that it is to trust, if a site has its own."""
+CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 _FORMS = "hf://org/name[@revision], s3://bucket/key, pvc://claim/path or a path"
 _HUB = re.compile(
