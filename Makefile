@@ -4,13 +4,13 @@ PEERS := .tools/peers-env
 # The tests' models are too small to use several threads, so each core takes a file of tests.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-cluster bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
+.PHONY: demo test test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
 
 test: check tools
-	$(PYTEST) -m "not slow and not cluster"
+	$(PYTEST) -m "not slow and not cluster and not kubeflow"
 
 # The slow rest: clean installs, and every launcher.
 test-full: .venv/dev.installed tools .tools/mlflow/installed
@@ -19,6 +19,10 @@ test-full: .venv/dev.installed tools .tools/mlflow/installed
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
 test-cluster: .venv/dev.installed
 	$(BIN)/pytest -m cluster --verbose
+
+# On an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.
+test-kubeflow: .venv/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kubeflow --verbose --numprocesses 3 --durations 0
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -m gpu
@@ -57,6 +61,7 @@ check: .venv/dev.installed
 
 # The files that are derived from the code. A test fails when one is stale.
 generate: .venv/dev.installed
+	$(BIN)/python scripts/write_signatures.py
 	$(BIN)/python scripts/compile_yaml.py
 	$(BIN)/python scripts/reference_docs.py
 

@@ -1,16 +1,46 @@
-"""Giving a task the store's volume and the user's credentials."""
+"""Giving a task the store's volume, the user's credentials and a site's own needs."""
 
 from typing import Any
 
+from kfp_finetune.components._component import is_constant
 from kfp_finetune.credentials import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import STORE_MOUNT, STORE_VARIABLE, S3Location, parse_location
-from kfp_finetune.settings import Settings
+from kfp_finetune.locations import (
+    CA_BUNDLE,
+    CA_VARIABLES,
+    MODEL_CACHE_VARIABLE,
+    OTHER_CLAIMS,
+    SECRETS_MOUNT,
+    STORE_MOUNT,
+    STORE_VARIABLE,
+    S3Location,
+    parse_location,
+)
+from kfp_finetune.settings import NotifySettings, Settings, StepSettings
+from kfp_finetune.settings.site import VOLUME_NAME, volume_name
 
 Task = Any
 """A ``kfp.dsl.PipelineTask``. KFP hides that class, like the rest of its compiler, in a step."""
 
 _FIELDS = Settings.model_fields
+_SECRET_KEYS = {
+    "hf": (*HF_SECRETS, "HTTPS_PROXY"),
+    "s3": S3_KEYS,
+    "mlflow": (*MLFLOW_SECRETS, "MLFLOW_TRACKING_USERNAME"),
+}
+_FILES = " ".join(f"{role}/{key}" for role, keys in _SECRET_KEYS.items() for key in keys)
+# Kubernetes expands $(NAME) in a container's arguments, which is where KFP puts parameters. So a
+# Secret is never in the container's environment: it is mounted, and this exports it afterwards.
+# KFP's launcher, which runs before, is thus not sent through a site's proxy either.
+_PRELUDE = [
+    "sh",
+    "-c",
+    f"for key in {_FILES}; do file={SECRETS_MOUNT}/$key; "
+    '[ -f $file ] && export "${key#*/}=$(cat $file)"; done; '
+    f"file={CA_BUNDLE}; [ -f $file ] && export {' '.join(f'{v}=$file' for v in CA_VARIABLES)}; "
+    'exec "$@"',
+    "sh",
+]
 
 
 def use_store(task: Task, pvc_name: str = _FIELDS["pvc_name"].default) -> Task:
@@ -21,7 +51,7 @@ def use_store(task: Task, pvc_name: str = _FIELDS["pvc_name"].default) -> Task:
     """
     from kfp import kubernetes
 
-    kubernetes.mount_pvc(task, pvc_name=pvc_name, mount_path=str(STORE_MOUNT))
+    kubernetes.mount_pvc(task, _volume(task, pvc_name, "pvc_name"), str(STORE_MOUNT))
     return task.set_caching_options(False)
 
 
@@ -43,17 +73,102 @@ def use_secrets(
     s3_secret: str | None = _FIELDS["s3_secret"].default,
 ) -> Task:
     """Put the Hub token and the S3 credentials into a task's environment, where they exist."""
-    from kfp import kubernetes
-
-    for secret, keys in ((hf_secret, HF_SECRETS), (s3_secret, S3_KEYS)):
+    for role, secret in (("hf", hf_secret), ("s3", s3_secret)):
         if secret is not None:
-            kubernetes.use_secret_as_env(task, secret, {key: key for key in keys}, optional=True)
+            _use_secret(task, role, secret)
     return task
 
 
 def use_tracking(task: Task, mlflow_secret: str = _FIELDS["mlflow_secret"].default) -> Task:
     """Put MLflow's credentials into the environment of train or tune, where they exist."""
+    return _use_secret(task, "mlflow", mlflow_secret)
+
+
+def use_notify(task: Task, notify: str) -> Task:
+    """Give clean_up the Secret that its input ``notify`` names."""
+    is_secret = VOLUME_NAME.fullmatch(NotifySettings(notify=notify).notify)
+    return _mount_secret(task, "notify", notify) if is_secret else task
+
+
+def use_site(task: Task, **settings: Any) -> Task:
+    """Give a task's pod the settings of the group ``StepSettings``, such as ``step_env``."""
     from kfp import kubernetes
 
-    keys = {key: key for key in (*MLFLOW_SECRETS, "MLFLOW_TRACKING_USERNAME")}
-    return kubernetes.use_secret_as_env(task, mlflow_secret, keys, optional=True)
+    site = StepSettings(**settings)
+    # Without requests, a pod is the first that its node evicts.
+    task.set_cpu_request("250m").set_memory_request(site.step_memory)
+    variables = dict(site.step_env)
+    if site.ca_bundle:
+        name = _volume(task, site.ca_bundle, "ca_bundle")
+        kubernetes.use_config_map_as_volume(task, name, str(CA_BUNDLE.parent))
+        if not _has_prelude(task):
+            variables |= dict.fromkeys(CA_VARIABLES, str(CA_BUNDLE))
+    if site.model_cache:
+        folder = str(OTHER_CLAIMS / site.model_cache)
+        kubernetes.mount_pvc(task, _volume(task, site.model_cache, "model_cache"), folder)
+        task.set_env_variable(MODEL_CACHE_VARIABLE, folder)
+    if variables and _has_prelude(task):
+        words = ["env", *(f"{name}={value}" for name, value in variables.items())]
+        task.container_spec.command[len(_PRELUDE) : len(_PRELUDE)] = words
+    else:
+        for name, value in variables.items():
+            task.set_env_variable(name, value)
+    for key, value in site.step_labels.items():
+        kubernetes.add_pod_label(task, key, value)
+    for key, value in site.step_node_selector.items():
+        kubernetes.add_node_selector(task, key, value)
+    for toleration in site.step_tolerations:
+        named = {key.replace("Seconds", "_seconds"): value for key, value in toleration.items()}
+        kubernetes.add_toleration(task, **named)
+    return task
+
+
+def _use_secret(task: Task, role: str, secret: str) -> Task:
+    from kfp import kubernetes
+
+    if _has_prelude(task):
+        return _mount_secret(task, role, secret)
+    keys = {key: key for key in _SECRET_KEYS[role]}
+    return kubernetes.use_secret_as_env(task, secret, keys, optional=True)
+
+
+def _mount_secret(task: Task, role: str, secret: str) -> Task:
+    from kfp import kubernetes
+
+    folder = str(SECRETS_MOUNT / role)
+    if any(each["mountPath"] == folder for each in _mounts(task, "secretAsVolume")):
+        return task
+    name = _volume(task, secret, f"{role}_secret" if role in _SECRET_KEYS else role)
+    return kubernetes.use_secret_as_volume(task, name, folder, optional=True)
+
+
+def _has_prelude(task: Task) -> bool:
+    """Put the prelude before a task's command, if its image is known to have ``sh``.
+
+    That of every Python component has: KFP starts those through it.
+    """
+    command = task.container_spec.command if task.container_spec else None
+    if not command or command[0] not in ("sh", "bash", "/bin/sh", "/bin/bash"):
+        return False
+    if command[: len(_PRELUDE)] != _PRELUDE:
+        task.container_spec.command = [*_PRELUDE, *command]
+    return True
+
+
+def _volume(task: Task, name: str, setting: str) -> str:
+    """KFP names a volume after its claim, Secret or ConfigMap, so two kinds cannot share a name."""
+    if not is_constant(name):
+        return name
+    kinds = {"pvc_name": "pvcMount", "model_cache": "pvcMount", "ca_bundle": "configMapAsVolume"}
+    for kind in {*kinds.values(), "secretAsVolume"} - {kinds.get(setting, "secretAsVolume")}:
+        for mount in _mounts(task, kind):
+            if {"runtimeValue": {"constant": name}} in mount.values():
+                raise SettingsError(
+                    f"{setting} is {name}, and so is another claim, Secret or ConfigMap of the "
+                    "same step. KFP cannot mount both: give one another name."
+                )
+    return volume_name(name, setting)
+
+
+def _mounts(task: Task, kind: str) -> list[dict[str, Any]]:
+    return list(task.platform_config.get("kubernetes", {}).get(kind, []))

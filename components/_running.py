@@ -1,57 +1,77 @@
 """Running a component's function inside its step."""
 
 import atexit
+import contextlib
 import faulthandler
 import gc
+import importlib
 import inspect
+import json
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kfp_finetune import logs
+from kfp_finetune.components._artifacts import location_of
+from kfp_finetune.components._component import TWIN
 from kfp_finetune.credentials import HF_SECRETS, S3_SECRETS
-from kfp_finetune.settings import SettingsGroup, parameters
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.locations import in_step_pod
+from kfp_finetune.settings import Settings, SettingsGroup, StorageSettings, parameters
 
-Body = Callable[..., tuple[object, ...]]
-
-BODIES: dict[str, Body] = {}
 _WITHOUT_TORCH = ("prepare_dataset", "deliver")
-"""Their libraries would import it, for nothing, wherever it is installed."""
 
 
-def run_step(name: str, arguments: dict[str, Any]) -> tuple[object, ...]:
-    """Run a component's function. A failure ends the step with one message and its exit status."""
+@contextlib.contextmanager
+def step_process(*, torch: bool = True) -> Iterator[None]:
+    """Set this process up as a step, which a failure ends with one message and its exit status.
+
+    Without ``torch``, the libraries that would import it for nothing do not find it.
+    """
     logs.configure(sys.stdout, logs.tag)
     faulthandler.register(signal.SIGUSR1, sys.__stderr__ or 2)
     for variable in (*HF_SECRETS, *S3_SECRETS):
         # A Secret made from a file usually ends in a line break, which no HTTP header may hold.
         if variable in os.environ:
             os.environ[variable] = os.environ[variable].strip()
-    body = BODIES[name]
-    if name in _WITHOUT_TORCH:
+    if not torch:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # Looking for cycles among torch's modules takes seconds: while they load, and again at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     try:
+        yield
+    except Exception as error:
+        status = logs.report_failure(error)
+        # KFP's launcher does not pass a step's exit status on, so the log carries it too.
+        print(logs.tag("exit", str(status)), flush=True)
+        raise SystemExit(status) from None
+
+
+def run_step(name: str, arguments: dict[str, Any]) -> Any:
+    """Run the body of a public component on its KFP arguments, and give its outputs."""
+    with step_process(torch=name not in _WITHOUT_TORCH):
+        body = body_of(name)
+        arguments = _completed(arguments)
         values = {
             parameter.name: parameters.from_parameters(parameter.annotation, arguments)
             if is_group(parameter)
             else parameters.restore(arguments.get(parameter.name, parameter.default))
             for parameter in inspect.signature(body).parameters.values()
         }
-        return tuple(map(_output, body(**values)))
-    except Exception as error:
-        status = logs.report_failure(error)
-        # KFP's local runner does not pass a step's exit status on, so the log carries it too.
-        print(logs.tag("exit", str(status)), flush=True)
-        raise SystemExit(status) from None
+        return tuple(map(output_text, body(**values)))
 
 
-def _output(value: object) -> object:
+def body_of(name: str) -> Any:
+    """The function that a public component runs."""
+    return getattr(importlib.import_module(f"kfp_finetune.components.bodies.{name}"), name)
+
+
+def output_text(value: object) -> Any:
+    """A value as a step's output. A path becomes its address for other machines."""
     if isinstance(value, Path):
         from kfp_finetune.storage import Store
 
@@ -63,3 +83,37 @@ def is_group(parameter: inspect.Parameter) -> bool:
     """Whether a parameter takes a group of settings."""
     kind = parameter.annotation
     return isinstance(kind, type) and issubclass(kind, SettingsGroup)
+
+
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what artifacts, ``run_settings`` and the step's own pod have to give."""
+    arguments = dict(given)
+    if "data" in given and given["data"] and given["data"] == given.get("model"):
+        raise SettingsError(
+            f"model and data are both {given['data']}. In a dsl.ParallelFor, KFP's local runner "
+            "puts the loop's item in place of every output of an earlier task. Move the loop into "
+            "a pipeline of its own, and pass those outputs as its parameters."
+        )
+    for name, value in _run_settings(given.get("run_settings") or "{}").items():
+        if name in Settings.model_fields and given.get(name) in ("", parameters.default_of(name)):
+            arguments[name] = parameters.encode(name, value)
+    for name in (name for name in given if given.get(name + TWIN)):
+        twin = name + TWIN
+        if given[name]:
+            raise SettingsError(f"Both {name} and {twin} are given. Remove one.")
+        storage = parameters.from_parameters(StorageSettings, arguments)
+        arguments[name] = parameters.protect(location_of(given[twin], name, storage))
+    if given.get("run_id") == "" and in_step_pod():  # A component that was loaded from YAML.
+        from kfp_finetune.launch.workflow import Workflow  # Slow to import.
+
+        arguments["run_id"] = Workflow().run_id
+    return arguments
+
+
+def _run_settings(text: str) -> dict[str, object]:
+    try:
+        return dict(json.loads(str(parameters.restore(text))))
+    except (ValueError, TypeError):
+        raise SettingsError(
+            "run_settings must be a JSON object, such as the output of check_settings."
+        ) from None

@@ -10,6 +10,7 @@
 #    annotations: str [Default: '']
 #    backend: str [Default: 'auto']
 #    batch_size: int [Default: 8.0]
+#    ca_bundle: str [Default: '']
 #    chat_template: str [Default: 'model']
 #    checkpoint_steps: str [Default: 'auto']
 #    compare_published: bool [Default: True]
@@ -71,9 +72,11 @@
 #    mlflow_secret: str [Default: 'kfp-finetune-mlflow']
 #    mlflow_uri: str [Default: '']
 #    model: str
+#    model_cache: str [Default: '']
 #    momentum: float [Default: 0.0]
 #    name: str [Default: '']
 #    node_selector: str [Default: '']
+#    notify: str [Default: '']
 #    num_nodes: int [Default: 1.0]
 #    objective: str [Default: 'loss']
 #    on_bad_row: str [Default: 'fail']
@@ -113,6 +116,12 @@
 #    shm_size: str [Default: '8Gi']
 #    stall_minutes: float [Default: 30.0]
 #    start_minutes: float [Default: 60.0]
+#    step_env: str [Default: '']
+#    step_labels: str [Default: '']
+#    step_memory: str [Default: '1Gi']
+#    step_node_selector: str [Default: '']
+#    step_retry_policy: str [Default: 'auto']
+#    step_tolerations: str [Default: '']
 #    stop_seconds: int [Default: 120.0]
 #    stop_trials: bool [Default: True]
 #    system_prompt: str [Default: '']
@@ -136,7 +145,9 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or false. auto: if they would not fit.'
+            true or
+
+            false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         adam_beta1:
@@ -157,7 +168,9 @@ components:
         algorithm:
           defaultValue: tpe
           description: 'How the next trial''s values are chosen. One of: random, grid,
-            tpe, cmaes, bayesian.'
+            tpe, cmaes,
+
+            bayesian.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -169,7 +182,9 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto, torchtune, transformers.'
+            One of: auto,
+
+            torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         batch_size:
@@ -177,16 +192,28 @@ components:
           description: Rows per optimiser step, over all processes.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        ca_bundle:
+          defaultValue: ''
+          description: 'A ConfigMap whose key ca-bundle.crt holds all the certificates
+            that steps and
+
+            jobs are to trust.'
+          isOptional: true
+          parameterType: STRING
         chat_template:
           defaultValue: model
           description: 'The model''s own template, or ours, which can write tools
-            and system messages. One of: model, default.'
+            and system messages.
+
+            One of: model, default.'
           isOptional: true
           parameterType: STRING
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
-            evaluation. auto: every 10 minutes.'
+            evaluation.
+
+            auto: every 10 minutes.'
           isOptional: true
           parameterType: STRING
         compare_published:
@@ -198,7 +225,9 @@ components:
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start: true or false.'
+            a check at the start:
+
+            true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -209,13 +238,16 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false. auto: if their shards would not fit the GPUs.'
+            true or false.
+
+            auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         dataset:
           description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
-            folder or a glob.'
+            s3://bucket/key,
+
+            hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
           parameterType: STRING
         dataset_split:
           defaultValue: train
@@ -235,14 +267,17 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s. auto: as found, which on a cluster is only once the job
-            has its GPUs.'
+            the machine''s.
+
+            auto: as found, which on a cluster is only once the job has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it,
+
+            otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         encoding:
@@ -252,8 +287,10 @@ components:
           parameterType: STRING
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         epochs:
@@ -293,7 +330,9 @@ components:
         export:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
-            One of: both, merged, adapter.'
+            One of: both, merged,
+
+            adapter.'
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -304,8 +343,10 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -316,6 +357,7 @@ components:
         gate_metric:
           defaultValue: loss
           description: 'What that comparison is by: loss, exact_match, or module:function
+
             (min:module:function if lower is better). It must also beat the base.'
           isOptional: true
           parameterType: STRING
@@ -343,7 +385,9 @@ components:
         header:
           defaultValue: auto
           description: 'Whether a table has a header: true or false. Without one,
-            its columns are 1, 2 and so on.'
+            its columns are 1, 2 and
+
+            so on.'
           isOptional: true
           parameterType: STRING
         hf_secret:
@@ -363,22 +407,29 @@ components:
           parameterType: STRING
         init_adapter:
           defaultValue: ''
-          description: A PEFT adapter to continue from, at any model location. It
-            keeps its shape; under method=full it is merged in first.
+          description: 'A PEFT adapter to continue from, at any model location. It
+            keeps its shape;
+
+            under method=full it is merged in first.'
           isOptional: true
           parameterType: STRING
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         keep_versions:
           defaultValue: 5.0
           description: 'Newest versions to keep, beside the current and the served
-            ones. 0: delete nothing from the store.'
+            ones. 0: delete
+
+            nothing from the store.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         labels:
@@ -390,7 +441,9 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate, mpirun, deepspeed.'
+            torchrun, accelerate,
+
+            mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -422,7 +475,9 @@ components:
         lr_schedule:
           defaultValue: cosine
           description: 'How the learning rate falls after its warm-up. One of: cosine,
-            linear, constant.'
+            linear,
+
+            constant.'
           isOptional: true
           parameterType: STRING
         max_failed_trials:
@@ -450,7 +505,9 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest
+
+            reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -477,13 +534,17 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every
+
+            weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the same. auto: as many as fit.'
+            stay the
+
+            same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         min_delta:
@@ -494,7 +555,9 @@ components:
         min_improvement:
           defaultValue: 0.0
           description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5 percent). 0: any drop will do.'
+            (0.05 is 5
+
+            percent). 0: any drop will do.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         mlflow_experiment:
@@ -504,8 +567,9 @@ components:
           parameterType: STRING
         mlflow_secret:
           defaultValue: kfp-finetune-mlflow
-          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+          description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
           isOptional: true
           parameterType: STRING
         mlflow_uri:
@@ -515,7 +579,14 @@ components:
           parameterType: STRING
         model:
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+
             pvc://claim/path or a folder.'
+          parameterType: STRING
+        model_cache:
+          defaultValue: ''
+          description: A claim with models that several teams share. They are read
+            in place.
+          isOptional: true
           parameterType: STRING
         momentum:
           defaultValue: 0.0
@@ -525,13 +596,23 @@ components:
         name:
           defaultValue: ''
           description: 'The line of versions that the model is compared with and published
-            into. Empty: one named after the model and the dataset.'
+            into. Empty: one
+
+            named after the model and the dataset.'
           isOptional: true
           parameterType: STRING
         node_selector:
           defaultValue: ''
           description: Labels that a node must have. As name=value with commas between,
             or as JSON.
+          isOptional: true
+          parameterType: STRING
+        notify:
+          defaultValue: ''
+          description: 'Post each run''s outcome to a webhook. This names what holds
+            its URL: on a cluster a
+
+            Secret with the key url, elsewhere an environment variable.'
           isOptional: true
           parameterType: STRING
         num_nodes:
@@ -542,7 +623,9 @@ components:
         objective:
           defaultValue: loss
           description: 'What decides: loss, exact_match, or module:function (min:module:function
-            if lower is better).'
+            if lower
+
+            is better).'
           isOptional: true
           parameterType: STRING
         on_bad_row:
@@ -565,8 +648,9 @@ components:
         output:
           defaultValue: ''
           description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-            the model and the report. Empty: a folder in the store, called as the
-            run''s name is.'
+            the model and the
+
+            report. Empty: a folder in the store, called as the run''s name is.'
           isOptional: true
           parameterType: STRING
         parallel_trials:
@@ -577,7 +661,9 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits. One of: auto, ddp, fsdp.'
+            ddp if it fits.
+
+            One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -588,8 +674,10 @@ components:
           parameterType: NUMBER_INTEGER
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -652,13 +740,17 @@ components:
         retrain:
           defaultValue: false
           description: 'Train anew with the best settings, in full, in place of exporting
-            the best trial: true or false.'
+            the best trial:
+
+            true or false.'
           isOptional: true
           parameterType: BOOLEAN
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -668,15 +760,19 @@ components:
           parameterType: STRING
         s3_secret:
           defaultValue: kfp-finetune-s3
-          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-            It need not exist.
+          description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It
+
+            need not exist.'
           isOptional: true
           parameterType: STRING
         search:
           defaultValue: ''
-          description: The settings to vary, as name=values with commas between, or
-            as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
-            values with commas between.
+          description: 'The settings to vary, as name=values with commas between,
+            or as JSON. Values are
+
+            log(low,high), uniform(low,high), int(low,high), or values with commas
+            between.'
           isOptional: true
           parameterType: STRING
         search_engine:
@@ -747,6 +843,49 @@ components:
             in a queue.
           isOptional: true
           parameterType: NUMBER_DOUBLE
+        step_env:
+          defaultValue: ''
+          description: 'Environment variables, such as HF_ENDPOINT or HTTPS_PROXY.
+            As name=value with
+
+            commas between, or as JSON.'
+          isOptional: true
+          parameterType: STRING
+        step_labels:
+          defaultValue: ''
+          description: The pods' labels. As name=value with commas between, or as
+            JSON.
+          isOptional: true
+          parameterType: STRING
+        step_memory:
+          defaultValue: 1Gi
+          description: Memory that each pod requests.
+          isOptional: true
+          parameterType: STRING
+        step_node_selector:
+          defaultValue: ''
+          description: 'Labels that a node must have. As name=value with commas between,
+            or as
+
+            JSON.'
+          isOptional: true
+          parameterType: STRING
+        step_retry_policy:
+          defaultValue: auto
+          description: 'Which endings of a step''s pod Argo retries. auto: as the
+            server is set
+
+            up. KFP 2.17 and earlier refuse a pipeline with any other value. One of:
+            auto, Always,
+
+            OnFailure, OnError.'
+          isOptional: true
+          parameterType: STRING
+        step_tolerations:
+          defaultValue: ''
+          description: Kubernetes tolerations, as a JSON or YAML list.
+          isOptional: true
+          parameterType: STRING
         stop_seconds:
           defaultValue: 120.0
           description: Time that a job gets to save before it is killed.
@@ -772,7 +911,9 @@ components:
         text_unit:
           defaultValue: auto
           description: 'What makes a row of a plain text file. auto: paragraphs if
-            it has any. One of: auto, paragraph, line, file.'
+            it has any. One of:
+
+            auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
         tolerations:
@@ -814,7 +955,8 @@ components:
           description: The folder that will receive the result.
           parameterType: STRING
         run_settings:
-          description: All the settings as JSON, for the report.
+          description: All the settings as JSON, for the input of that name of any
+            later step.
           parameterType: STRING
 deploymentSpec:
   executors:
@@ -837,61 +979,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef check_settings(\n    model: str,\n    dataset: str,\n    eval_dataset:\
-          \ str = '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
-          \    eval_subset: str = '',\n    eval_split: str = '',\n    prompt_column:\
-          \ str = '',\n    response_column: str = '',\n    prompt_template: str =\
-          \ '',\n    response_template: str = '',\n    text_column: str = '',\n  \
-          \  system_prompt: str = '',\n    chat_template: str = 'model',\n    on_bad_row:\
-          \ str = 'fail',\n    max_length: str = 'auto',\n    eval_fraction: float\
-          \ = 0.05,\n    encoding: str = '',\n    header: str = 'auto',\n    sheet:\
-          \ str = '',\n    text_unit: str = 'auto',\n    generate_samples: int = 32,\n\
-          \    max_new_tokens: str = 'auto',\n    method: str = 'lora',\n    init_adapter:\
-          \ str = '',\n    lora_rank: int = 16,\n    lora_alpha: str = 'auto',\n \
-          \   lora_dropout: float = 0.0,\n    lora_targets: str = 'all',\n    export:\
-          \ str = 'both',\n    learning_rate: str = 'auto',\n    epochs: int = 3,\n\
-          \    max_steps: str = 'auto',\n    batch_size: int = 8,\n    seed: int =\
-          \ 0,\n    optimizer: str = 'adamw',\n    lr_schedule: str = 'cosine',\n\
-          \    warmup_steps: str = 'auto',\n    max_grad_norm: float = 1.0,\n    weight_decay:\
-          \ float = 0.0,\n    adam_beta1: float = 0.9,\n    adam_beta2: float = 0.999,\n\
-          \    adam_epsilon: float = 1e-08,\n    momentum: float = 0.0,\n    eval_steps:\
-          \ str = 'auto',\n    patience: int = 3,\n    min_delta: float = 0.0,\n \
-          \   checkpoint_steps: str = 'auto',\n    backend: str = 'auto',\n    trust_remote_code:\
-          \ bool = False,\n    dtype: str = 'auto',\n    micro_batch_tokens: str =\
-          \ 'auto',\n    device_memory: str = 'auto',\n    compile: bool = True,\n\
-          \    parallelism: str = 'auto',\n    activation_checkpointing: str = 'auto',\n\
-          \    cpu_offload: str = 'auto',\n    search: str = '',\n    algorithm: str\
-          \ = 'tpe',\n    objective: str = 'loss',\n    max_trials: int = 10,\n  \
-          \  parallel_trials: int = 1,\n    max_failed_trials: int = 3,\n    stop_trials:\
-          \ bool = True,\n    trial_steps: str = 'auto',\n    retrain: bool = False,\n\
-          \    search_engine: str = 'auto',\n    name: str = '',\n    min_improvement:\
-          \ float = 0.0,\n    compare_published: bool = True,\n    gate_metric: str\
-          \ = 'loss',\n    extra_metrics: str = '',\n    guard_dataset: str = '',\n\
-          \    max_forgetting: float = 0.05,\n    shard_count: int = 1,\n    output:\
-          \ str = '',\n    publish: bool = True,\n    keep_versions: int = 5,\n  \
-          \  publish_to: str = '',\n    publish_public: bool = False,\n    serve_as:\
-          \ str = '',\n    serve_gpus: int = 1,\n    serve_memory: str = '24Gi',\n\
-          \    serve_account: str = '',\n    serve_minutes: float = 30.0,\n    mlflow_uri:\
-          \ str = '',\n    mlflow_experiment: str = 'kfp-finetune',\n    mlflow_secret:\
-          \ str = 'kfp-finetune-mlflow',\n    pvc_name: str = 'kfp-finetune',\n  \
-          \  s3_endpoint: str = '',\n    s3_region: str = '',\n    hf_secret: str\
-          \ = 'kfp-finetune-hf',\n    s3_secret: str = 'kfp-finetune-s3',\n    launcher:\
-          \ str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n\
-          \    procs_per_node: str = 'auto',\n    job_kind: str = 'auto',\n    image:\
-          \ str = '',\n    cpu: str = '',\n    memory: str = '',\n    shm_size: str\
-          \ = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources:\
-          \ str = '',\n    image_pull_secrets: str = '',\n    node_selector: str =\
-          \ '',\n    tolerations: str = '',\n    service_account: str = '',\n    labels:\
-          \ str = '',\n    annotations: str = '',\n    env: str = '',\n    priority_class:\
-          \ str = '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
-          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
-          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
-          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
-          \    stop_seconds: int = 120,\n) -> NamedTuple(\"Outputs\", [('output',\
-          \ str), ('run_settings', str), ('name', str)]):\n    arguments = dict(locals())\n\
-          \    from kfp_finetune.components import run_step\n\n    return run_step('check_settings',\
-          \ arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import check_settings
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: check-settings
@@ -935,6 +1025,8 @@ root:
               componentInputParameter: backend
             batch_size:
               componentInputParameter: batch_size
+            ca_bundle:
+              componentInputParameter: ca_bundle
             chat_template:
               componentInputParameter: chat_template
             checkpoint_steps:
@@ -1057,12 +1149,16 @@ root:
               componentInputParameter: mlflow_uri
             model:
               componentInputParameter: model
+            model_cache:
+              componentInputParameter: model_cache
             momentum:
               componentInputParameter: momentum
             name:
               componentInputParameter: name
             node_selector:
               componentInputParameter: node_selector
+            notify:
+              componentInputParameter: notify
             num_nodes:
               componentInputParameter: num_nodes
             objective:
@@ -1141,6 +1237,18 @@ root:
               componentInputParameter: stall_minutes
             start_minutes:
               componentInputParameter: start_minutes
+            step_env:
+              componentInputParameter: step_env
+            step_labels:
+              componentInputParameter: step_labels
+            step_memory:
+              componentInputParameter: step_memory
+            step_node_selector:
+              componentInputParameter: step_node_selector
+            step_retry_policy:
+              componentInputParameter: step_retry_policy
+            step_tolerations:
+              componentInputParameter: step_tolerations
             stop_seconds:
               componentInputParameter: stop_seconds
             stop_trials:
@@ -1170,7 +1278,9 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or false. auto: if they would not fit.'
+          or
+
+          false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       adam_beta1:
@@ -1191,7 +1301,9 @@ root:
       algorithm:
         defaultValue: tpe
         description: 'How the next trial''s values are chosen. One of: random, grid,
-          tpe, cmaes, bayesian.'
+          tpe, cmaes,
+
+          bayesian.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -1203,7 +1315,9 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto, torchtune, transformers.'
+          One of: auto,
+
+          torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       batch_size:
@@ -1211,16 +1325,28 @@ root:
         description: Rows per optimiser step, over all processes.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      ca_bundle:
+        defaultValue: ''
+        description: 'A ConfigMap whose key ca-bundle.crt holds all the certificates
+          that steps and
+
+          jobs are to trust.'
+        isOptional: true
+        parameterType: STRING
       chat_template:
         defaultValue: model
         description: 'The model''s own template, or ours, which can write tools and
-          system messages. One of: model, default.'
+          system messages.
+
+          One of: model, default.'
         isOptional: true
         parameterType: STRING
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
-          evaluation. auto: every 10 minutes.'
+          evaluation.
+
+          auto: every 10 minutes.'
         isOptional: true
         parameterType: STRING
       compare_published:
@@ -1232,7 +1358,9 @@ root:
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start: true or false.'
+          check at the start:
+
+          true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -1243,13 +1371,16 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false. auto: if their shards would not fit the GPUs.'
+          true or false.
+
+          auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       dataset:
         description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
-          or a glob.'
+          s3://bucket/key,
+
+          hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
         parameterType: STRING
       dataset_split:
         defaultValue: train
@@ -1269,14 +1400,17 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s. auto: as found, which on a cluster is only once the job has
-          its GPUs.'
+          machine''s.
+
+          auto: as found, which on a cluster is only once the job has its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it,
+
+          otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       encoding:
@@ -1286,8 +1420,10 @@ root:
         parameterType: STRING
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       epochs:
@@ -1326,7 +1462,9 @@ root:
       export:
         defaultValue: both
         description: 'Write the merged model, the adapter, or all the method has.
-          One of: both, merged, adapter.'
+          One of: both, merged,
+
+          adapter.'
         isOptional: true
         parameterType: STRING
       extra_metrics:
@@ -1336,8 +1474,10 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -1348,6 +1488,7 @@ root:
       gate_metric:
         defaultValue: loss
         description: 'What that comparison is by: loss, exact_match, or module:function
+
           (min:module:function if lower is better). It must also beat the base.'
         isOptional: true
         parameterType: STRING
@@ -1375,7 +1516,9 @@ root:
       header:
         defaultValue: auto
         description: 'Whether a table has a header: true or false. Without one, its
-          columns are 1, 2 and so on.'
+          columns are 1, 2 and
+
+          so on.'
         isOptional: true
         parameterType: STRING
       hf_secret:
@@ -1395,21 +1538,29 @@ root:
         parameterType: STRING
       init_adapter:
         defaultValue: ''
-        description: A PEFT adapter to continue from, at any model location. It keeps
-          its shape; under method=full it is merged in first.
+        description: 'A PEFT adapter to continue from, at any model location. It keeps
+          its shape;
+
+          under method=full it is merged in first.'
         isOptional: true
         parameterType: STRING
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       keep_versions:
         defaultValue: 5.0
         description: 'Newest versions to keep, beside the current and the served ones.
-          0: delete nothing from the store.'
+          0: delete
+
+          nothing from the store.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       labels:
@@ -1421,7 +1572,9 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate, mpirun, deepspeed.'
+          torchrun, accelerate,
+
+          mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -1453,7 +1606,9 @@ root:
       lr_schedule:
         defaultValue: cosine
         description: 'How the learning rate falls after its warm-up. One of: cosine,
-          linear, constant.'
+          linear,
+
+          constant.'
         isOptional: true
         parameterType: STRING
       max_failed_trials:
@@ -1481,7 +1636,9 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest
+
+          reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1508,13 +1665,17 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every
+
+          weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the same. auto: as many as fit.'
+          stay the
+
+          same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       min_delta:
@@ -1525,7 +1686,9 @@ root:
       min_improvement:
         defaultValue: 0.0
         description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5 percent). 0: any drop will do.'
+          (0.05 is 5
+
+          percent). 0: any drop will do.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       mlflow_experiment:
@@ -1535,8 +1698,9 @@ root:
         parameterType: STRING
       mlflow_secret:
         defaultValue: kfp-finetune-mlflow
-        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+        description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
         isOptional: true
         parameterType: STRING
       mlflow_uri:
@@ -1546,7 +1710,14 @@ root:
         parameterType: STRING
       model:
         description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+
           pvc://claim/path or a folder.'
+        parameterType: STRING
+      model_cache:
+        defaultValue: ''
+        description: A claim with models that several teams share. They are read in
+          place.
+        isOptional: true
         parameterType: STRING
       momentum:
         defaultValue: 0.0
@@ -1556,13 +1727,23 @@ root:
       name:
         defaultValue: ''
         description: 'The line of versions that the model is compared with and published
-          into. Empty: one named after the model and the dataset.'
+          into. Empty: one
+
+          named after the model and the dataset.'
         isOptional: true
         parameterType: STRING
       node_selector:
         defaultValue: ''
         description: Labels that a node must have. As name=value with commas between,
           or as JSON.
+        isOptional: true
+        parameterType: STRING
+      notify:
+        defaultValue: ''
+        description: 'Post each run''s outcome to a webhook. This names what holds
+          its URL: on a cluster a
+
+          Secret with the key url, elsewhere an environment variable.'
         isOptional: true
         parameterType: STRING
       num_nodes:
@@ -1573,7 +1754,9 @@ root:
       objective:
         defaultValue: loss
         description: 'What decides: loss, exact_match, or module:function (min:module:function
-          if lower is better).'
+          if lower
+
+          is better).'
         isOptional: true
         parameterType: STRING
       on_bad_row:
@@ -1596,8 +1779,9 @@ root:
       output:
         defaultValue: ''
         description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-          the model and the report. Empty: a folder in the store, called as the run''s
-          name is.'
+          the model and the
+
+          report. Empty: a folder in the store, called as the run''s name is.'
         isOptional: true
         parameterType: STRING
       parallel_trials:
@@ -1608,7 +1792,9 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits. One of: auto, ddp, fsdp.'
+          ddp if it fits.
+
+          One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1619,8 +1805,10 @@ root:
         parameterType: NUMBER_INTEGER
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -1683,13 +1871,17 @@ root:
       retrain:
         defaultValue: false
         description: 'Train anew with the best settings, in full, in place of exporting
-          the best trial: true or false.'
+          the best trial:
+
+          true or false.'
         isOptional: true
         parameterType: BOOLEAN
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -1699,15 +1891,18 @@ root:
         parameterType: STRING
       s3_secret:
         defaultValue: kfp-finetune-s3
-        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It need not exist.
+        description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It
+
+          need not exist.'
         isOptional: true
         parameterType: STRING
       search:
         defaultValue: ''
-        description: The settings to vary, as name=values with commas between, or
-          as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
-          values with commas between.
+        description: 'The settings to vary, as name=values with commas between, or
+          as JSON. Values are
+
+          log(low,high), uniform(low,high), int(low,high), or values with commas between.'
         isOptional: true
         parameterType: STRING
       search_engine:
@@ -1778,6 +1973,48 @@ root:
           in a queue.
         isOptional: true
         parameterType: NUMBER_DOUBLE
+      step_env:
+        defaultValue: ''
+        description: 'Environment variables, such as HF_ENDPOINT or HTTPS_PROXY. As
+          name=value with
+
+          commas between, or as JSON.'
+        isOptional: true
+        parameterType: STRING
+      step_labels:
+        defaultValue: ''
+        description: The pods' labels. As name=value with commas between, or as JSON.
+        isOptional: true
+        parameterType: STRING
+      step_memory:
+        defaultValue: 1Gi
+        description: Memory that each pod requests.
+        isOptional: true
+        parameterType: STRING
+      step_node_selector:
+        defaultValue: ''
+        description: 'Labels that a node must have. As name=value with commas between,
+          or as
+
+          JSON.'
+        isOptional: true
+        parameterType: STRING
+      step_retry_policy:
+        defaultValue: auto
+        description: 'Which endings of a step''s pod Argo retries. auto: as the server
+          is set
+
+          up. KFP 2.17 and earlier refuse a pipeline with any other value. One of:
+          auto, Always,
+
+          OnFailure, OnError.'
+        isOptional: true
+        parameterType: STRING
+      step_tolerations:
+        defaultValue: ''
+        description: Kubernetes tolerations, as a JSON or YAML list.
+        isOptional: true
+        parameterType: STRING
       stop_seconds:
         defaultValue: 120.0
         description: Time that a job gets to save before it is killed.
@@ -1802,7 +2039,9 @@ root:
       text_unit:
         defaultValue: auto
         description: 'What makes a row of a plain text file. auto: paragraphs if it
-          has any. One of: auto, paragraph, line, file.'
+          has any. One of:
+
+          auto, paragraph, line, file.'
         isOptional: true
         parameterType: STRING
       tolerations:
@@ -1844,7 +2083,8 @@ root:
         description: The folder that will receive the result.
         parameterType: STRING
       run_settings:
-        description: All the settings as JSON, for the report.
+        description: All the settings as JSON, for the input of that name of any later
+          step.
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2

@@ -1,7 +1,9 @@
 # PIPELINE DEFINITION
 # Name: clean-up
 # Description: Delete any job that this run has left. Make it the task of a dsl.ExitHandler.
+#              Given the store, it also completes the record of each finetune_steps of this run.
 # Inputs:
+#    notify: str [Default: '']
 #    run_id: str [Default: '']
 # Outputs:
 #    deleted: str
@@ -10,9 +12,15 @@ components:
     executorLabel: exec-clean-up
     inputDefinitions:
       parameters:
+        notify:
+          defaultValue: ''
+          description: Post those outcomes to the webhook in this Secret, which use_notify
+            mounts.
+          isOptional: true
+          parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -41,10 +49,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef clean_up(\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\"\
-          , [('deleted', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('clean_up', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import clean_up
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: clean-up
@@ -64,15 +71,23 @@ root:
           name: comp-clean-up
         inputs:
           parameters:
+            notify:
+              componentInputParameter: notify
             run_id:
               componentInputParameter: run_id
         taskInfo:
           name: clean-up
   inputDefinitions:
     parameters:
+      notify:
+        defaultValue: ''
+        description: Post those outcomes to the webhook in this Secret, which use_notify
+          mounts.
+        isOptional: true
+        parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

@@ -5,6 +5,7 @@
 #    output: str
 #    pvc_name: str [Default: 'kfp-finetune']
 #    report: str
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    training: str
@@ -26,10 +27,18 @@ components:
         report:
           description: The output of publish, or of report.
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -67,12 +76,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef deliver(\n    training: str,\n    report: str,\n    output: str,\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n) -> NamedTuple(\"Outputs\", [('output', str)]):\n    arguments\
-          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
-          \    return run_step('deliver', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import deliver
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: deliver
@@ -98,6 +104,8 @@ root:
               componentInputParameter: pvc_name
             report:
               componentInputParameter: report
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -119,10 +127,18 @@ root:
       report:
         description: The output of publish, or of report.
         parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

@@ -2,13 +2,16 @@
 # Name: download-dataset
 # Description: Download a dataset, and any separate evaluation set, into the store.
 # Inputs:
-#    dataset: str
+#    dataset: str [Default: '']
+#    dataset_artifact: system.Dataset
 #    dataset_split: str [Default: 'train']
 #    dataset_subset: str [Default: '']
 #    eval_dataset: str [Default: '']
+#    eval_dataset_artifact: system.Dataset
 #    eval_split: str [Default: '']
 #    eval_subset: str [Default: '']
 #    pvc_name: str [Default: 'kfp-finetune']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 # Outputs:
@@ -18,11 +21,27 @@ components:
   comp-download-dataset:
     executorLabel: exec-download-dataset
     inputDefinitions:
+      artifacts:
+        dataset_artifact:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          description: 'In place of dataset: an artifact of your own step.'
+          isOptional: true
+        eval_dataset_artifact:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          description: 'In place of eval_dataset: an artifact of your own step.'
+          isOptional: true
       parameters:
         dataset:
+          defaultValue: ''
           description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
-            folder or a glob.'
+            s3://bucket/key,
+
+            hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+          isOptional: true
           parameterType: STRING
         dataset_split:
           defaultValue: train
@@ -56,10 +75,18 @@ components:
           description: The PersistentVolumeClaim that holds the store.
           isOptional: true
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -97,14 +124,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef download_dataset(\n    dataset: str,\n    eval_dataset: str =\
-          \ '',\n    dataset_subset: str = '',\n    dataset_split: str = 'train',\n\
-          \    eval_subset: str = '',\n    eval_split: str = '',\n    pvc_name: str\
-          \ = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str = '',\n\
-          ) -> NamedTuple(\"Outputs\", [('dataset', str), ('eval_dataset', str)]):\n\
-          \    arguments = dict(locals())\n    from kfp_finetune.components import\
-          \ run_step\n\n    return run_step('download_dataset', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import download_dataset
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: download-dataset
@@ -127,6 +149,11 @@ root:
         componentRef:
           name: comp-download-dataset
         inputs:
+          artifacts:
+            dataset_artifact:
+              componentInputArtifact: dataset_artifact
+            eval_dataset_artifact:
+              componentInputArtifact: eval_dataset_artifact
           parameters:
             dataset:
               componentInputParameter: dataset
@@ -142,6 +169,8 @@ root:
               componentInputParameter: eval_subset
             pvc_name:
               componentInputParameter: pvc_name
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -149,11 +178,27 @@ root:
         taskInfo:
           name: download-dataset
   inputDefinitions:
+    artifacts:
+      dataset_artifact:
+        artifactType:
+          schemaTitle: system.Dataset
+          schemaVersion: 0.0.1
+        description: 'In place of dataset: an artifact of your own step.'
+        isOptional: true
+      eval_dataset_artifact:
+        artifactType:
+          schemaTitle: system.Dataset
+          schemaVersion: 0.0.1
+        description: 'In place of eval_dataset: an artifact of your own step.'
+        isOptional: true
     parameters:
       dataset:
+        defaultValue: ''
         description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
-          or a glob.'
+          s3://bucket/key,
+
+          hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+        isOptional: true
         parameterType: STRING
       dataset_split:
         defaultValue: train
@@ -186,10 +231,18 @@ root:
         description: The PersistentVolumeClaim that holds the store.
         isOptional: true
         parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

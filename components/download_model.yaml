@@ -3,9 +3,11 @@
 # Description: Download a model into the store, once, at a pinned commit.
 # Inputs:
 #    backend: str [Default: 'auto']
-#    model: str
+#    model: str [Default: '']
+#    model_artifact: system.Model
 #    only_if_trainable: bool [Default: False]
 #    pvc_name: str [Default: 'kfp-finetune']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    trust_remote_code: bool [Default: False]
@@ -15,16 +17,28 @@ components:
   comp-download-model:
     executorLabel: exec-download-model
     inputDefinitions:
+      artifacts:
+        model_artifact:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          description: 'In place of model: an artifact of your own step.'
+          isOptional: true
       parameters:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto, torchtune, transformers.'
+            One of: auto,
+
+            torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         model:
+          defaultValue: ''
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+
             pvc://claim/path or a folder.'
+          isOptional: true
           parameterType: STRING
         only_if_trainable:
           defaultValue: false
@@ -37,10 +51,18 @@ components:
           description: The PersistentVolumeClaim that holds the store.
           isOptional: true
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -80,13 +102,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef download_model(\n    model: str,\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n    only_if_trainable:\
-          \ bool = False,\n    backend: str = 'auto',\n    trust_remote_code: bool\
-          \ = False,\n) -> NamedTuple(\"Outputs\", [('model', str)]):\n    arguments\
-          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
-          \    return run_step('download_model', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import download_model
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: download-model
@@ -105,6 +123,9 @@ root:
         componentRef:
           name: comp-download-model
         inputs:
+          artifacts:
+            model_artifact:
+              componentInputArtifact: model_artifact
           parameters:
             backend:
               componentInputParameter: backend
@@ -114,6 +135,8 @@ root:
               componentInputParameter: only_if_trainable
             pvc_name:
               componentInputParameter: pvc_name
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -123,16 +146,28 @@ root:
         taskInfo:
           name: download-model
   inputDefinitions:
+    artifacts:
+      model_artifact:
+        artifactType:
+          schemaTitle: system.Model
+          schemaVersion: 0.0.1
+        description: 'In place of model: an artifact of your own step.'
+        isOptional: true
     parameters:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto, torchtune, transformers.'
+          One of: auto,
+
+          torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       model:
+        defaultValue: ''
         description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+
           pvc://claim/path or a folder.'
+        isOptional: true
         parameterType: STRING
       only_if_trainable:
         defaultValue: false
@@ -145,10 +180,18 @@ root:
         description: The PersistentVolumeClaim that holds the store.
         isOptional: true
         parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

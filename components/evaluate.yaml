@@ -38,6 +38,7 @@
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
 #    run_id: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    service_account: str [Default: '']
@@ -48,7 +49,8 @@
 #    tolerations: str [Default: '']
 #    training_runtime: str [Default: 'kfp-finetune']
 #    trust_remote_code: bool [Default: False]
-#    tuned_model: str
+#    tuned_model: str [Default: '']
+#    tuned_model_artifact: system.Model
 # Outputs:
 #    evaluation: str
 #    metrics: system.Metrics
@@ -56,11 +58,20 @@ components:
   comp-evaluate:
     executorLabel: exec-evaluate
     inputDefinitions:
+      artifacts:
+        tuned_model_artifact:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          description: 'In place of tuned_model: an artifact of your own step.'
+          isOptional: true
       parameters:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or false. auto: if they would not fit.'
+            true or
+
+            false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -72,13 +83,17 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto, torchtune, transformers.'
+            One of: auto,
+
+            torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start: true or false.'
+            a check at the start:
+
+            true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -89,7 +104,9 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false. auto: if their shards would not fit the GPUs.'
+            true or false.
+
+            auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         data:
@@ -103,26 +120,33 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s. auto: as found, which on a cluster is only once the job
-            has its GPUs.'
+            the machine''s.
+
+            auto: as found, which on a cluster is only once the job has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it,
+
+            otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -159,9 +183,12 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -173,13 +200,17 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate, mpirun, deepspeed.'
+            torchrun, accelerate,
+
+            mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest
+
+            reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -195,7 +226,9 @@ components:
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the same. auto: as many as fit.'
+            stay the
+
+            same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         model:
@@ -222,13 +255,17 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits. One of: auto, ddp, fsdp.'
+            ddp if it fits.
+
+            One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -253,13 +290,21 @@ components:
           parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+          isOptional: true
+          parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -309,8 +354,10 @@ components:
           isOptional: true
           parameterType: BOOLEAN
         tuned_model:
+          defaultValue: ''
           description: The output of train, any model location, or the folder of a
             LoRA adapter.
+          isOptional: true
           parameterType: STRING
     outputDefinitions:
       artifacts:
@@ -345,29 +392,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate(\n    model: str,\n    tuned_model: str,\n    data:\
-          \ str,\n    metrics: dsl.Output[dsl.Metrics],\n    generate_samples: int\
-          \ = 32,\n    max_new_tokens: str = 'auto',\n    backend: str = 'auto',\n\
-          \    trust_remote_code: bool = False,\n    dtype: str = 'auto',\n    micro_batch_tokens:\
-          \ str = 'auto',\n    device_memory: str = 'auto',\n    compile: bool = True,\n\
-          \    parallelism: str = 'auto',\n    activation_checkpointing: str = 'auto',\n\
-          \    cpu_offload: str = 'auto',\n    launcher: str = 'torchrun',\n    num_nodes:\
-          \ int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node: str =\
-          \ 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n    cpu: str\
-          \ = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n    gpu_resource:\
-          \ str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n    image_pull_secrets:\
-          \ str = '',\n    node_selector: str = '',\n    tolerations: str = '',\n\
-          \    service_account: str = '',\n    labels: str = '',\n    annotations:\
-          \ str = '',\n    env: str = '',\n    priority_class: str = '',\n    fs_group:\
-          \ str = 'auto',\n    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n\
-          \    pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes:\
-          \ float = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float\
-          \ = 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('evaluation',\
-          \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('evaluate', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import evaluate
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: evaluate
@@ -391,6 +418,9 @@ root:
         componentRef:
           name: comp-evaluate
         inputs:
+          artifacts:
+            tuned_model_artifact:
+              componentInputArtifact: tuned_model_artifact
           parameters:
             activation_checkpointing:
               componentInputParameter: activation_checkpointing
@@ -464,6 +494,8 @@ root:
               componentInputParameter: queue
             run_id:
               componentInputParameter: run_id
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -489,11 +521,20 @@ root:
         taskInfo:
           name: evaluate
   inputDefinitions:
+    artifacts:
+      tuned_model_artifact:
+        artifactType:
+          schemaTitle: system.Model
+          schemaVersion: 0.0.1
+        description: 'In place of tuned_model: an artifact of your own step.'
+        isOptional: true
     parameters:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or false. auto: if they would not fit.'
+          or
+
+          false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -505,13 +546,17 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto, torchtune, transformers.'
+          One of: auto,
+
+          torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start: true or false.'
+          check at the start:
+
+          true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -522,7 +567,9 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false. auto: if their shards would not fit the GPUs.'
+          true or false.
+
+          auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       data:
@@ -536,26 +583,33 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s. auto: as found, which on a cluster is only once the job has
-          its GPUs.'
+          machine''s.
+
+          auto: as found, which on a cluster is only once the job has its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it,
+
+          otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -592,8 +646,12 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -605,13 +663,17 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate, mpirun, deepspeed.'
+          torchrun, accelerate,
+
+          mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest
+
+          reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -627,7 +689,9 @@ root:
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the same. auto: as many as fit.'
+          stay the
+
+          same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       model:
@@ -653,13 +717,17 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits. One of: auto, ddp, fsdp.'
+          ddp if it fits.
+
+          One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -684,13 +752,21 @@ root:
         parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+        isOptional: true
+        parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -740,8 +816,10 @@ root:
         isOptional: true
         parameterType: BOOLEAN
       tuned_model:
+        defaultValue: ''
         description: The output of train, any model location, or the folder of a LoRA
           adapter.
+        isOptional: true
         parameterType: STRING
   outputDefinitions:
     artifacts:

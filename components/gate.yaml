@@ -35,6 +35,7 @@
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
 #    run_id: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    service_account: str [Default: '']
@@ -79,8 +80,10 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         evaluation:
@@ -94,8 +97,10 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -106,6 +111,7 @@ components:
         gate_metric:
           defaultValue: loss
           description: 'What that comparison is by: loss, exact_match, or module:function
+
             (min:module:function if lower is better). It must also beat the base.'
           isOptional: true
           parameterType: STRING
@@ -138,9 +144,12 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -152,7 +161,9 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate, mpirun, deepspeed.'
+            torchrun, accelerate,
+
+            mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         max_forgetting:
@@ -196,8 +207,10 @@ components:
           parameterType: NUMBER_DOUBLE
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -222,13 +235,21 @@ components:
           parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+          isOptional: true
+          parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -301,27 +322,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef gate(\n    model: str,\n    data: str,\n    training: str,\n\
-          \    evaluation: str,\n    name: str,\n    compare_published: bool = True,\n\
-          \    gate_metric: str = 'loss',\n    extra_metrics: str = '',\n    guard_dataset:\
-          \ str = '',\n    max_forgetting: float = 0.05,\n    launcher: str = 'torchrun',\n\
-          \    num_nodes: int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node:\
-          \ str = 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n   \
-          \ cpu: str = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n  \
-          \  gpu_resource: str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n\
-          \    image_pull_secrets: str = '',\n    node_selector: str = '',\n    tolerations:\
-          \ str = '',\n    service_account: str = '',\n    labels: str = '',\n   \
-          \ annotations: str = '',\n    env: str = '',\n    priority_class: str =\
-          \ '',\n    fs_group: str = 'auto',\n    queue: str = '',\n    training_runtime:\
-          \ str = 'kfp-finetune',\n    pod_patch: str = '',\n    max_restarts: int\
-          \ = 3,\n    stall_minutes: float = 30.0,\n    start_minutes: float = 60.0,\n\
-          \    orphan_minutes: float = 10.0,\n    deadline_hours: float = 72.0,\n\
-          \    stop_seconds: int = 120,\n    pvc_name: str = 'kfp-finetune',\n   \
-          \ s3_endpoint: str = '',\n    s3_region: str = '',\n    run_id: str = '',\n\
-          ) -> NamedTuple(\"Outputs\", [('gate', str)]):\n    arguments = dict(locals())\n\
-          \    from kfp_finetune.components import run_step\n\n    return run_step('gate',\
-          \ arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import gate
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: gate
@@ -407,6 +410,8 @@ root:
               componentInputParameter: queue
             run_id:
               componentInputParameter: run_id
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -458,8 +463,10 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       evaluation:
@@ -472,8 +479,10 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -484,6 +493,7 @@ root:
       gate_metric:
         defaultValue: loss
         description: 'What that comparison is by: loss, exact_match, or module:function
+
           (min:module:function if lower is better). It must also beat the base.'
         isOptional: true
         parameterType: STRING
@@ -516,8 +526,12 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -529,7 +543,9 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate, mpirun, deepspeed.'
+          torchrun, accelerate,
+
+          mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       max_forgetting:
@@ -573,8 +589,10 @@ root:
         parameterType: NUMBER_DOUBLE
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -599,13 +617,21 @@ root:
         parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+        isOptional: true
+        parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

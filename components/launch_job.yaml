@@ -73,14 +73,18 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -117,9 +121,12 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -168,8 +175,10 @@ components:
           parameterType: STRING
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -194,13 +203,15 @@ components:
           parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -210,8 +221,10 @@ components:
           parameterType: STRING
         s3_secret:
           defaultValue: kfp-finetune-s3
-          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-            It need not exist.
+          description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It
+
+            need not exist.'
           isOptional: true
           parameterType: STRING
         service_account:
@@ -276,25 +289,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef launch_job(\n    command: list,\n    num_nodes: int = 1,\n  \
-          \  gpus_per_node: str = 'auto',\n    procs_per_node: str = 'auto',\n   \
-          \ job_kind: str = 'auto',\n    image: str = '',\n    cpu: str = '',\n  \
-          \  memory: str = '',\n    shm_size: str = '8Gi',\n    gpu_resource: str\
-          \ = 'nvidia.com/gpu',\n    extra_resources: str = '',\n    image_pull_secrets:\
-          \ str = '',\n    node_selector: str = '',\n    tolerations: str = '',\n\
-          \    service_account: str = '',\n    labels: str = '',\n    annotations:\
-          \ str = '',\n    env: str = '',\n    priority_class: str = '',\n    fs_group:\
-          \ str = 'auto',\n    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n\
-          \    pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes:\
-          \ float = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float\
-          \ = 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    hf_secret: str = 'kfp-finetune-hf',\n    s3_secret: str\
-          \ = 'kfp-finetune-s3',\n    model: str = '',\n    data: str = '',\n    output:\
-          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('output',\
-          \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('launch_job', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import launch_job
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: launch-job
@@ -420,14 +417,18 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -464,8 +465,12 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -514,8 +519,10 @@ root:
         parameterType: STRING
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -540,13 +547,15 @@ root:
         parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -556,8 +565,10 @@ root:
         parameterType: STRING
       s3_secret:
         defaultValue: kfp-finetune-s3
-        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It need not exist.
+        description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It
+
+          need not exist.'
         isOptional: true
         parameterType: STRING
       service_account:

@@ -2,6 +2,7 @@
 # Name: list-shards
 # Description: Give the values of shard_index, for a dsl.ParallelFor over prepare_dataset.
 # Inputs:
+#    run_settings: str [Default: '']
 #    shard_count: int [Default: 1.0]
 # Outputs:
 #    Output: list
@@ -10,6 +11,12 @@ components:
     executorLabel: exec-list-shards
     inputDefinitions:
       parameters:
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         shard_count:
           defaultValue: 1.0
           description: Steps that tokenise the data side by side. Each uses all of
@@ -42,10 +49,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef list_shards(\n    shard_count: int = 1,\n) -> NamedTuple(\"Outputs\"\
-          , [('Output', list[int])]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('list_shards', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import list_shards
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: list-shards
@@ -65,12 +71,20 @@ root:
           name: comp-list-shards
         inputs:
           parameters:
+            run_settings:
+              componentInputParameter: run_settings
             shard_count:
               componentInputParameter: shard_count
         taskInfo:
           name: list-shards
   inputDefinitions:
     parameters:
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       shard_count:
         defaultValue: 1.0
         description: Steps that tokenise the data side by side. Each uses all of its

@@ -3,9 +3,11 @@
 # Description: Turn a dataset into Arrow token shards with a model's own chat template.
 # Inputs:
 #    chat_template: str [Default: 'model']
-#    dataset: str
+#    dataset: str [Default: '']
+#    dataset_artifact: system.Dataset
 #    encoding: str [Default: '']
 #    eval_dataset: str [Default: '']
+#    eval_dataset_artifact: system.Dataset
 #    eval_fraction: float [Default: 0.05]
 #    header: str [Default: 'auto']
 #    max_length: str [Default: 'auto']
@@ -16,6 +18,7 @@
 #    pvc_name: str [Default: 'kfp-finetune']
 #    response_column: str [Default: '']
 #    response_template: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    shard_count: int [Default: 1.0]
@@ -31,15 +34,32 @@ components:
   comp-prepare-dataset:
     executorLabel: exec-prepare-dataset
     inputDefinitions:
+      artifacts:
+        dataset_artifact:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          description: 'In place of dataset: an artifact of your own step.'
+          isOptional: true
+        eval_dataset_artifact:
+          artifactType:
+            schemaTitle: system.Dataset
+            schemaVersion: 0.0.1
+          description: 'In place of eval_dataset: an artifact of your own step.'
+          isOptional: true
       parameters:
         chat_template:
           defaultValue: model
           description: 'The model''s own template, or ours, which can write tools
-            and system messages. One of: model, default.'
+            and system messages.
+
+            One of: model, default.'
           isOptional: true
           parameterType: STRING
         dataset:
+          defaultValue: ''
           description: The output of download_dataset, or any dataset location.
+          isOptional: true
           parameterType: STRING
         encoding:
           defaultValue: ''
@@ -61,7 +81,9 @@ components:
         header:
           defaultValue: auto
           description: 'Whether a table has a header: true or false. Without one,
-            its columns are 1, 2 and so on.'
+            its columns are 1, 2 and
+
+            so on.'
           isOptional: true
           parameterType: STRING
         max_length:
@@ -106,10 +128,18 @@ components:
           description: In place of response_column, text with columns in braces.
           isOptional: true
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -126,9 +156,9 @@ components:
         shard_index:
           defaultValue: -1.0
           description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
-            joining
+            joining the
 
-            the shares that exist.'
+            shares that exist.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         sheet:
@@ -150,7 +180,9 @@ components:
         text_unit:
           defaultValue: auto
           description: 'What makes a row of a plain text file. auto: paragraphs if
-            it has any. One of: auto, paragraph, line, file.'
+            it has any. One of:
+
+            auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -186,19 +218,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef prepare_dataset(\n    dataset: str,\n    model: str,\n    metrics:\
-          \ dsl.Output[dsl.Metrics],\n    prompt_column: str = '',\n    response_column:\
-          \ str = '',\n    prompt_template: str = '',\n    response_template: str\
-          \ = '',\n    text_column: str = '',\n    system_prompt: str = '',\n    chat_template:\
-          \ str = 'model',\n    on_bad_row: str = 'fail',\n    max_length: str = 'auto',\n\
-          \    eval_fraction: float = 0.05,\n    encoding: str = '',\n    header:\
-          \ str = 'auto',\n    sheet: str = '',\n    text_unit: str = 'auto',\n  \
-          \  shard_count: int = 1,\n    pvc_name: str = 'kfp-finetune',\n    s3_endpoint:\
-          \ str = '',\n    s3_region: str = '',\n    eval_dataset: str = '',\n   \
-          \ shard_index: int = -1,\n) -> NamedTuple(\"Outputs\", [('data', str)]):\n\
-          \    arguments = dict(locals())\n    from kfp_finetune.components import\
-          \ run_step\n\n    return run_step('prepare_dataset', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import prepare_dataset
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: prepare-dataset
@@ -222,6 +244,11 @@ root:
         componentRef:
           name: comp-prepare-dataset
         inputs:
+          artifacts:
+            dataset_artifact:
+              componentInputArtifact: dataset_artifact
+            eval_dataset_artifact:
+              componentInputArtifact: eval_dataset_artifact
           parameters:
             chat_template:
               componentInputParameter: chat_template
@@ -251,6 +278,8 @@ root:
               componentInputParameter: response_column
             response_template:
               componentInputParameter: response_template
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -270,15 +299,32 @@ root:
         taskInfo:
           name: prepare-dataset
   inputDefinitions:
+    artifacts:
+      dataset_artifact:
+        artifactType:
+          schemaTitle: system.Dataset
+          schemaVersion: 0.0.1
+        description: 'In place of dataset: an artifact of your own step.'
+        isOptional: true
+      eval_dataset_artifact:
+        artifactType:
+          schemaTitle: system.Dataset
+          schemaVersion: 0.0.1
+        description: 'In place of eval_dataset: an artifact of your own step.'
+        isOptional: true
     parameters:
       chat_template:
         defaultValue: model
         description: 'The model''s own template, or ours, which can write tools and
-          system messages. One of: model, default.'
+          system messages.
+
+          One of: model, default.'
         isOptional: true
         parameterType: STRING
       dataset:
+        defaultValue: ''
         description: The output of download_dataset, or any dataset location.
+        isOptional: true
         parameterType: STRING
       encoding:
         defaultValue: ''
@@ -299,7 +345,9 @@ root:
       header:
         defaultValue: auto
         description: 'Whether a table has a header: true or false. Without one, its
-          columns are 1, 2 and so on.'
+          columns are 1, 2 and
+
+          so on.'
         isOptional: true
         parameterType: STRING
       max_length:
@@ -344,10 +392,18 @@ root:
         description: In place of response_column, text with columns in braces.
         isOptional: true
         parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -364,9 +420,9 @@ root:
       shard_index:
         defaultValue: -1.0
         description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
-          joining
+          joining the
 
-          the shares that exist.'
+          shares that exist.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       sheet:
@@ -387,7 +443,9 @@ root:
       text_unit:
         defaultValue: auto
         description: 'What makes a row of a plain text file. auto: paragraphs if it
-          has any. One of: auto, paragraph, line, file.'
+          has any. One of:
+
+          auto, paragraph, line, file.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

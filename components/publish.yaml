@@ -31,6 +31,7 @@
 #    queue: str [Default: '']
 #    report: str
 #    run_id: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    service_account: str [Default: '']
@@ -42,7 +43,9 @@
 #    training_runtime: str [Default: 'kfp-finetune']
 # Outputs:
 #    model: str
+#    model_artifact: system.Model
 #    report: str
+#    status: str
 components:
   comp-publish:
     executorLabel: exec-publish
@@ -66,14 +69,18 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -105,15 +112,20 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         keep_versions:
           defaultValue: 5.0
           description: 'Newest versions to keep, beside the current and the served
-            ones. 0: delete nothing from the store.'
+            ones. 0: delete
+
+            nothing from the store.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         labels:
@@ -125,7 +137,9 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate, mpirun, deepspeed.'
+            torchrun, accelerate,
+
+            mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -157,8 +171,10 @@ components:
           parameterType: NUMBER_DOUBLE
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -201,13 +217,21 @@ components:
           parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+          isOptional: true
+          parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -252,12 +276,22 @@ components:
           isOptional: true
           parameterType: STRING
     outputDefinitions:
+      artifacts:
+        model_artifact:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          description: A reference to the accepted model. Its location is empty after
+            a rejection.
       parameters:
         model:
           description: The folder of the run's version. Empty if it has none.
           parameterType: STRING
         report:
           description: The report with the version in it, for deliver.
+          parameterType: STRING
+        status:
+          description: succeeded, unchanged or rejected.
           parameterType: STRING
 deploymentSpec:
   executors:
@@ -280,31 +314,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef publish(\n    report: str,\n    publish: bool = True,\n    keep_versions:\
-          \ int = 5,\n    publish_to: str = '',\n    publish_public: bool = False,\n\
-          \    launcher: str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node:\
-          \ str = 'auto',\n    procs_per_node: str = 'auto',\n    job_kind: str =\
-          \ 'auto',\n    image: str = '',\n    cpu: str = '',\n    memory: str = '',\n\
-          \    shm_size: str = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n\
-          \    extra_resources: str = '',\n    image_pull_secrets: str = '',\n   \
-          \ node_selector: str = '',\n    tolerations: str = '',\n    service_account:\
-          \ str = '',\n    labels: str = '',\n    annotations: str = '',\n    env:\
-          \ str = '',\n    priority_class: str = '',\n    fs_group: str = 'auto',\n\
-          \    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n   \
-          \ pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes: float\
-          \ = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float =\
-          \ 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('report',\
-          \ str), ('model', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('publish', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import publish
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: publish
 root:
   dag:
     outputs:
+      artifacts:
+        model_artifact:
+          artifactSelectors:
+          - outputArtifactKey: model_artifact
+            producerSubtask: publish
       parameters:
         model:
           valueFromParameter:
@@ -313,6 +336,10 @@ root:
         report:
           valueFromParameter:
             outputParameterKey: report
+            producerSubtask: publish
+        status:
+          valueFromParameter:
+            outputParameterKey: status
             producerSubtask: publish
     tasks:
       publish:
@@ -380,6 +407,8 @@ root:
               componentInputParameter: report
             run_id:
               componentInputParameter: run_id
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -420,14 +449,18 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -459,14 +492,20 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       keep_versions:
         defaultValue: 5.0
         description: 'Newest versions to keep, beside the current and the served ones.
-          0: delete nothing from the store.'
+          0: delete
+
+          nothing from the store.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       labels:
@@ -478,7 +517,9 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate, mpirun, deepspeed.'
+          torchrun, accelerate,
+
+          mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -510,8 +551,10 @@ root:
         parameterType: NUMBER_DOUBLE
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -554,13 +597,21 @@ root:
         parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+        isOptional: true
+        parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -605,12 +656,22 @@ root:
         isOptional: true
         parameterType: STRING
   outputDefinitions:
+    artifacts:
+      model_artifact:
+        artifactType:
+          schemaTitle: system.Model
+          schemaVersion: 0.0.1
+        description: A reference to the accepted model. Its location is empty after
+          a rejection.
     parameters:
       model:
         description: The folder of the run's version. Empty if it has none.
         parameterType: STRING
       report:
         description: The report with the version in it, for deliver.
+        parameterType: STRING
+      status:
+        description: succeeded, unchanged or rejected.
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2

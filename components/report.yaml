@@ -30,7 +30,9 @@ components:
         min_improvement:
           defaultValue: 0.0
           description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5 percent). 0: any drop will do.'
+            (0.05 is 5
+
+            percent). 0: any drop will do.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         pvc_name:
@@ -40,14 +42,16 @@ components:
           parameterType: STRING
         run_settings:
           defaultValue: '{}'
-          description: A JSON object of further settings to list, such as check_settings
-            gives.
+          description: The output of check_settings, or any JSON object of settings
+            to list.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -95,14 +99,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef report(\n    training: str,\n    evaluation: str,\n    html:\
-          \ dsl.Output[dsl.HTML],\n    min_improvement: float = 0.0,\n    pvc_name:\
-          \ str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region: str\
-          \ = '',\n    run_settings: str = '{}',\n    gate: str = '',\n    trials:\
-          \ str = '',\n) -> NamedTuple(\"Outputs\", [('report', str)]):\n    arguments\
-          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
-          \    return run_step('report', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import report
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: report
@@ -160,7 +159,9 @@ root:
       min_improvement:
         defaultValue: 0.0
         description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5 percent). 0: any drop will do.'
+          (0.05 is 5
+
+          percent). 0: any drop will do.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       pvc_name:
@@ -170,14 +171,16 @@ root:
         parameterType: STRING
       run_settings:
         defaultValue: '{}'
-        description: A JSON object of further settings to list, such as check_settings
-          gives.
+        description: The output of check_settings, or any JSON object of settings
+          to list.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

@@ -30,6 +30,7 @@
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
 #    run_id: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    s3_secret: str [Default: 'kfp-finetune-s3']
@@ -68,14 +69,18 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -112,9 +117,12 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -136,7 +144,9 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every
+
+            weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         model:
@@ -167,8 +177,10 @@ components:
           parameterType: STRING
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -193,13 +205,21 @@ components:
           parameterType: STRING
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+          isOptional: true
+          parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -209,8 +229,10 @@ components:
           parameterType: STRING
         s3_secret:
           defaultValue: kfp-finetune-s3
-          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-            It need not exist.
+          description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It
+
+            need not exist.'
           isOptional: true
           parameterType: STRING
         service_account:
@@ -275,26 +297,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef run_torchtune_recipe(\n    model: str,\n    data: str,\n    num_nodes:\
-          \ int = 1,\n    gpus_per_node: str = 'auto',\n    procs_per_node: str =\
-          \ 'auto',\n    job_kind: str = 'auto',\n    image: str = '',\n    cpu: str\
-          \ = '',\n    memory: str = '',\n    shm_size: str = '8Gi',\n    gpu_resource:\
-          \ str = 'nvidia.com/gpu',\n    extra_resources: str = '',\n    image_pull_secrets:\
-          \ str = '',\n    node_selector: str = '',\n    tolerations: str = '',\n\
-          \    service_account: str = '',\n    labels: str = '',\n    annotations:\
-          \ str = '',\n    env: str = '',\n    priority_class: str = '',\n    fs_group:\
-          \ str = 'auto',\n    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n\
-          \    pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes:\
-          \ float = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float\
-          \ = 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          \    pvc_name: str = 'kfp-finetune',\n    s3_endpoint: str = '',\n    s3_region:\
-          \ str = '',\n    hf_secret: str = 'kfp-finetune-hf',\n    s3_secret: str\
-          \ = 'kfp-finetune-s3',\n    method: str = 'lora',\n    overrides: str =\
-          \ '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('tuned_model',\
-          \ str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('run_torchtune_recipe', arguments)\n\
-          \n"
+        - 'from kfp_finetune.components.signatures import run_torchtune_recipe
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: run-torchtune-recipe
@@ -370,6 +375,8 @@ root:
               componentInputParameter: queue
             run_id:
               componentInputParameter: run_id
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -415,14 +422,18 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -459,8 +470,12 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -482,7 +497,9 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every
+
+          weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       model:
@@ -512,8 +529,10 @@ root:
         parameterType: STRING
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -538,13 +557,21 @@ root:
         parameterType: STRING
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+        isOptional: true
+        parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -554,8 +581,10 @@ root:
         parameterType: STRING
       s3_secret:
         defaultValue: kfp-finetune-s3
-        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It need not exist.
+        description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It
+
+          need not exist.'
         isOptional: true
         parameterType: STRING
       service_account:

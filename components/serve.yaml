@@ -4,6 +4,7 @@
 # Inputs:
 #    name: str
 #    pvc_name: str [Default: 'kfp-finetune']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    serve_account: str [Default: '']
@@ -26,10 +27,18 @@ components:
           description: The PersistentVolumeClaim that holds the store.
           isOptional: true
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -88,13 +97,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef serve(\n    name: str,\n    serve_as: str = '',\n    serve_gpus:\
-          \ int = 1,\n    serve_memory: str = '24Gi',\n    serve_account: str = '',\n\
-          \    serve_minutes: float = 30.0,\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"\
-          Outputs\", [('url', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('serve', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import serve
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: serve
@@ -118,6 +123,8 @@ root:
               componentInputParameter: name
             pvc_name:
               componentInputParameter: pvc_name
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -144,10 +151,18 @@ root:
         description: The PersistentVolumeClaim that holds the store.
         isOptional: true
         parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
+        isOptional: true
+        parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

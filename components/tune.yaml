@@ -73,6 +73,7 @@
 #    queue: str [Default: '']
 #    retrain: bool [Default: False]
 #    run_id: str [Default: '']
+#    run_settings: str [Default: '']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    search: str [Default: '']
@@ -95,6 +96,7 @@
 #    search: str
 #    training: str
 #    tuned_model: str
+#    tuned_model_artifact: system.Model
 components:
   comp-tune:
     executorLabel: exec-tune
@@ -103,7 +105,9 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or false. auto: if they would not fit.'
+            true or
+
+            false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         adam_beta1:
@@ -124,7 +128,9 @@ components:
         algorithm:
           defaultValue: tpe
           description: 'How the next trial''s values are chosen. One of: random, grid,
-            tpe, cmaes, bayesian.'
+            tpe, cmaes,
+
+            bayesian.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -136,7 +142,9 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto, torchtune, transformers.'
+            One of: auto,
+
+            torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         batch_size:
@@ -147,13 +155,17 @@ components:
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
-            evaluation. auto: every 10 minutes.'
+            evaluation.
+
+            auto: every 10 minutes.'
           isOptional: true
           parameterType: STRING
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start: true or false.'
+            a check at the start:
+
+            true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -164,7 +176,9 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false. auto: if their shards would not fit the GPUs.'
+            true or false.
+
+            auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         data:
@@ -184,20 +198,25 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s. auto: as found, which on a cluster is only once the job
-            has its GPUs.'
+            the machine''s.
+
+            auto: as found, which on a cluster is only once the job has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it,
+
+            otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         env:
           defaultValue: ''
-          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or as JSON.
+          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or
+
+            as JSON.'
           isOptional: true
           parameterType: STRING
         epochs:
@@ -219,7 +238,9 @@ components:
         export:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
-            One of: both, merged, adapter.'
+            One of: both, merged,
+
+            adapter.'
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -230,8 +251,10 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with commas between, or as JSON.
+          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with
+
+            commas between, or as JSON.'
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -267,16 +290,21 @@ components:
           parameterType: STRING
         init_adapter:
           defaultValue: ''
-          description: A PEFT adapter to continue from, at any model location. It
-            keeps its shape; under method=full it is merged in first.
+          description: 'A PEFT adapter to continue from, at any model location. It
+            keeps its shape;
+
+            under method=full it is merged in first.'
           isOptional: true
           parameterType: STRING
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is the step''s own pod or machine. auto: the first
-            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
-            job, local.'
+            no operator; local is
+
+            the step''s own pod or machine. auto: the first that the cluster can run.
+            One of: auto,
+
+            trainjob, pytorchjob, mpijob, job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -288,7 +316,9 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate, mpirun, deepspeed.'
+            torchrun, accelerate,
+
+            mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -320,7 +350,9 @@ components:
         lr_schedule:
           defaultValue: cosine
           description: 'How the learning rate falls after its warm-up. One of: cosine,
-            linear, constant.'
+            linear,
+
+            constant.'
           isOptional: true
           parameterType: STRING
         max_failed_trials:
@@ -336,7 +368,9 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest
+
+            reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -363,13 +397,17 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every
+
+            weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the same. auto: as many as fit.'
+            stay the
+
+            same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         min_delta:
@@ -384,8 +422,9 @@ components:
           parameterType: STRING
         mlflow_secret:
           defaultValue: kfp-finetune-mlflow
-          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+          description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
           isOptional: true
           parameterType: STRING
         mlflow_uri:
@@ -415,7 +454,9 @@ components:
         objective:
           defaultValue: loss
           description: 'What decides: loss, exact_match, or module:function (min:module:function
-            if lower is better).'
+            if lower
+
+            is better).'
           isOptional: true
           parameterType: STRING
         optimizer:
@@ -442,7 +483,9 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits. One of: auto, ddp, fsdp.'
+            ddp if it fits.
+
+            One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -453,8 +496,10 @@ components:
           parameterType: NUMBER_INTEGER
         pod_patch:
           defaultValue: ''
-          description: JSON or YAML merged into the pod template, for anything else.
-            List items merge by name; the container is named node.
+          description: 'JSON or YAML merged into the pod template, for anything else.
+            List items merge by
+
+            name; the container is named node.'
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -480,18 +525,28 @@ components:
         retrain:
           defaultValue: false
           description: 'Train anew with the best settings, in full, in place of exporting
-            the best trial: true or false.'
+            the best trial:
+
+            true or false.'
           isOptional: true
           parameterType: BOOLEAN
         run_id:
           defaultValue: ''
-          description: What labels this run's jobs. A call from Python fills it in.
+          description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+          isOptional: true
+          parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
           isOptional: true
           parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -501,9 +556,11 @@ components:
           parameterType: STRING
         search:
           defaultValue: ''
-          description: The settings to vary, as name=values with commas between, or
-            as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
-            values with commas between.
+          description: 'The settings to vary, as name=values with commas between,
+            or as JSON. Values are
+
+            log(low,high), uniform(low,high), int(low,high), or values with commas
+            between.'
           isOptional: true
           parameterType: STRING
         search_engine:
@@ -580,6 +637,12 @@ components:
           isOptional: true
           parameterType: NUMBER_DOUBLE
     outputDefinitions:
+      artifacts:
+        tuned_model_artifact:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+          description: As from train.
       parameters:
         data:
           description: The best trial's prepared data, for evaluate.
@@ -614,53 +677,20 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef tune(\n    model: str,\n    data: str,\n    search: str = '',\n\
-          \    algorithm: str = 'tpe',\n    objective: str = 'loss',\n    max_trials:\
-          \ int = 10,\n    parallel_trials: int = 1,\n    max_failed_trials: int =\
-          \ 3,\n    stop_trials: bool = True,\n    trial_steps: str = 'auto',\n  \
-          \  retrain: bool = False,\n    search_engine: str = 'auto',\n    method:\
-          \ str = 'lora',\n    init_adapter: str = '',\n    lora_rank: int = 16,\n\
-          \    lora_alpha: str = 'auto',\n    lora_dropout: float = 0.0,\n    lora_targets:\
-          \ str = 'all',\n    export: str = 'both',\n    learning_rate: str = 'auto',\n\
-          \    epochs: int = 3,\n    max_steps: str = 'auto',\n    batch_size: int\
-          \ = 8,\n    seed: int = 0,\n    optimizer: str = 'adamw',\n    lr_schedule:\
-          \ str = 'cosine',\n    warmup_steps: str = 'auto',\n    max_grad_norm: float\
-          \ = 1.0,\n    weight_decay: float = 0.0,\n    adam_beta1: float = 0.9,\n\
-          \    adam_beta2: float = 0.999,\n    adam_epsilon: float = 1e-08,\n    momentum:\
-          \ float = 0.0,\n    eval_steps: str = 'auto',\n    patience: int = 3,\n\
-          \    min_delta: float = 0.0,\n    checkpoint_steps: str = 'auto',\n    backend:\
-          \ str = 'auto',\n    trust_remote_code: bool = False,\n    dtype: str =\
-          \ 'auto',\n    micro_batch_tokens: str = 'auto',\n    device_memory: str\
-          \ = 'auto',\n    compile: bool = True,\n    parallelism: str = 'auto',\n\
-          \    activation_checkpointing: str = 'auto',\n    cpu_offload: str = 'auto',\n\
-          \    generate_samples: int = 32,\n    max_new_tokens: str = 'auto',\n  \
-          \  launcher: str = 'torchrun',\n    num_nodes: int = 1,\n    gpus_per_node:\
-          \ str = 'auto',\n    procs_per_node: str = 'auto',\n    job_kind: str =\
-          \ 'auto',\n    image: str = '',\n    cpu: str = '',\n    memory: str = '',\n\
-          \    shm_size: str = '8Gi',\n    gpu_resource: str = 'nvidia.com/gpu',\n\
-          \    extra_resources: str = '',\n    image_pull_secrets: str = '',\n   \
-          \ node_selector: str = '',\n    tolerations: str = '',\n    service_account:\
-          \ str = '',\n    labels: str = '',\n    annotations: str = '',\n    env:\
-          \ str = '',\n    priority_class: str = '',\n    fs_group: str = 'auto',\n\
-          \    queue: str = '',\n    training_runtime: str = 'kfp-finetune',\n   \
-          \ pod_patch: str = '',\n    max_restarts: int = 3,\n    stall_minutes: float\
-          \ = 30.0,\n    start_minutes: float = 60.0,\n    orphan_minutes: float =\
-          \ 10.0,\n    deadline_hours: float = 72.0,\n    stop_seconds: int = 120,\n\
-          \    mlflow_uri: str = '',\n    mlflow_experiment: str = 'kfp-finetune',\n\
-          \    mlflow_secret: str = 'kfp-finetune-mlflow',\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n    extra_metrics:\
-          \ str = '',\n    dataset: str = '',\n    eval_dataset: str = '',\n    output:\
-          \ str = '',\n    run_id: str = '',\n) -> NamedTuple(\"Outputs\", [('search',\
-          \ str), ('training', str), ('tuned_model', str), ('data', str)]):\n    arguments\
-          \ = dict(locals())\n    from kfp_finetune.components import run_step\n\n\
-          \    return run_step('tune', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import tune
+
+          '
         image: kfp-finetune:0.1.0
 pipelineInfo:
   name: tune
 root:
   dag:
     outputs:
+      artifacts:
+        tuned_model_artifact:
+          artifactSelectors:
+          - outputArtifactKey: tuned_model_artifact
+            producerSubtask: tune
       parameters:
         data:
           valueFromParameter:
@@ -828,6 +858,8 @@ root:
               componentInputParameter: retrain
             run_id:
               componentInputParameter: run_id
+            run_settings:
+              componentInputParameter: run_settings
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -869,7 +901,9 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or false. auto: if they would not fit.'
+          or
+
+          false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       adam_beta1:
@@ -890,7 +924,9 @@ root:
       algorithm:
         defaultValue: tpe
         description: 'How the next trial''s values are chosen. One of: random, grid,
-          tpe, cmaes, bayesian.'
+          tpe, cmaes,
+
+          bayesian.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -902,7 +938,9 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto, torchtune, transformers.'
+          One of: auto,
+
+          torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       batch_size:
@@ -913,13 +951,17 @@ root:
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
-          evaluation. auto: every 10 minutes.'
+          evaluation.
+
+          auto: every 10 minutes.'
         isOptional: true
         parameterType: STRING
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start: true or false.'
+          check at the start:
+
+          true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -930,7 +972,9 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false. auto: if their shards would not fit the GPUs.'
+          true or false.
+
+          auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       data:
@@ -950,20 +994,25 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s. auto: as found, which on a cluster is only once the job has
-          its GPUs.'
+          machine''s.
+
+          auto: as found, which on a cluster is only once the job has its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it,
+
+          otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       env:
         defaultValue: ''
-        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or as JSON.
+        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or
+
+          as JSON.'
         isOptional: true
         parameterType: STRING
       epochs:
@@ -985,7 +1034,9 @@ root:
       export:
         defaultValue: both
         description: 'Write the merged model, the adapter, or all the method has.
-          One of: both, merged, adapter.'
+          One of: both, merged,
+
+          adapter.'
         isOptional: true
         parameterType: STRING
       extra_metrics:
@@ -995,8 +1046,10 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with commas between, or as JSON.
+        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with
+
+          commas between, or as JSON.'
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -1032,15 +1085,21 @@ root:
         parameterType: STRING
       init_adapter:
         defaultValue: ''
-        description: A PEFT adapter to continue from, at any model location. It keeps
-          its shape; under method=full it is merged in first.
+        description: 'A PEFT adapter to continue from, at any model location. It keeps
+          its shape;
+
+          under method=full it is merged in first.'
         isOptional: true
         parameterType: STRING
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is the step''s own pod or machine. auto: the first that
-          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is
+
+          the step''s own pod or machine. auto: the first that the cluster can run.
+          One of: auto,
+
+          trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -1052,7 +1111,9 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate, mpirun, deepspeed.'
+          torchrun, accelerate,
+
+          mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -1084,7 +1145,9 @@ root:
       lr_schedule:
         defaultValue: cosine
         description: 'How the learning rate falls after its warm-up. One of: cosine,
-          linear, constant.'
+          linear,
+
+          constant.'
         isOptional: true
         parameterType: STRING
       max_failed_trials:
@@ -1100,7 +1163,9 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest
+
+          reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1127,13 +1192,17 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every
+
+          weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the same. auto: as many as fit.'
+          stay the
+
+          same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       min_delta:
@@ -1148,8 +1217,9 @@ root:
         parameterType: STRING
       mlflow_secret:
         defaultValue: kfp-finetune-mlflow
-        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
+        description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
         isOptional: true
         parameterType: STRING
       mlflow_uri:
@@ -1179,7 +1249,9 @@ root:
       objective:
         defaultValue: loss
         description: 'What decides: loss, exact_match, or module:function (min:module:function
-          if lower is better).'
+          if lower
+
+          is better).'
         isOptional: true
         parameterType: STRING
       optimizer:
@@ -1206,7 +1278,9 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits. One of: auto, ddp, fsdp.'
+          ddp if it fits.
+
+          One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1217,8 +1291,10 @@ root:
         parameterType: NUMBER_INTEGER
       pod_patch:
         defaultValue: ''
-        description: JSON or YAML merged into the pod template, for anything else.
-          List items merge by name; the container is named node.
+        description: 'JSON or YAML merged into the pod template, for anything else.
+          List items merge by
+
+          name; the container is named node.'
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -1244,18 +1320,28 @@ root:
       retrain:
         defaultValue: false
         description: 'Train anew with the best settings, in full, in place of exporting
-          the best trial: true or false.'
+          the best trial:
+
+          true or false.'
         isOptional: true
         parameterType: BOOLEAN
       run_id:
         defaultValue: ''
-        description: What labels this run's jobs. A call from Python fills it in.
+        description: 'What labels this run''s jobs. Empty: the id of the KFP run.'
+        isOptional: true
+        parameterType: STRING
+      run_settings:
+        defaultValue: ''
+        description: The output of check_settings. It sets each input that is left
+          at its default.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else AWS.'
+          or else
+
+          AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -1265,9 +1351,10 @@ root:
         parameterType: STRING
       search:
         defaultValue: ''
-        description: The settings to vary, as name=values with commas between, or
-          as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
-          values with commas between.
+        description: 'The settings to vary, as name=values with commas between, or
+          as JSON. Values are
+
+          log(low,high), uniform(low,high), int(low,high), or values with commas between.'
         isOptional: true
         parameterType: STRING
       search_engine:
@@ -1344,6 +1431,12 @@ root:
         isOptional: true
         parameterType: NUMBER_DOUBLE
   outputDefinitions:
+    artifacts:
+      tuned_model_artifact:
+        artifactType:
+          schemaTitle: system.Model
+          schemaVersion: 0.0.1
+        description: As from train.
     parameters:
       data:
         description: The best trial's prepared data, for evaluate.

@@ -2,29 +2,33 @@
 
 from typing import Any
 
-from kfp_finetune.pipelines._pipeline import compile_pipeline
+from kfp_finetune.pipelines._pipeline import Site, compile_pipeline
 from kfp_finetune.pipelines.definitions import (
     finetune_on,
-    pipeline_for,
+    finetune_steps_on,
     serve_published_on,
     tune_and_finetune_on,
 )
 
-ON_A_STORE = {
+FOR_A_SITE = {
     "finetune": finetune_on,
     "tune_and_finetune": tune_and_finetune_on,
     "serve_published": serve_published_on,
+    "finetune_steps": finetune_steps_on,
 }
 
 finetune: Any
+finetune_steps: Any
 tune_and_finetune: Any
 serve_published: Any
 
 __all__ = [
+    "Site",
     "compile_pipeline",
     "finetune",
     "finetune_on",
-    "pipeline_for",
+    "finetune_steps",
+    "finetune_steps_on",
     "serve_published",
     "serve_published_on",
     "tune_and_finetune",
@@ -34,7 +38,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Each pipeline takes a moment to draw, so that is done when it is first asked for."""
-    if name not in ON_A_STORE:
+    if name not in FOR_A_SITE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = ON_A_STORE[name]("")
+    globals()[name] = FOR_A_SITE[name](Site())
     return globals()[name]

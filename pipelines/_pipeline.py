@@ -1,61 +1,117 @@
-"""Turns a function over the settings into a KFP pipeline, and a pipeline into YAML."""
+"""Turns a function over a form into a KFP pipeline, and a pipeline into YAML."""
 
+import contextlib
+import dataclasses
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kfp import compiler, dsl
+from kfp.dsl.pipeline_context import Pipeline
 
-from kfp_finetune.components import use_bucket, use_secrets, use_store
+from kfp_finetune import components
 from kfp_finetune.components._cluster import Task
-from kfp_finetune.components._step import IMAGE, Component, documented, taking_python_values
-from kfp_finetune.settings import Settings, parameters
+from kfp_finetune.components._component import IMAGE, Component, is_constant, taking_python_values
+from kfp_finetune.settings import Settings, StepSettings, parameters
+from kfp_finetune.settings.form import chosen_boxes, site_defaults
+from kfp_finetune.settings.site import NEVER_BOXES
+
+_SETTINGS_HELP = 'Any other setting, by its name: {"lora_rank": 32, "max_steps": 300}.'
 
 
-class Run:
-    """A pipeline's parameters, while its graph is being drawn."""
+@dataclass(frozen=True)
+class Site:
+    """What is fixed when a pipeline is compiled."""
 
-    def __init__(self, values: dict[str, Any], store: str = "") -> None:
-        self.parameters, self._store = values, store
+    store: str = ""
+    """An ``s3://`` prefix. Empty: the store is on the claim."""
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """Settings whose default is the site's own."""
+    fields: Sequence[str] = ()
+    """Settings that get a box beside the usual ones, or ``all``."""
 
-    def call(self, component: Component, **inputs: object) -> Task:
-        """Call a component or a pipeline with the settings that it takes, unless given here."""
-        takes = component.component_spec.inputs
-        return component(
-            **{n: value for n, value in self.parameters.items() if n in takes} | inputs
-        )
 
-    def task(
-        self, component: Component, *, hub: bool = False, s3: bool = False, **inputs: object
-    ) -> Task:
-        """Call a component, with the store.
+@dataclass(frozen=True)
+class Graph:
+    """A pipeline while it is being drawn."""
 
-        ``hub`` and ``s3`` say which credentials it needs for itself.
-        """
-        given = self.parameters
-        # Without requests, a pod is the first that its node evicts.
-        task = self.call(component, **inputs).set_cpu_request("250m").set_memory_request("1Gi")
-        s3_secret = given["s3_secret"] if s3 and not self._store else None
-        use_secrets(task, given["hf_secret"] if hub else None, s3_secret)
-        if self._store:
-            return use_bucket(task, self._store, given["s3_secret"])
-        return use_store(task, given["pvc_name"])
+    site: Site
+    inputs: dict[str, Any]
+    """Its parameters, by name."""
+
+    def setting(self, name: str) -> Any:
+        """The parameter of a setting that has a box, and otherwise the compiled-in value."""
+        default = self.site.defaults.get(name, Settings.model_fields[name].default)
+        return self.inputs.get(name, default)
+
+    def place(self, task: Task, label: str, *, hub: bool = False, s3: bool = False) -> Task:
+        """Name a task, and give its pod the store. ``hub`` and ``s3``: the credentials it needs."""
+        if self.site.store:
+            components.use_bucket(task, self.site.store, self.setting("s3_secret"))
+        else:
+            components.use_store(task, self.setting("pvc_name"))
+        hf_secret, s3_secret = map(self.setting, ("hf_secret", "s3_secret"))
+        components.use_secrets(task, hf_secret if hub else None, s3_secret if s3 else None)
+        components.use_site(task, **{n: self.setting(n) for n in StepSettings.model_fields})
+        return task.set_display_name(label)
 
 
 def pipeline(
-    draw: Callable[[Run], None], store: str = "", only: Collection[str] | None = None
+    draw: Callable[[Graph], object],
+    site: Site,
+    boxes: Sequence[str],
+    *,
+    has_settings: bool = True,
+    outputs: object = inspect.Signature.empty,
 ) -> Component:
-    """Make a pipeline with a parameter for each setting, or ``only`` some, on a claim or bucket."""
-    inputs = [p for p in parameters.signature_of(Settings) if only is None or p.name in only]
-    names = [parameter.name for parameter in inputs]
+    """Make a pipeline whose form has some boxes, the site's further ones, and ``settings``."""
+    checked = dataclasses.replace(site, defaults=site_defaults(site.defaults))
+    names = list(dict.fromkeys([*boxes, *chosen_boxes(site.fields)]))
+    inputs = parameters.signature_of(names, checked.defaults)
+    helps = {name: parameters.parameter_help(name) for name in names}
+    if has_settings:
+        inputs.append(inputs[0].replace(name="settings", annotation=dict, default={}))
+        helps["settings"] = _SETTINGS_HELP
 
-    def function(*values: object) -> None:
-        draw(Run(dict(zip(names, values, strict=True)), store))
+    def widened(arguments: dict[str, object]) -> Component:
+        fixed = {n: x for n, x in arguments.items() if n in NEVER_BOXES and is_constant(x)}
+        fields = [*site.fields, *(name for name in arguments if name not in fixed)]
+        wider = Site(site.store, {**site.defaults, **fixed}, fields)
+        return pipeline(draw, wider, boxes, outputs=outputs)
 
-    function.__signature__ = inspect.Signature(inputs)  # type: ignore[attr-defined]
-    function.__doc__ = documented(draw, names)
-    return taking_python_values(dsl.pipeline(function, name=draw.__name__.lstrip("_")))
+    made = drawn(draw, checked, inputs, helps, outputs)
+    return taking_python_values(made, widened if has_settings else None)
+
+
+def drawn(
+    draw: Callable[[Graph], object],
+    site: Site,
+    inputs: Sequence[inspect.Parameter],
+    helps: Mapping[str, str],
+    outputs: object = inspect.Signature.empty,
+) -> Component:
+    """A pipeline with some parameters, named and described as the function that draws it is."""
+
+    def function(*values: object) -> object:
+        return draw(Graph(site, {each.name: x for each, x in zip(inputs, values, strict=True)}))
+
+    function.__signature__ = inspect.Signature(inputs, return_annotation=outputs)  # type: ignore[attr-defined]
+    described = "".join(f"\n    {name}: {text}" for name, text in helps.items())
+    function.__doc__ = f"{inspect.getdoc(draw)}\n\nArgs:{described}" if helps else draw.__doc__
+    with _apart_from_any_pipeline():
+        return dsl.pipeline(function, name=draw.__name__.lstrip("_"))
+
+
+@contextlib.contextmanager
+def _apart_from_any_pipeline() -> Iterator[None]:
+    """KFP refuses to draw one pipeline inside another, as when a user's first names ours."""
+    outer, Pipeline._default_pipeline = Pipeline.get_default_pipeline(), None
+    try:
+        yield
+    finally:
+        Pipeline._default_pipeline = outer
 
 
 def compile_pipeline(pipeline: Component, path: Path, image: str | None = None) -> None:

@@ -1,123 +1,176 @@
 """The graphs of the pipelines."""
 
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple
+
 from kfp import dsl, kubernetes
 
 from kfp_finetune import components
-from kfp_finetune.components._cluster import use_tracking
-from kfp_finetune.components._step import Component
-from kfp_finetune.pipelines._pipeline import Run, pipeline
-from kfp_finetune.settings import SearchSettings, Settings
+from kfp_finetune.components import stages
+from kfp_finetune.components._cluster import Task
+from kfp_finetune.components._component import Component
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.pipelines._pipeline import Graph, Site, drawn, pipeline
+from kfp_finetune.settings import SearchSettings, ServeSettings, Settings, parameters
+from kfp_finetune.settings.form import ALL, BOXES, SEARCH_BOXES, chosen_boxes
+from kfp_finetune.settings.site import COMPILED_IN
+
+_SHARDS_AT_ONCE = 32
 
 
-def _prepare_shards(run: Run) -> None:
+class Outputs(NamedTuple):
+    status: str
+    model: str
+    model_artifact: dsl.Model
+    report: str
+
+
+def _retried(graph: Graph, task: Task) -> Task:
+    """Have a step come back, and carry on, when its pod is lost."""
+    policy = graph.setting("step_retry_policy")
+    # Argo counts the longest back-off from the first attempt, and kills a retry at its end.
+    return task.set_retry(
+        3,
+        backoff_duration="10s",
+        backoff_max_duration="720h",
+        policy=None if policy == "auto" else policy,
+    )
+
+
+def _reading_the_form(
+    graph: Graph, stage: Callable[..., object], only: tuple[str, ...] = (), **inputs: object
+) -> Task:
+    boxes = [n for n in graph.inputs if n in (only or Settings.model_fields)]
+    return stages.with_boxes(stage, boxes, graph.site.defaults)(
+        defaults=parameters.protected_json(graph.site.defaults),
+        **{name: graph.inputs[name] for name in (*boxes, "settings")},
+        **inputs,
+    )
+
+
+def _tokenise_shards(graph: Graph) -> None:
     """Tokenise the shares of a dataset side by side."""
-    with (
-        dsl.If(run.parameters["shard_count"] > 1),
-        dsl.ParallelFor(run.task(components.list_shards).output) as index,
-    ):
-        run.task(components.prepare_dataset, shard_index=index)
+    run = graph.inputs["run"]
+    listed = graph.place(stages.list_shards(run=run), "List the shards")
+    with dsl.ParallelFor(listed.output, name="Each shard", parallelism=_SHARDS_AT_ONCE) as index:
+        shard = stages.prepare_shard(run=run, shard_index=index)
+        _retried(graph, graph.place(shard, "Tokenise"))
 
 
-def _steps(run: Run, shards: Component, *, searching: bool) -> None:
-    checked = run.task(components.check_settings, hub=True, s3=True)
-    output, name = checked.outputs["output"], checked.outputs["name"]
-
-    rows = run.task(components.download_dataset, hub=True, s3=True)
-    weights = run.task(components.download_model, hub=True, s3=True, only_if_trainable=True)
-    # A wrong dataset location then fails before gigabytes of weights are fetched.
-    weights.after(rows.after(checked))
-    model = weights.outputs["model"]
-
-    shared_out = run.call(shards, model=model, **rows.outputs).set_caching_options(False)
-    joined = run.task(components.prepare_dataset, model=model, **rows.outputs).after(shared_out)
-    data = joined.outputs["data"]
-    given = {"hub": True, "s3": True, "model": model, "data": data, "output": output}
-    if searching:
-        trained = run.task(components.tune, **given, **rows.outputs)
-        data = trained.outputs["data"]
-    else:
-        trained = run.task(components.train, **given)
-    use_tracking(trained, run.parameters["mlflow_secret"])
-    evaluated = run.task(
-        components.evaluate, model=model, tuned_model=trained.outputs["tuned_model"], data=data
-    )
-    made = {"training": trained.outputs["training"], "evaluation": evaluated.outputs["evaluation"]}
-    gated = run.task(components.gate, hub=True, s3=True, model=model, data=data, name=name, **made)
-    # A failed step's artifacts are not uploaded, so the page is made before a rejection.
-    reported = run.task(
-        components.report,
-        **made,
-        gate=gated.outputs["gate"],
-        trials=trained.outputs["search"] if searching else "",
-        run_settings=checked.outputs["run_settings"],
-    )
-    published = run.task(components.publish, hub=True, s3=True, report=reported.outputs["report"])
-    for follower in (trained, evaluated, gated, published):
-        # These pods live as long as their jobs. One that is evicted comes back, and carries on.
-        follower.set_retry(3, backoff_duration="10s")
-        kubernetes.add_pod_annotation(
-            follower, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false"
-        )
-    delivered = run.task(
-        components.deliver,
-        s3=True,
-        training=made["training"],
-        report=published.outputs["report"],
-        output=output,
-    )
-    with dsl.If(run.parameters["serve_as"] != ""):
-        run.task(components.serve, name=name).after(delivered)
-
-
-def _whole_run(run: Run, shards: Component, *, searching: bool) -> None:
-    # Terminating a run may kill a step before it deletes its job; an exit handler still runs.
-    with dsl.ExitHandler(components.clean_up().set_caching_options(False), name="finetune"):
-        _steps(run, shards, searching=searching)
-
-
-def _shards_on(store: str) -> Component:
+def _shards(graph: Graph, run: object) -> Task:
     # A pipeline of its own, because KFP's local runner gives a loop its item in place of every
-    # output of an earlier task, and no task may follow one inside a condition.
-    takes = {*components.prepare_dataset.component_spec.inputs, "s3_secret"}
-    return pipeline(_prepare_shards, store, only=takes)
+    # output of an earlier task.
+    passed = {name: graph.inputs[name] for name in COMPILED_IN if name in graph.inputs}
+    own = inspect.Parameter("run", inspect.Parameter.KEYWORD_ONLY, annotation=str)
+    inner = drawn(_tokenise_shards, graph.site, [own, *parameters.signature_of(passed)], {})
+    return inner(run=run, **passed).set_caching_options(False).set_display_name("Tokenise shards")
 
 
-def finetune_on(store: str) -> Component:
-    """The pipeline with its store under ``s3://bucket/prefix``; if empty, on the claim."""
-    shards = _shards_on(store)
+def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDER) -> Outputs:
+    outside = {"hub": True, "s3": True}
+    checked = _reading_the_form(graph, stages.check, kind=kind, run_id=run_id)
+    components.use_notify(
+        graph.place(checked, "Check settings", **outside), graph.setting("notify")
+    )
+    fetched = graph.place(stages.download(run=checked.output), "Download data and model", **outside)
+    prepared = graph.place(stages.prepare(run=fetched.output), "Prepare data")
+    # A branch that is not taken would still cost pods, and KFP's UI shows it as running for ever.
+    if "shard_count" in graph.inputs or graph.setting("shard_count") > 1:
+        prepared.after(_shards(graph, fetched.output))
+    label = "Search and train" if kind == "tune_and_finetune" else "Train"
+    trained = graph.place(stages.train(run=prepared.outputs["Output"]), label, **outside)
+    components.use_tracking(trained, graph.setting("mlflow_secret"))
+    judged = graph.place(stages.evaluate(run=trained.output), "Evaluate and gate", **outside)
+    published = graph.place(stages.publish(run=judged.outputs["Output"]), "Publish", **outside)
+    for task in (fetched, prepared, trained, judged, published):
+        _retried(graph, task)
+        kubernetes.add_pod_annotation(
+            task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false"
+        )
+    # Only this step fails on a rejection, since a failed step's artifacts are not uploaded.
+    delivered = stages.deliver(
+        run=published.outputs["Output"], fail_if_rejected=kind != "finetune_steps"
+    )
+    graph.place(delivered, "Deliver", s3=True)
+    return Outputs(model_artifact=published.outputs["model"], **delivered.outputs)
 
-    def finetune(run: Run) -> None:
+
+def _whole_run(graph: Graph, kind: str) -> None:
+    # Terminating a run kills a step before it can delete its job; an exit handler still runs.
+    last = _reading_the_form(graph, stages.clean_up, stages.IDENTITY)
+    components.use_notify(
+        graph.place(last, "Clean up and record", s3=True), graph.setting("notify")
+    )
+    with dsl.ExitHandler(last, name="Fine-tune") as group:
+        group.name = "fine-tune"  # The UI shows this one too, which is otherwise exit-handler-1.
+        _steps(graph, kind)
+
+
+def finetune_on(site: Site) -> Component:
+    """The pipeline ``finetune``, as compiled for a site."""
+
+    def finetune(graph: Graph) -> None:
         """Fine-tune a language model on a dataset, and publish it if it is better."""
-        _whole_run(run, shards, searching=False)
+        _whole_run(graph, "finetune")
 
-    return pipeline(
-        finetune, store, only=Settings.model_fields.keys() - SearchSettings.model_fields
-    )
+    return pipeline(finetune, _without_search(site), BOXES)
 
 
-def tune_and_finetune_on(store: str) -> Component:
+def tune_and_finetune_on(site: Site) -> Component:
     """The same, with a search in the place of the training."""
-    shards = _shards_on(store)
 
-    def tune_and_finetune(run: Run) -> None:
+    def tune_and_finetune(graph: Graph) -> None:
         """Search for a fine-tune's best settings, and publish their model if it is better."""
-        _whole_run(run, shards, searching=True)
+        _whole_run(graph, "tune_and_finetune")
 
-    return pipeline(tune_and_finetune, store)
+    return pipeline(tune_and_finetune, site, (*BOXES, *SEARCH_BOXES))
 
 
-def serve_published_on(store: str) -> Component:
+def finetune_steps_on(site: Site) -> Component:
+    """The same steps without the exit handler, under which a pipeline can have no outputs."""
+
+    def finetune_steps(graph: Graph) -> Outputs:
+        """Fine-tune a language model as a part of your own pipeline. A rejection is a status."""
+        if graph.setting("notify"):
+            raise SettingsError(
+                "finetune_steps has no exit task that could post its outcome. Give notify to the "
+                "clean_up of your own dsl.ExitHandler."
+            )
+        return _steps(graph, "finetune_steps")
+
+    return pipeline(finetune_steps, site, BOXES, outputs=Outputs)
+
+
+def steps_of_a_command(site: Site, run_id: str) -> Component:
+    """The steps for ``kfp-finetune run``, which names the run and is its own exit handler."""
+
+    def finetune(graph: Graph) -> None:
+        """Fine-tune a language model on this machine."""
+        _steps(graph, "finetune", run_id=run_id)
+
+    return pipeline(finetune, site, BOXES)
+
+
+def serve_published_on(site: Site) -> Component:
     """The last step alone."""
+    boxes = ("name", *ServeSettings.model_fields, "s3_endpoint", "s3_region")
 
-    def serve_published(run: Run) -> None:
+    def serve_published(graph: Graph) -> None:
         """Serve the current version of a name with KServe."""
-        run.task(components.serve)
+        inputs = {name: graph.setting(name) for name in (*boxes, "pvc_name")}
+        graph.place(components.serve(**inputs), "Serve")
 
+    fields = [name for name in ("pvc_name", "s3_secret") if {name, ALL} & {*site.fields}]
     return pipeline(
-        serve_published, store, only={*components.serve.component_spec.inputs, "s3_secret"}
+        serve_published, dataclasses.replace(site, fields=fields), boxes, has_settings=False
     )
 
 
-def pipeline_for(settings: SearchSettings, store: str = "") -> Component:
-    """The pipeline that some settings call for."""
-    return (tune_and_finetune_on if settings.search else finetune_on)(store)
+def _without_search(site: Site) -> Site:
+    """``all`` gives a pipeline that does not search no boxes for a search."""
+    if ALL not in site.fields:
+        return site
+    fields = [name for name in chosen_boxes([ALL]) if name not in SearchSettings.model_fields]
+    return dataclasses.replace(site, fields=fields)

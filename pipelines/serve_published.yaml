@@ -3,10 +3,8 @@
 # Description: Serve the current version of a name with KServe.
 # Inputs:
 #    name: str [Default: '']
-#    pvc_name: str [Default: 'kfp-finetune']
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
-#    s3_secret: str [Default: 'kfp-finetune-s3']
 #    serve_account: str [Default: '']
 #    serve_as: str [Default: '']
 #    serve_gpus: int [Default: 1.0]
@@ -25,10 +23,18 @@ components:
           description: The PersistentVolumeClaim that holds the store.
           isOptional: true
           parameterType: STRING
+        run_settings:
+          defaultValue: ''
+          description: The output of check_settings. It sets each input that is left
+            at its default.
+          isOptional: true
+          parameterType: STRING
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else AWS.'
+            or else
+
+            AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -87,13 +93,9 @@ deploymentSpec:
           _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
 
           '
-        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef serve(\n    name: str,\n    serve_as: str = '',\n    serve_gpus:\
-          \ int = 1,\n    serve_memory: str = '24Gi',\n    serve_account: str = '',\n\
-          \    serve_minutes: float = 30.0,\n    pvc_name: str = 'kfp-finetune',\n\
-          \    s3_endpoint: str = '',\n    s3_region: str = '',\n) -> NamedTuple(\"\
-          Outputs\", [('url', str)]):\n    arguments = dict(locals())\n    from kfp_finetune.components\
-          \ import run_step\n\n    return run_step('serve', arguments)\n\n"
+        - 'from kfp_finetune.components.signatures import serve
+
+          '
         image: kfp-finetune:0.1.0
         resources:
           cpuRequest: 0.25
@@ -115,7 +117,8 @@ root:
             name:
               componentInputParameter: name
             pvc_name:
-              componentInputParameter: pvc_name
+              runtimeValue:
+                constant: kfp-finetune
             s3_endpoint:
               componentInputParameter: s3_endpoint
             s3_region:
@@ -131,18 +134,13 @@ root:
             serve_minutes:
               componentInputParameter: serve_minutes
         taskInfo:
-          name: serve
+          name: Serve
   inputDefinitions:
     parameters:
       name:
         defaultValue: ''
         description: 'The line of versions that the model is compared with and published
           into. Empty: one named after the model and the dataset.'
-        isOptional: true
-        parameterType: STRING
-      pvc_name:
-        defaultValue: kfp-finetune
-        description: The PersistentVolumeClaim that holds the store.
         isOptional: true
         parameterType: STRING
       s3_endpoint:
@@ -154,12 +152,6 @@ root:
       s3_region:
         defaultValue: ''
         description: 'Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.'
-        isOptional: true
-        parameterType: STRING
-      s3_secret:
-        defaultValue: kfp-finetune-s3
-        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It need not exist.
         isOptional: true
         parameterType: STRING
       serve_account:
@@ -196,7 +188,8 @@ platforms:
       executors:
         exec-serve:
           pvcMount:
-          - componentInputParameter: pvc_name
+          - constant: kfp-finetune
             mountPath: /mnt/kfp-finetune
             pvcNameParameter:
-              componentInputParameter: pvc_name
+              runtimeValue:
+                constant: kfp-finetune

@@ -8,7 +8,7 @@ from kfp_finetune import components, pipelines
 def compile_all(root: Path) -> list[Path]:
     """Give the paths under ``root``."""
     things = {
-        Path("pipelines", f"{name}.yaml"): on("") for name, on in pipelines.ON_A_STORE.items()
+        Path("pipelines", f"{name}.yaml"): getattr(pipelines, name) for name in pipelines.FOR_A_SITE
     }
     for name in components.__all__:
         if hasattr(component := getattr(components, name), "component_spec"):

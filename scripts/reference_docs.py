@@ -18,7 +18,7 @@ def settings_reference() -> str:
     text = ""
     for group in GROUPS:
         rows = []
-        for parameter in parameters.signature_of(group):
+        for parameter in parameters.signature_of(group.model_fields):
             required = parameter.default is parameter.empty
             default = "required" if required else f"`{parameter.default}`".replace("``", "empty")
             rows.append((f"`{parameter.name}`", default, parameters.parameter_help(parameter.name)))

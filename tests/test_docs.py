@@ -9,13 +9,20 @@ from support.processes import ROOT
 
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
-from kfp_finetune.client.server import ClusterRun
+from kfp_finetune.client.cluster_run import ClusterRun
 from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.models.stock_config import CONFIGS
+from kfp_finetune.outcomes.notify import URL_FILE
+from kfp_finetune.pipelines import Site, compile_pipeline, finetune_on
 from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings, read_config
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def all_text():
@@ -52,12 +59,12 @@ def test_every_command_in_the_docs_is_accepted(monkeypatch):
 @pytest.mark.parametrize(
     "source",
     [source for source in blocks("python") if "@dsl.pipeline" in source],
-    ids=lambda source: re.search(r"def (\w+)", source)[1],
+    ids=lambda source: re.findall(r"def (\w+)", source)[-1],
 )
 def test_an_example_pipeline_compiles(tmp_path, source):
     (tmp_path / "example.py").write_text(source)
 
-    pipeline = runpy.run_path(tmp_path / "example.py")[re.search(r"def (\w+)", source)[1]]
+    pipeline = runpy.run_path(tmp_path / "example.py")[re.findall(r"def (\w+)", source)[-1]]
     compiler.Compiler().compile(pipeline, str(tmp_path / "example.yaml"))
 
     assert "mountPath: /mnt/kfp-finetune" in (tmp_path / "example.yaml").read_text()
@@ -113,12 +120,19 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_secrets_that_the_docs_create_are_those_that_the_pipeline_reads():
+def test_the_secrets_that_the_docs_create_are_those_that_the_pipeline_reads(tmp_path):
     text = "".join(blocks("sh")).replace("\\\n", " ")
     created = re.findall(r"kubectl create secret generic (\S+)(.*)", text)
-    compiled = (ROOT / "pipelines/finetune.yaml").read_text()
+    site = Site(defaults=read_config(ROOT / "examples/site.yaml"))
+    compile_pipeline(finetune_on(site), tmp_path / "site.yaml")
+    compiled = (tmp_path / "site.yaml").read_text()
 
-    assert len(created) == 2
+    assert len(created) == 3
     for name, rest in created:
-        assert f"defaultValue: {name}\n" in compiled
-        assert all(f"secretKey: {key}\n" in compiled for key in re.findall(r"literal=(\w+)", rest))
+        assert f"secretName: {name}\n" in compiled
+        keys = set(re.findall(r"literal=(\w+)", rest)) - {URL_FILE.name}
+        assert all(f"/{key} " in " ".join(compiled.split()) for key in keys)
+
+
+def test_the_guide_shows_the_sites_example_file():
+    assert (ROOT / "examples/site.yaml").read_text().partition("\n")[2] in blocks("yaml")

@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import runpy
@@ -14,12 +15,27 @@ from kfp_finetune import components
 from kfp_finetune.cli import main
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.pipelines import finetune
-from kfp_finetune.records import Training
+from kfp_finetune.records import Outcome, Training
 
 COMMITTED = ROOT / "pipelines/finetune.yaml"
 STEPS = [
     name for name in components.__all__ if hasattr(getattr(components, name), "component_spec")
 ]
+SITE = """
+image: example.org/cuda:1
+gpus_per_node: 4
+queue: research
+node_selector: {pool: h100}
+pvc_name: team-store
+step_env: {HF_ENDPOINT: "https://mirror.example.org"}
+step_labels: {team: search}
+step_tolerations: [{key: team, operator: Exists}]
+step_node_selector: {pool: small}
+step_memory: 4Gi
+ca_bundle: company-ca
+model_cache: shared-models
+notify: team-hook
+"""
 
 
 def documents(path):
@@ -28,16 +44,23 @@ def documents(path):
     return pipeline, platforms["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
 
 
-def passed_down(name):
-    """How a step inside a group refers to a parameter, which every group round it must declare."""
-    components, channel = documents(COMMITTED)[0]["components"], f"pipelinechannel--{name}"
-    for group in [
-        "comp-exit-handler-1",
-        *filter(re.compile(".*(loop|condition)").match, components),
-    ]:
-        if name == "pvc_name" or "exit" in group:
-            assert channel in components[group]["inputDefinitions"]["parameters"]
-    return {"componentInputParameter": channel}
+def compiled(tmp_path, *flags):
+    assert main(["compile", *flags, f"--output={tmp_path}/compiled.yaml"]) == 0
+    return documents(tmp_path / "compiled.yaml")
+
+
+def constant(value):
+    return {"runtimeValue": {"constant": value}}
+
+
+def tasks_of(pipeline):
+    """Every task at any depth, by its name."""
+    graphs = (c["dag"] for c in (pipeline["root"], *pipeline["components"].values()) if "dag" in c)
+    return {name: task for graph in graphs for name, task in graph["tasks"].items()}
+
+
+def form_of(pipeline):
+    return pipeline["root"]["inputDefinitions"]["parameters"]
 
 
 @pytest.fixture
@@ -55,58 +78,155 @@ def test_the_committed_yaml_is_current_and_loads_without_the_package(tmp_path):
     for path in paths:
         assert content(ROOT / path) == content(tmp_path / path), "run `make generate`"
         assert load_component_from_file(str(ROOT / path)).name == path.stem.replace("_", "-")
-    assert len(paths) == len(STEPS) + 3
+    assert len(paths) == len(STEPS) + 4
     assert sorted(load_component_from_file(str(COMMITTED)).required_inputs) == ["dataset", "model"]
+
+
+def test_the_signatures_are_checked_in_and_current():
+    script = runpy.run_path(ROOT / "scripts/write_signatures.py")
+
+    assert script["TARGET"].read_text() == script["source"](), "run `make generate`"
+    assert inspect.getsourcefile(components.train.python_func).endswith("signatures.py")
+
+
+def test_the_form_has_a_dozen_boxes_and_one_for_the_rest():
+    form = form_of(documents(COMMITTED)[0])
+    searching = form_of(documents(COMMITTED.with_name("tune_and_finetune.yaml"))[0])
+
+    assert set(form) == {
+        *("model", "dataset", "prompt_column", "response_column", "name", "output", "method"),
+        *("learning_rate", "epochs", "num_nodes", "gpus_per_node", "image", "settings"),
+    }
+    assert form["settings"]["parameterType"] == "STRUCT"
+    assert searching.keys() - form.keys() == {"search", "objective", "max_trials"}
+
+
+@pytest.mark.parametrize("name", ["finetune", "tune_and_finetune"])
+def test_the_spec_is_small_and_a_run_is_a_straight_line_of_few_pods(name):
+    path = COMMITTED.with_name(f"{name}.yaml")
+    pipeline, pods = documents(path)
+    tasks = tasks_of(pipeline)
+    line = ["check", "download", "prepare", "train", "evaluate", "publish", "deliver"]
+
+    assert path.stat().st_size < 60_000
+    # The root and each group cost a driver's pod, and each step a driver's and its own.
+    assert 1 + len(tasks) + len(pods) <= 18
+    assert [tasks[name].get("dependentTasks", []) for name in line] == [
+        [],
+        *([n] for n in line[:-1]),
+    ]
+    assert tasks.keys() == {*line, "fine-tune", "clean-up"}
+    assert all(re.fullmatch(r"[A-Z][a-z -]+", task["taskInfo"]["name"]) for task in tasks.values())
+    assert all(len(tasks[name]["inputs"]["parameters"]) <= 2 for name in line[1:])
 
 
 def test_every_step_mounts_the_claim_skips_kfps_cache_and_installs_nothing():
     pipeline, pods = documents(COMMITTED)
 
-    graphs = [c["dag"]["tasks"] for c in pipeline["components"].values() if "dag" in c]
-    steps = {
-        component["executorLabel"]: task
-        for task in (task for graph in graphs for task in graph.values())
-        if "dag" not in (component := pipeline["components"][task["componentRef"]["name"]])
-    }
-    assert pods.keys() == steps.keys()
+    assert pods.keys() == pipeline["deploymentSpec"]["executors"].keys()
     for pod in pods.values():
         (mount,) = pod["pvcMount"]
         assert mount["mountPath"] == "/mnt/kfp-finetune"
-        assert mount["pvcNameParameter"] == passed_down("pvc_name")
-    for task in [*steps.values(), pipeline["root"]["dag"]["tasks"]["clean-up"]]:
-        assert not task["cachingOptions"].get("enableCache")
+        assert mount["pvcNameParameter"] == constant("kfp-finetune")
+    assert "enableCache" not in COMMITTED.read_text()
     assert "pip install" not in COMMITTED.read_text()
 
 
 def test_an_exit_handler_cleans_up_under_the_id_that_labels_the_jobs():
-    pipeline, _ = documents(COMMITTED)
-    steps = pipeline["components"]["comp-exit-handler-1"]["dag"]["tasks"]
-    clean_up = pipeline["root"]["dag"]["tasks"]["clean-up"]
+    tasks = tasks_of(documents(COMMITTED)[0])
 
-    assert clean_up["triggerPolicy"] == {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
-    assert steps["train"]["retryPolicy"]["maxRetryCount"] == 3
-    for task in (clean_up, steps["train"], steps["evaluate"]):
-        run_id = task["inputs"]["parameters"]["run_id"]
-        assert run_id == {"runtimeValue": {"constant": dsl.PIPELINE_JOB_ID_PLACEHOLDER}}
+    assert tasks["clean-up"]["triggerPolicy"] == {"strategy": "ALL_UPSTREAM_TASKS_COMPLETED"}
+    for name in ("check", "clean-up"):
+        run_id = tasks[name]["inputs"]["parameters"]["run_id"]
+        assert run_id == constant(dsl.PIPELINE_JOB_ID_PLACEHOLDER)
 
 
-def test_only_steps_that_reach_outside_get_the_secrets_and_both_are_optional():
-    secrets = {
-        name: pod["secretAsEnv"]
-        for name, pod in documents(COMMITTED)[1].items()
-        if "secretAsEnv" in pod
+def test_a_long_step_is_retried_however_late_and_by_a_policy_only_on_request(tmp_path):
+    tasks = tasks_of(documents(COMMITTED)[0])
+    always = tasks_of(compiled(tmp_path, "--step-retry-policy=Always")[0])
+
+    for name in ("download", "prepare", "train", "evaluate", "publish"):
+        policy = tasks[name]["retryPolicy"]
+        assert (policy["maxRetryCount"], policy["backoffMaxDuration"]) == (3, f"{720 * 3600}s")
+        assert "policy" not in policy
+        assert "ALWAYS" in always[name]["retryPolicy"]["policy"].upper()
+
+
+def test_secrets_are_optional_files_and_only_in_the_steps_that_reach_outside():
+    pods = documents(COMMITTED)[1]
+
+    mounted = {
+        name.removeprefix("exec-"): sorted(
+            s["secretName"][13:] for s in pod.get("secretAsVolume", [])
+        )
+        for name, pod in pods.items()
     }
 
-    (for_the_output,) = secrets.pop("exec-deliver")
-    assert for_the_output["secretNameParameter"] == passed_down("s3_secret")
-    assert secrets["exec-train"].pop()["secretNameParameter"] == passed_down("mlflow_secret")
-    reaching = ("check-settings", "download-dataset", "download-model", "gate", "publish", "train")
-    assert sorted(secrets) == [f"exec-{name}" for name in reaching]
-    for hub, s3 in secrets.values():
-        assert hub["optional"] is s3["optional"] is True
-        assert hub["secretNameParameter"] == passed_down("hf_secret")
-        assert hub["keyToEnv"] == [{"envVar": "HF_TOKEN", "secretKey": "HF_TOKEN"}]
-        assert "AWS_SECRET_ACCESS_KEY" in [key["envVar"] for key in s3["keyToEnv"]]
+    assert mounted == {
+        **{name: ["hf", "s3"] for name in ("check", "download", "evaluate", "publish")},
+        **{"train": ["hf", "mlflow", "s3"], "prepare": [], "deliver": ["s3"], "clean-up": ["s3"]},
+    }
+    assert all(s["optional"] for pod in pods.values() for s in pod.get("secretAsVolume", []))
+    assert "secretAsEnv" not in COMMITTED.read_text()
+
+
+def test_a_sites_config_gives_the_defaults_and_shapes_every_steps_pod(tmp_path):
+    (config := tmp_path / "site.yaml").write_text(SITE)
+
+    pipeline, pods = compiled(tmp_path, f"--config={config}", "--fields=lora_rank,queue")
+
+    form = form_of(pipeline)
+    assert len(form) == 15
+    defaults = {name: form[name]["defaultValue"] for name in ("gpus_per_node", "image", "queue")}
+    assert defaults == {"gpus_per_node": "4", "image": "example.org/cuda:1", "queue": "research"}
+    assert '"pool": "h100"' in str(tasks_of(pipeline)["check"]["inputs"]["parameters"]["defaults"])
+    for name, pod in pods.items():
+        container = pipeline["deploymentSpec"]["executors"][name]["container"]
+        assert "HF_ENDPOINT=https://mirror.example.org" in container["command"]
+        assert container["resources"]["resourceMemoryRequest"] == "4Gi"
+        assert pod["podMetadata"]["labels"] == {"team": "search"}
+        assert pod["tolerations"] == [{"key": "team", "operator": "Exists"}]
+        assert pod["nodeSelector"] == {"labels": {"pool": "small"}}
+        assert [each["configMapName"] for each in pod["configMapAsVolume"]] == ["company-ca"]
+        assert [m["constant"] for m in pod["pvcMount"]] == ["team-store", "shared-models"]
+        hooks = [s for s in pod.get("secretAsVolume", []) if s["secretName"] == "team-hook"]
+        assert len(hooks) == (name in ("exec-check", "exec-clean-up"))
+
+
+def test_every_setting_can_have_a_box_and_a_claims_name_then_reaches_every_pod(tmp_path):
+    pipeline, pods = compiled(tmp_path, "--fields=all")
+
+    assert {"pvc_name", "lora_rank", "serve_as", "settings"} <= form_of(pipeline).keys()
+    assert "search" not in form_of(pipeline)
+    assert {"exec-list-shards", "exec-prepare-shard"} <= pods.keys()
+    graphs = [c for c in (pipeline["root"], *pipeline["components"].values()) if "dag" in c]
+    for graph in graphs:
+        for task in graph["dag"]["tasks"].values():
+            label = pipeline["components"][task["componentRef"]["name"]].get("executorLabel")
+            for mount in pods[label]["pvcMount"] if label else ():
+                name = mount["pvcNameParameter"]["componentInputParameter"]
+                assert name in graph["inputDefinitions"]["parameters"], label
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--fields=lora_rnak", "Did you mean lora_rank"),
+        ("--fields=step_labels", "must be a constant"),
+        ("--pvc-name=my.claim", "no dot"),
+        ("--hf-secret=kfp-finetune", "KFP cannot mount both"),
+        ("--step-env=HF_TOKEN=sesame", "step_env cannot hold HF_TOKEN"),
+        ("--step-env=HTTPS_PROXY=http://me:sesame@proxy", "as the key HTTPS_PROXY"),
+        ("--step-env=A=$(HF_TOKEN)", "would replace"),
+        ("--notify=https://hooks.example.org/sesame", "never the URL itself"),
+    ],
+)
+def test_compile_refuses_what_could_not_run(tmp_path, capsys, flag, words):
+    assert main(["compile", flag, f"--output={tmp_path}/a.yaml"]) == 2
+
+    said = capsys.readouterr().err
+    assert words in said
+    assert "sesame" not in said
 
 
 def test_compile_sets_the_image_of_every_step(tmp_path):
@@ -125,9 +245,7 @@ def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
         container = pipeline["deploymentSpec"]["executors"][name]["container"]
         assert container["env"] == [{"name": "KFP_FINETUNE_STORE", "value": "s3://b/store"}]
         assert "pvcMount" not in pod
-        assert passed_down("s3_secret") in [
-            each["secretNameParameter"] for each in pod["secretAsEnv"]
-        ]
+        assert [each["secretName"] for each in pod["secretAsVolume"]].count("kfp-finetune-s3") == 1
 
 
 def test_compile_overwrites_no_file_but_its_own(tmp_path):
@@ -214,9 +332,10 @@ def test_the_committed_yaml_runs_with_only_a_model_and_a_dataset(
 
     pipeline(model=str(model), dataset=str(dataset))
 
-    (page,) = (tmp_path / "kfp").glob("*/report/html")
+    (page,) = (tmp_path / "kfp").glob("*/evaluate/report")
     (output,) = store.root.glob("outputs/*")
     result = json.loads((output / "result.json").read_text())
     assert (result["status"], result["published_version"]) == ("succeeded", 1)
     assert result["verdict"] in page.read_text()
     assert result["published"] in (output / "report.html").read_text()
+    assert Outcome.read(output).result.model_dump(mode="json") == result

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from kfp_finetune.cli import main
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.components import check_settings
 from kfp_finetune.errors import InputError, SettingsError
-from kfp_finetune.pipelines import finetune, tune_and_finetune
+from kfp_finetune.pipelines import finetune
 from kfp_finetune.settings import GROUPS, SearchSettings, Settings, parameters
 
 REQUIRED = {"model": "hf://org/model", "dataset": "s3://bucket/rows.csv"}
@@ -30,13 +31,12 @@ def test_every_setting_is_in_one_group_and_has_help():
 
 def test_flags_yaml_and_pipeline_parameters_are_the_same_settings(tmp_path):
     defaults = Settings(**REQUIRED)
-    form = tune_and_finetune.component_spec.inputs
+    form = check_settings.component_spec.inputs
     values = {name: REQUIRED.get(name, spec.default) for name, spec in form.items()}
     config = tmp_path / "all.yaml"
     config.write_text("".join(f"{name}: {value!r}\n" for name, value in values.items()))
 
     assert set(form) == set(Settings.model_fields)
-    assert form.keys() - finetune.component_spec.inputs.keys() == SearchSettings.model_fields.keys()
     assert sorted(finetune.required_inputs) == ["dataset", "model"]
     assert all(Settings.model_fields[n].description in form[n].description for n in form)
     assert parameters.from_parameters(Settings, values) == defaults

@@ -68,6 +68,13 @@ class JobError(FinetuneError):
         self.exit_status = exit_status
 
 
+class TerminatedError(JobError):
+    """Someone ended a run before it had a result."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, StoppedError.exit_status)
+
+
 class StoppedError(FinetuneError):
     """The work was asked to stop, and has saved what it could."""
 

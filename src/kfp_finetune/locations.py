@@ -9,6 +9,8 @@ from urllib.parse import unquote
 from kfp_finetune.errors import SourceError
 
 STORE_VARIABLE = "KFP_FINETUNE_STORE"
+POD_NAME, POD_UID = "KFP_POD_NAME", "KFP_POD_UID"
+"""The variables in which KFP tells a step which pod it is."""
 STORE_MOUNT = Path("/mnt/kfp-finetune")
 """Where every step's pod has the claim that holds the store."""
 OTHER_CLAIMS = Path("/mnt/pvc")
@@ -69,7 +71,7 @@ Location = HubLocation | S3Location | VolumeLocation | Path
 
 def in_step_pod() -> bool:
     """Whether this is a KFP step on a cluster, whose own disk no other step can see."""
-    return "KFP_POD_NAME" in os.environ
+    return POD_NAME in os.environ
 
 
 def parse_location(text: str, setting: str) -> Location:

@@ -16,16 +16,18 @@ from kfp_finetune.errors import FinetuneError
 TAGGED_LINE = re.compile(r" *\[kfp-finetune (?P<level>\w+)\] (?P<text>.*)")
 """A step's own line among KFP's. ``kfp-finetune run`` shows these and logs the rest."""
 
-RESULT = logging.DEBUG + 1
-"""The level of the line that carries a run's result to a client."""
-logging.addLevelName(RESULT, "RESULT")
-
 log = logging.getLogger("kfp_finetune")
 
 
 def tag(level: str, text: str) -> str:
     """Mark every line of a text as a step's own."""
     return "\n".join(f"[kfp-finetune {level}] {line}" for line in text.split("\n"))
+
+
+def tagged(text: str, level: str) -> list[str]:
+    """The lines of one level in a step's log."""
+    lines = map(TAGGED_LINE.search, text.split("\n"))
+    return [line["text"] for line in lines if line and line["level"] == level]
 
 
 def label(level: str, text: str) -> str:
@@ -39,10 +41,7 @@ class _Formatter(logging.Formatter):
         self._decorate = decorate
 
     def format(self, record: logging.LogRecord) -> str:
-        text = super().format(record)
-        # A result holds only settings and figures, and must stay valid JSON.
-        text = text if record.levelno == RESULT else redact(text)
-        return self._decorate(record.levelname.lower(), text)
+        return self._decorate(record.levelname.lower(), redact(super().format(record)))
 
 
 def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
@@ -74,6 +73,12 @@ def explain(error: Exception) -> tuple[str, int] | None:
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
         return f"{error}. Give this user access to it, or choose another place.", 1
     return None
+
+
+def describe(error: Exception) -> tuple[str, int]:
+    """The message and exit status for any failure, without credentials."""
+    message, status = explain(error) or (f"Unexpected failure: {error!r}", 1)
+    return redact(message), status
 
 
 def report_failure(error: Exception) -> int:

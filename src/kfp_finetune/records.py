@@ -6,6 +6,7 @@ Stored records must open in every later release: add fields with defaults, and r
 
 import json
 import uuid
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -250,7 +251,7 @@ class Gate(Record):
 
 
 class Result(Record):
-    """The outcome of a run."""
+    """What a run that came to its end has found."""
 
     file_name = "result.json"
 
@@ -277,3 +278,27 @@ class Result(Record):
     """The version that was current, on the same rows."""
     guard: dict[str, float] | None = None
     trials: list[Trial] = []
+
+
+class Outcome(Record):
+    """How a run went, whether or not it came to a result."""
+
+    file_name = "outcome.json"
+
+    run_id: str
+    name: str = ""
+    status: Literal["running", "succeeded", "unchanged", "rejected", "failed", "terminated"] = (
+        "running"
+    )
+    message: str = ""
+    """The verdict, or the cause of the failure."""
+    exit_status: int = 0
+    step: str = ""
+    """The last one that began."""
+    started: datetime
+    seconds: float = 0
+    """From its start to its end, or to its last sign of life."""
+    step_seconds: dict[str, float] = {}
+    gpu_hours: float = 0
+    output: str = ""
+    result: Result | None = None

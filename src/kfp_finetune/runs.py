@@ -1,12 +1,10 @@
 """The two ends of a run: checking it before any download, and handing over its result."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kfp_finetune import logs
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.data.rows import RowReader
 from kfp_finetune.errors import RejectedError, SettingsError
@@ -23,6 +21,7 @@ from kfp_finetune.storage.models import download_adapter
 from kfp_finetune.storage.output import (
     EVENTS,
     METRICS_FILE,
+    PREVIOUS_RESULT,
     REPORT_FILE,
     Output,
     claim,
@@ -30,6 +29,7 @@ from kfp_finetune.storage.output import (
     open_output,
     output_folder,
     replace_contents,
+    set_result_aside,
 )
 from kfp_finetune.storage.places import Place
 from kfp_finetune.storage.sources import existing_path
@@ -42,10 +42,19 @@ if TYPE_CHECKING:
     from kfp_finetune.training.sizing import Sizing
 
 
+def take_output(settings: Settings, store: Store) -> Output:
+    """Claim a run's output folder, where no earlier result may now pass for this run's."""
+    store.require_writable()
+    folder = output_folder(settings, store)
+    claim(folder, store=store)
+    set_result_aside(open_output(folder, store))
+    return folder
+
+
 def start_run(settings: Settings, store: Store | None = None) -> Output:
     """Check all that can be checked without a download, and claim the output folder."""
     store = store or Store(settings)
-    store.require_writable()
+    folder = take_output(settings, store)
     _check_launch(settings, store)
     for name in ("model", "dataset", "eval_dataset"):
         text = getattr(settings, name)
@@ -68,8 +77,6 @@ def start_run(settings: Settings, store: Store | None = None) -> Output:
         location = parse_location(settings.init_adapter, "init_adapter")
         if not isinstance(location, HubLocation | S3Location):
             download_adapter(settings.init_adapter, store)
-    folder = output_folder(settings, store)
-    claim(folder, store=store)
     return folder
 
 
@@ -128,8 +135,10 @@ def deliver(
     contents: dict[str, Path | None] = {"rejected": None}
     if result.status == "rejected":
         contents |= {f"rejected/{name}": path for name, path in exports.items() if path}
-    elif not _has_exports(open_output(folder, store), result, exports):
-        contents |= exports
+    else:
+        contents[PREVIOUS_RESULT] = None
+        if not _has_exports(open_output(folder, store), result, exports):
+            contents |= exports
     with tempfile.TemporaryDirectory() as scratch:
         metrics, events = trained.folder / METRICS_FILE, Path(scratch, EVENTS)
         write_events(read_records(metrics.read_bytes()), events)
@@ -137,7 +146,6 @@ def deliver(
         contents |= {EVENTS: events, METRICS_FILE: metrics}
         contents |= {name: reported / name for name in (REPORT_FILE, Result.file_name)}
         replace_contents(folder, contents, store)
-    logs.log.log(logs.RESULT, "%s", json.dumps(result.model_dump(mode="json")))
     if result.status == "rejected":
         raise RejectedError(f"The run is rejected. {result.verdict} See {folder}/{REPORT_FILE}.")
     return folder
@@ -148,9 +156,10 @@ def _has_exports(output: Place, result: Result, exports: Mapping[str, Path | Non
     if result.status != "unchanged":
         return False
     try:
-        earlier = output.load(Result)
+        text = output.read(Result.file_name) or output.read(PREVIOUS_RESULT) or b""
+        earlier = Result.parse(text, str(output))
     except (ValueError, KeyError):
         return False
     there = output.top_names()
-    is_same = earlier and (earlier.published, earlier.tuned) == (result.published, result.tuned)
-    return bool(is_same) and all((name in there) == bool(path) for name, path in exports.items())
+    is_same = (earlier.published, earlier.tuned) == (result.published, result.tuned)
+    return is_same and all((name in there) == bool(path) for name, path in exports.items())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from kfp_finetune.errors import FinetuneError, JobError
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch import Job, run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.locations import POD_UID
 from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
 from kfp_finetune.settings import (
     EvaluationSettings,
@@ -23,9 +25,11 @@ from kfp_finetune.settings import (
 )
 from kfp_finetune.storage import Source, Store
 from kfp_finetune.storage.manifests import Uploads
+from kfp_finetune.storage.places import Place
 from kfp_finetune.storage.store import open_store
 
 CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
+_POD_FILE = "pod"
 _NEED_A_JOB = ("launcher", "env", "stall_minutes", "deadline_hours")
 
 
@@ -168,14 +172,24 @@ def run_task(
     control.place.save(assignment)
     # KFP retries a step whose pod was lost, and cannot tell that from a job that has failed.
     failed = control.place / f"failed-in-{digest(run_id)[:12]}"
-    if run_id and (failure := failed.load(Failure)):
+    if run_id and (failure := failed.load(Failure)) and _is_automatic_retry(failed):
         raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
     try:
         run_job(job, control=control, cancel=cancel)
     except JobError as error:
         with contextlib.suppress(OSError, FinetuneError):
+            failed.write(_POD_FILE, os.environ.get(POD_UID, "").encode())
             failed.save(Failure(message=str(error), exit_status=error.exit_status))
         raise
+
+
+def _is_automatic_retry(failed: Place) -> bool:
+    """Argo keeps the pod of a failed attempt, and the Retry button of KFP's UI deletes it."""
+    if not (uid := failed.read(_POD_FILE)):
+        return True
+    from kfp_finetune.launch.workflow import Workflow  # Slow to import.
+
+    return Workflow().has_pod(uid.decode())
 
 
 def _bucket_control(job: Job, store: Store) -> Control:

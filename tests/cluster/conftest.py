@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support.kube import ACCOUNT, Namespace, script
 from support.processes import ROOT, program
-from support.steps import Volume
+from support.volume import Volume
 
 from kfp_finetune.launch.api import Api
 from kfp_finetune.launch.cluster import ClusterBackend
@@ -63,8 +63,8 @@ def volume(node):
     """A new namespace on the node, with the shipped claim bound."""
     kubeconfig, image = node
     space = Namespace(kubeconfig)
-    yield Volume(space, image)
-    space.kubectl("delete", "--wait=false", f"namespace/{space.name}", f"pv/{space.name}")
+    yield (made := Volume(space, image))
+    space.kubectl("delete", "--wait=false", f"namespace/{space.name}", f"pv/{made.name}")
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 from kfp import dsl
+from kfp.components import load_component_from_text
 from support.processes import ROOT, program, wait_until
-from support.steps import MOUNT, Run
+from support.steps import Run
 from support.training import run as train_here
+from support.volume import MOUNT
 
-from kfp_finetune import components
-from kfp_finetune.pipelines import finetune, finetune_on
+from kfp_finetune import components, logs
+from kfp_finetune.components._component import IMAGE
+from kfp_finetune.pipelines import Site, finetune, finetune_on
 
 TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}
 TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20}
@@ -43,7 +46,7 @@ def wait_for_a_checkpoint(run):
 
 
 def record(run):
-    return run.volume.json(f"{run.outputs['train']['training']}/training.json")
+    return run.volume.json(f"{run.made('train')['training']}/training.json")
 
 
 def running(space):
@@ -64,8 +67,9 @@ def test_the_compiled_pipeline_fine_tunes_to_the_end_in_a_two_pod_job(run, undis
 
     log = run.step("train")
     run.until("deliver").step("deliver")
-    run.step("clean-up")
+    (printed,) = logs.tagged(run.step("clean-up"), "outcome")
 
+    assert json.loads(printed)["result"] == run.volume.json("out/result.json")
     result = run.volume.json("out/result.json")
     assert (result["status"], result["steps"], record(run)["ranks"]) == ("succeeded", 250, 2)
     assert result["tuned"]["loss"] == undisturbed
@@ -241,16 +245,68 @@ def test_a_volume_that_the_steps_cannot_write_to_fails_the_first_step(volume):
     volume.shell("chown 0:0 .")
     run = Run(volume, finetune, model="s3://unused/model", dataset="s3://unused/rows")
 
-    status, log = run.ended(run.start("check-settings"))
+    status, log = run.ended(run.start("check"))
 
     assert status == 1
     assert "kubectl create -f manifests/own-volume.yaml" in log
+    (printed,) = logs.tagged(run.step("clean-up"), "outcome")
+    assert "manifests/own-volume.yaml" in json.loads(printed)["message"]
     remedy = re.sub(
         r"image: .*", f"image: {volume.image}", (ROOT / "manifests/own-volume.yaml").read_text()
     )
     volume.space.kubectl("create", "--filename=-", stdin=remedy.encode())
     volume.space.kubectl("wait", "--for=condition=Complete", "--timeout=120s", "job", "--all")
-    run.step("check-settings")
+    run.step("check")
+
+
+def test_text_typed_into_the_form_cannot_expand_into_a_secret_that_the_step_does_get(volume):
+    token = "hf_must-stay-hidden"
+    volume.space.create("Secret", "kfp-finetune-hf", stringData={"HF_TOKEN": token})
+    typed = {"settings": {"system_prompt": "Say $(HF_TOKEN)"}, "prompt_column": "$(HF_TOKEN)"}
+    inputs = {"model": "hf://org/m", "dataset": "hf://org/d", "response_column": "b"}
+    run = Run(volume, finetune, typed | inputs)
+
+    @dsl.container_component
+    def echo(text: str):
+        script = 'echo "$0|$HF_TOKEN|$HF_ENDPOINT" > /mnt/kfp-finetune/seen; echo {} > $1'
+        arguments = ["$(HF_TOKEN)", "/tmp/outputs.json"]
+        return dsl.ContainerSpec(volume.image, ["sh", "-c", script], arguments)
+
+    @dsl.pipeline
+    def own():
+        task = components.use_secrets(components.use_store(echo(text="")))
+        components.use_site(task, step_env={"HF_ENDPOINT": "http://mirror"})
+
+    log = run.step("check")
+    Run(volume, own).step("echo")
+
+    assert run.made("check")["settings"]["system_prompt"] == "Say $(HF_TOKEN)"
+    assert token not in log + json.dumps(run.outputs) + volume.shell("cat runs/*/*")
+    assert volume.shell("cat seen") == f"$(HF_TOKEN)|{token}|http://mirror\n"
+
+
+def test_components_loaded_from_yaml_label_and_delete_only_their_own_runs_jobs(volume):
+    launch, clean_up = (
+        load_component_from_text(
+            (ROOT / f"components/{name}.yaml").read_text().replace(IMAGE, volume.image)
+        )
+        for name in ("launch_job", "clean_up")
+    )
+
+    @dsl.pipeline
+    def own():
+        with dsl.ExitHandler(clean_up()):
+            command = ["sh", "-c", f'cd "$KFP_FINETUNE_OUTPUT"; {WAITS}']
+            components.use_store(launch(command=command, job_kind="job"))
+
+    run, other = Run(volume, own), Run(volume, own)
+    run.kill(step := started(run), "KILL")
+    run.ended(step)
+
+    other.step("clean-up")
+    assert len(run.space.all("jobs")) == 1
+    run.step("clean-up")
+    assert run.space.all("jobs") == []
 
 
 def test_the_store_pod_reaches_the_store(volume, tmp_path):
@@ -264,7 +320,9 @@ def test_the_store_pod_reaches_the_store(volume, tmp_path):
     kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pod/kfp-finetune-store")
     kubectl("cp", "kfp-finetune-store:/mnt/kfp-finetune/outputs", str(tmp_path / "outputs"))
     kubectl("exec", "kfp-finetune-store", "--", "kfp-finetune", "versions")
+    kubectl("cp", str(tmp_path / "outputs/file"), "kfp-finetune-store:/mnt/kfp-finetune/first.csv")
 
+    assert volume.shell("cat first.csv") == "mine\n"
     assert (tmp_path / "outputs/file").read_text() == "mine\n"
 
 
@@ -370,7 +428,7 @@ def test_with_the_store_in_a_bucket_pods_share_no_disk_and_a_deleted_one_loses_n
         s3(f"s3.put('{name}', 'bucket/{name}', recursive=True)")
     inputs = {"model": "s3://bucket/model", "dataset": "s3://bucket/rows.jsonl"}
     settings = {"eval_fraction": 0.2, "shard_count": 2, "parallelism": "fsdp", "pvc_name": "none"}
-    pipeline = finetune_on("s3://bucket/store")
+    pipeline = finetune_on(Site("s3://bucket/store", {"shard_count": 2, "pvc_name": "none"}))
     run = Run(volume, pipeline, **inputs | TRAINING | TWO_PODS | settings).until("train")
     step = run.start("train")
     saved = "ls -d data/bucket/store/trainings/*/checkpoints/*/state.json"
@@ -382,7 +440,7 @@ def test_with_the_store_in_a_bucket_pods_share_no_disk_and_a_deleted_one_loses_n
 
     assert "Restart 1 of 3" in run.succeeded(step)
     run.until("deliver").step("deliver")
-    output = run.outputs["deliver"]["output"]
+    output = run.made("publish")["output"]
     result = json.loads(s3(f"print(s3.read_text('{output}/result.json'))"))
     assert 0 < result["resumed_from_step"] < 250
     assert result["tuned"]["loss"] == undisturbed

@@ -6,6 +6,7 @@ import re
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
@@ -147,3 +148,6 @@ class _Handler(BaseHTTPRequestHandler):
             "pipeline_versions", display_name=name, pipeline_id=new.pipeline_id, pipeline_spec=spec
         )
         return version if pipeline else new
+
+
+RECORDINGS = Path(__file__).with_name("recordings")

@@ -24,6 +24,12 @@ class Namespace:
         self.kubectl("apply", "--validate=strict", "-k", ROOT / manifests)
         wait_until(lambda: self.get("serviceaccount", "default"))
 
+    @classmethod
+    def existing(cls, kubeconfig, name):
+        space = cls.__new__(cls)
+        space.kubeconfig, space.name = kubeconfig, name
+        return space
+
     def kubectl(self, *arguments, stdin=None, check=True):
         command = ["kubectl", f"--kubeconfig={self.kubeconfig}", f"--namespace={self.name}"]
         environment = os.environ | {"PATH": f"{os.environ['PATH']}{os.pathsep}{_BIN}"}

@@ -1,13 +1,11 @@
 """KFP's part on a cluster: the compiled YAML's own container commands, each in a pod.
 
-No KFP server can be installed here, so this resolves a task's inputs and mounts as its driver does.
+CI has no KFP server, so this resolves a task's inputs and mounts as its driver does. The tests in
+tests/kubeflow run the same pipelines on a real one.
 """
 
 import graphlib
-import io
 import json
-import re
-import tarfile
 import tempfile
 import uuid
 from pathlib import Path
@@ -16,73 +14,41 @@ import yaml
 from kfp import dsl
 
 from kfp_finetune.pipelines import compile_pipeline
-from kfp_finetune.settings import parameters
+from kfp_finetune.settings import Settings
+from kfp_finetune.settings.form import filled_in
 from support.kube import ACCOUNT
 from support.processes import wait_until
 
-MOUNT = "/mnt/kfp-finetune"
-
-
-class Volume:
-    """Binds the shipped claim to a folder on the node, and reaches its files through a pod."""
-
-    def __init__(self, space, image):
-        self.space, self.image = space, image
-        claim = wait_until(lambda: space.get("pvc", "kfp-finetune"))["spec"]
-        space.create(
-            "PersistentVolume",
-            space.name,
-            spec={
-                "capacity": claim["resources"]["requests"],
-                "accessModes": claim["accessModes"],
-                "storageClassName": claim.get("storageClassName", ""),
-                "claimRef": {"namespace": space.name, "name": "kfp-finetune"},
-                "hostPath": {"path": f"/var/lib/{space.name}", "type": "DirectoryOrCreate"},
-            },
-        )
-        container = {
-            "name": "files",
-            "image": image,
-            "command": ["sh", "-c", f"chown 1000:1000 {MOUNT}; exec sleep 86400"],
-            "securityContext": {"runAsUser": 0},
-            "volumeMounts": [{"name": "store", "mountPath": MOUNT}],
-        }
-        volumes = [{"name": "store", "persistentVolumeClaim": {"claimName": "kfp-finetune"}}]
-        spec = {"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": 1}
-        space.create("Pod", "files", spec=spec)
-        space.kubectl("wait", "--for=condition=Ready", "--timeout=180s", "pod/files")
-
-    def shell(self, script, stdin=None):
-        command = ["sh", "-c", f"cd {MOUNT}; {script}"]
-        return self.space.kubectl(
-            "exec", "-i", "files", "--", *command, stdin=stdin or b"", check=False
-        )
-
-    def put(self, name, path):
-        archive = io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w") as tar:
-            tar.add(path, name)
-        self.shell(f"tar x && chown -R 1000:1000 {name}", archive.getvalue())
-        return f"pvc://kfp-finetune/{name}"
-
-    def json(self, path):
-        return json.loads(self.shell(f"cat {path}"))
+_VOLUMES = {
+    "pvcMount": (
+        "pvcNameParameter",
+        lambda name, _: {"persistentVolumeClaim": {"claimName": name}},
+    ),
+    "configMapAsVolume": ("configMapNameParameter", lambda name, _: {"configMap": {"name": name}}),
+    "secretAsVolume": (
+        "secretNameParameter",
+        lambda name, mount: {"secret": {"secretName": name, "optional": mount["optional"]}},
+    ),
+}
 
 
 class Run:
     """One run of a pipeline."""
 
-    def __init__(self, volume, pipeline, **arguments):
+    def __init__(self, volume, pipeline, typed=None, **arguments):
+        """`typed` holds parameters as they are typed into the form, which escapes nothing."""
         self.volume, self.space, self.id, self.outputs = volume, volume.space, str(uuid.uuid4()), {}
         with tempfile.TemporaryDirectory() as folder:
             compile_pipeline(pipeline, Path(folder, "p.yaml"), volume.image)
             self._spec, platforms = yaml.safe_load_all(Path(folder, "p.yaml").read_text())
         self._pods = platforms["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
         self._values = _defaults(self._spec["root"])
-        self._values |= {name: parameters.encode(name, value) for name, value in arguments.items()}
+        if arguments:
+            self._values |= filled_in(Settings(**arguments), pipeline.component_spec.inputs)
+        self._values |= typed or {}
         self._tasks = dict(steps := self._spec["root"]["dag"]["tasks"])
-        if "exit-handler-1" in steps:
-            self._tasks |= (steps := self._component(steps["exit-handler-1"])["dag"]["tasks"])
+        for group in {"exit-handler-1", "fine-tune"} & steps.keys():
+            self._tasks |= (steps := self._component(steps[group])["dag"]["tasks"])
         self.order = _in_order(steps)
 
     def until(self, last):
@@ -104,15 +70,11 @@ class Run:
         return self._spec["components"][task["componentRef"]["name"]]
 
     def _start_all(self, task, name):
-        """The pods of a group's last tasks: of a pipeline, a condition or each turn of a loop."""
+        """The pods of a group's last tasks: of a pipeline, or of each turn of a loop."""
         if "dag" not in (component := self._component(task)):
             return [self.start(name, task)]
         outer, pods = self._values, []
         given = {key: self._value(source) for key, source in task["inputs"]["parameters"].items()}
-        if condition := task.get("triggerPolicy", {}).get("condition"):
-            left, limit = re.fullmatch(r"int\(.*'(.*)'\]\) > (\d+)", condition).groups()
-            if given[left] <= int(limit):
-                return []
         loop = task.get("parameterIterator")
         for item in given[loop["items"]["inputParameter"]] if loop else [None]:
             scope = _defaults(component) | given | ({loop["itemInput"]: item} if loop else {})
@@ -127,8 +89,8 @@ class Run:
     def start(self, name, task=None):
         component = self._component(task := task or self._tasks[name])
         label, pod = component["executorLabel"], f"{name}-{uuid.uuid4().hex[:6]}"
-        given = task["inputs"]["parameters"]
-        outputs = component["outputDefinitions"]
+        given = task.get("inputs", {}).get("parameters", {})
+        outputs = {"parameters": {}} | component.get("outputDefinitions", {})
         executor_input = {
             "inputs": {
                 "parameterValues": _defaults(component)
@@ -155,42 +117,36 @@ class Run:
         # KFP's launcher stands round the command in the same way, and collects its outputs.
         launcher = ["sh", "-c", '"$@" && cp /tmp/outputs.json /dev/termination-log', "launcher"]
         extras = self._pods.get(label, {})
-        mounts = extras.get("pvcMount", [])
-        scratch = extras.get("emptyDirMounts", [])
-        env = [{"name": "KFP_POD_NAME", "value": pod}, *compiled.get("env", [])] + [
-            {
-                "name": key["envVar"],
-                "valueFrom": {
-                    "secretKeyRef": {
-                        "name": self._value(secret["secretNameParameter"]),
-                        "key": key["secretKey"],
-                        "optional": secret["optional"],
-                    }
-                },
-            }
-            for secret in extras.get("secretAsEnv", [])
-            for key in secret["keyToEnv"]
-        ]
+        volumes = [
+            (mount["mountPath"], source(self._value(mount[name]), mount))
+            for kind, (name, source) in _VOLUMES.items()
+            for mount in extras.get(kind, [])
+        ] + [(mount["mountPath"], {"emptyDir": {}}) for mount in extras.get("emptyDirMounts", [])]
+        own = {"KFP_POD_NAME": "metadata.name", "KFP_POD_UID": "metadata.uid"}
+        env = [{"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in own.items()]
+        assert "secretAsEnv" not in extras
         container = {
             "name": "main",
             "image": compiled["image"],
-            "command": [word.replace("$", "$$") for word in launcher + words],
-            "env": env,
+            "command": launcher + words,
+            "env": env + compiled.get("env", []),
             "securityContext": {"capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True},
             "volumeMounts": [
-                {"name": "store", "mountPath": mount["mountPath"]} for mount in mounts + scratch
+                {"name": f"v{index}", "mountPath": path} for index, (path, _) in enumerate(volumes)
             ],
         }
-        volumes = [
-            {
-                "name": "store",
-                "persistentVolumeClaim": {"claimName": self._value(mount["pvcNameParameter"])},
-            }
-            for mount in mounts
-        ] + [{"name": "store", "emptyDir": {}} for _ in scratch]
-        spec = {"containers": [container], "volumes": volumes, "restartPolicy": "Never"}
-        self.space.create("Pod", pod, spec=spec | {"serviceAccountName": ACCOUNT})
+        spec = {
+            "containers": [container],
+            "volumes": [{"name": f"v{index}", **each} for index, (_, each) in enumerate(volumes)],
+            "restartPolicy": "Never",
+            "serviceAccountName": ACCOUNT,
+        }
+        self.space.create("Pod", pod, labels={"pipeline/runid": self.id}, spec=spec)
         return pod
+
+    def made(self, step):
+        """The locations that one of our own pipelines has after a step."""
+        return json.loads(self.outputs[step]["Output"])
 
     def log(self, pod):
         return self.space.kubectl("logs", pod, check=False)
@@ -199,7 +155,9 @@ class Run:
         """The exit status and the step's own lines."""
         state = wait_until(lambda: self._terminated(pod), 600, pause=0.5)
         if state["exitCode"] == 0:
-            self.outputs[pod.rpartition("-")[0]] = json.loads(state["message"])["parameterValues"]
+            self.outputs[pod.rpartition("-")[0]] = json.loads(state["message"]).get(
+                "parameterValues"
+            )
         return state["exitCode"], self.log(pod).rpartition("\n}\n")[2]
 
     def succeeded(self, pod):

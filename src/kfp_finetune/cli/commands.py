@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kfp_finetune import __version__, logs
-from kfp_finetune.cli import published, remote
+from kfp_finetune.cli import remote, stored
 from kfp_finetune.cli.flags import Parser, add_settings, given_settings
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import (
@@ -22,6 +22,7 @@ from kfp_finetune.settings import (
     Settings,
     StorageSettings,
 )
+from kfp_finetune.settings.site import COMPILED_IN
 
 _READING = {
     *DatasetSettings.model_fields,
@@ -98,12 +99,22 @@ def build_parser() -> Parser:
     add_settings(doctor, {*LaunchSettings.model_fields, "pvc_name"})
 
     compile_ = add(commands, "compile", _compile)
-    compile_.add_argument("--image", help="The image that the steps run in.")
+    compile_.add_argument(
+        "--image", dest="pipeline_image", metavar="IMAGE", help="The image that the steps run in."
+    )
+    compile_.add_argument(
+        "--fields",
+        default="",
+        metavar="NAME,...|all",
+        help="Settings that get a box of their own in the form, beside the usual dozen.",
+    )
     compile_.add_argument(
         "--pipeline",
         default="finetune",
-        choices=("finetune", "tune_and_finetune", "serve_published"),
+        choices=("finetune", "tune_and_finetune", "serve_published", "finetune_steps"),
     )
+    # Its flags are the settings of an installation. A config file may set the default of any.
+    add_settings(compile_, Settings.model_fields, *Settings.model_fields.keys() - {*COMPILED_IN})
 
     submit, schedule = (
         add(commands, "submit", remote.submit),
@@ -116,18 +127,19 @@ def build_parser() -> Parser:
         remote.add_server_flags(command)
         add_settings(command, Settings.model_fields)
 
-    versions, rollback, prune = (
-        add(commands, each.__name__, each)
-        for each in (published.versions, published.rollback, published.prune)
-    )
+    on_the_store = (stored.runs, stored.versions, stored.rollback, stored.prune, stored.download)
+    runs, versions, rollback, prune, download = (add(commands, f.__name__, f) for f in on_the_store)
+    runs.add_argument("line", metavar="NAME", nargs="?")
+    runs.add_argument("--json", action="store_true", help="Print each whole record on a line.")
+    download.add_argument("uri", metavar="MODEL")
     versions.add_argument("line", metavar="NAME", nargs="?")
     rollback.add_argument("line", metavar="NAME")
     rollback.add_argument(
-        "version", type=published.version_number, nargs="?", help="Default: the one before."
+        "version", type=stored.version_number, nargs="?", help="Default: the one before."
     )
     prune.add_argument("--days", type=float, default=30, help="Of not being used. Default: 30.")
     prune.add_argument("--dry-run", action="store_true", help="Only list what would go.")
-    for command in (versions, rollback, prune):
+    for command in (runs, versions, rollback, prune, download):
         add_settings(command, {"s3_endpoint", "s3_region"})
         command.add_argument(
             "--store", default="", metavar="URI", help="Default: KFP_FINETUNE_STORE."
@@ -137,7 +149,7 @@ def build_parser() -> Parser:
         command.add_argument(
             "--store", default="", metavar="URI", help="An s3://bucket/prefix in place of a volume."
         )
-    compile_.add_argument("--output", type=Path, metavar="FILE")
+    compile_.add_argument("--output", dest="file", type=Path, metavar="FILE")
     return parser
 
 
@@ -218,13 +230,14 @@ def _doctor(arguments: argparse.Namespace) -> None:
 
 def _compile(arguments: argparse.Namespace) -> None:
     """Write a pipeline as YAML, to upload in the KFP UI."""
-    path = arguments.output or Path(f"{arguments.pipeline}.yaml")
+    path = arguments.file or Path(f"{arguments.pipeline}.yaml")
     if path.suffix not in (".yaml", ".yml") or path.is_dir() or not path.parent.is_dir():
         raise SettingsError(f"--output is {path}; name a .yaml file in a folder that exists.")
     if path.exists() and not b"# PIPELINE DEFINITION".startswith(path.read_bytes()[:21]):
         raise SettingsError(f"{path} exists and is no compiled pipeline; choose another --output.")
-    from kfp_finetune.pipelines import ON_A_STORE, compile_pipeline
+    from kfp_finetune.pipelines import FOR_A_SITE, Site, compile_pipeline
 
-    pipeline = ON_A_STORE[arguments.pipeline](arguments.store)
-    compile_pipeline(pipeline, path, arguments.image)
+    fields = arguments.fields.replace(",", " ").split()
+    site = Site(arguments.store, given_settings(arguments), fields)
+    compile_pipeline(FOR_A_SITE[arguments.pipeline](site), path, arguments.pipeline_image)
     print(path)

@@ -1,6 +1,6 @@
 """The process that ``kfp-finetune run`` starts to execute the pipeline through ``kfp.local``.
 
-It leads a process group with every step in it. The parameters arrive as one line on standard
+It leads a process group with every step in it. The settings arrive as one line on standard
 input, and the end of that input means that the command is gone, even if it was killed outright.
 """
 
@@ -13,13 +13,14 @@ import tempfile
 import threading
 
 from kfp_finetune.cli.run import STEP_FAILED
+from kfp_finetune.settings import Settings
 
 
-def main() -> int:
+def main(run_id: str) -> int:
     """Run the pipeline; 0 if it succeeded."""
     # SIGTERM is for the steps; this process stays to pass on their last words.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    parameters = json.loads(sys.stdin.readline())
+    given = json.loads(sys.stdin.readline())
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or a step that reads would wait for ever.
 
@@ -31,22 +32,22 @@ def main() -> int:
 
     from kfp import local
 
-    from kfp_finetune.pipelines import pipeline_for
-    from kfp_finetune.settings import SearchSettings
-    from kfp_finetune.settings.parameters import from_parameters
+    from kfp_finetune.pipelines import Site
+    from kfp_finetune.pipelines.definitions import steps_of_a_command
+    from kfp_finetune.settings.form import compiled_in, filled_in
 
-    pipeline = pipeline_for(from_parameters(SearchSettings, parameters))
-    takes = pipeline.component_spec.inputs
+    settings = Settings(**given)
+    pipeline = steps_of_a_command(Site(defaults=compiled_in(settings)), run_id)
 
     # KFP pastes this path into a shell command as it is, spaces and all.
     sys.executable = shlex.quote(sys.executable)
     # The retries are for steps whose pod is lost. Here a killed step is better told to the user.
-    for component in pipeline.pipeline_spec.components.values():
+    for component in (pipeline.pipeline_spec.root, *pipeline.pipeline_spec.components.values()):
         for task in component.dag.tasks.values():
             task.ClearField("retry_policy")
     try:
         local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=tempfile.mkdtemp())
-        pipeline(**{name: value for name, value in parameters.items() if name in takes})
+        pipeline(**filled_in(settings, pipeline.component_spec.inputs))
     except RuntimeError as error:
         print(error)
         return STEP_FAILED
@@ -54,4 +55,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1]))

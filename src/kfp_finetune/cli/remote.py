@@ -37,7 +37,7 @@ def submit(arguments: argparse.Namespace) -> int:
         return 0
     log.info("Following the run. Ctrl-C ends only the following.")
     result = run.wait().result
-    print(summary(result, settings.output, ()))
+    print(summary(result, run.outcome.output, ()))
     return RejectedError.exit_status if result.status == "rejected" else 0
 
 

@@ -3,67 +3,97 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from kfp_finetune import logs
 from kfp_finetune.cli.summary import summary
 from kfp_finetune.credentials import redact
-from kfp_finetune.errors import FinetuneError, RejectedError
+from kfp_finetune.errors import FinetuneError
 from kfp_finetune.hashing import digest
 from kfp_finetune.locations import STORE_VARIABLE
 from kfp_finetune.processes import on_termination
-from kfp_finetune.records import Result
+from kfp_finetune.records import Outcome
 from kfp_finetune.settings import Settings
-from kfp_finetune.settings.parameters import to_parameters
+from kfp_finetune.settings.groups import line_name
+
+if TYPE_CHECKING:
+    from kfp_finetune.storage import Store
 
 LOG_FILE = ".run.log"
 STEP_FAILED = 4
 """The driver's exit status when the pipeline ran, and one of its steps failed."""
 
 
-def run_pipeline(settings: Settings, *, verbose: bool, copy: Path | None = None) -> int:
-    """Run the pipeline, print a summary, and give the exit status. ``copy`` gets the log too."""
+def run_pipeline(
+    settings: Settings, *, verbose: bool, run_id: str = "", copy: Path | None = None
+) -> int:
+    """Run the pipeline, print a summary, and give the exit status. ``copy`` gets the outcome."""
     for package in ("pyarrow", "transformers", "torch", "torchao", "torchtune"):
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
+    from kfp_finetune.outcomes.ending import conclude
+    from kfp_finetune.outcomes.record import RunRecord
     from kfp_finetune.storage import Store
-    from kfp_finetune.storage.output import claim, open_output, output_folder, reserved
 
-    store = Store(settings)
+    store, run_id = Store(settings), run_id or str(uuid.uuid4())
+    record = RunRecord(store, run_id)
+    record.update(name=line_name(settings))
+    try:
+        signal_number = _run_in_output(settings, store, run_id, verbose)
+    except Exception as error:
+        record.reload()
+        if record.outcome.status in ("running", "failed"):
+            record.fail(*logs.describe(error))
+        raise
+    else:
+        record.reload()
+        if signal_number:
+            record.terminate()
+    finally:
+        conclude(record, settings.notify)
+        if copy and copy.is_dir():  # Its client may have let go of the run.
+            record.outcome.write(copy)
+    outcome = record.outcome
+    if outcome.result and outcome.status != "failed":
+        from kfp_finetune.storage.output import named_output, open_output
+
+        names = open_output(named_output(outcome.output, store), store).top_names()
+        print(summary(outcome.result, outcome.output, names))
+    return 128 + signal_number if outcome.status == "terminated" else outcome.exit_status
+
+
+def _run_in_output(settings: Settings, store: "Store", run_id: str, verbose: bool) -> int:
+    """Run the steps with the output folder reserved. Give the signal that ended them, if any."""
+    from kfp_finetune.storage.output import claim, output_folder, reserved
+
     output = output_folder(settings, store)
     claim(output, store=store)
     folder = output if isinstance(output, Path) else store.root / "logs" / digest(str(output))[:12]
     folder.mkdir(parents=True, exist_ok=True)
     with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
-        status = _drive(settings, str(store), log_file, verbose)
-        if copy:
-            with contextlib.suppress(FileNotFoundError):  # Its client may have let go of the run.
-                shutil.copyfile(log_file.name, copy)
-        place = open_output(output, store)
-        if status in (0, RejectedError.exit_status) and (result := place.load(Result)):
-            print(summary(result, output, place.top_names()))
-    return status
+        return _drive(settings, str(store), run_id, log_file, verbose)
 
 
-def _drive(settings: Settings, store: str, log_file: TextIO, verbose: bool) -> int:
+def _drive(settings: Settings, store: str, run_id: str, log_file: TextIO, verbose: bool) -> int:
     """Run the driver in a process group of its own, which never outlives this call."""
     # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
     python = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with (
         tempfile.TemporaryDirectory(prefix="kfp-finetune-") as scratch,
         subprocess.Popen(
-            [sys.executable, "-m", "kfp_finetune.cli.driver"],
+            [sys.executable, "-m", "kfp_finetune.cli.driver", run_id],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -77,14 +107,12 @@ def _drive(settings: Settings, store: str, log_file: TextIO, verbose: bool) -> i
         stopper = _Stopper(driver, settings.stop_seconds)
         try:
             with on_termination(stopper.stop):
-                print(json.dumps(to_parameters(settings)), file=driver.stdin, flush=True)
-                status, last_lines = _follow(driver.stdout, log_file, verbose)
+                print(settings.model_dump_json(), file=driver.stdin, flush=True)
+                has_explained, last_lines = _follow(driver.stdout, log_file, verbose)
                 driver.wait()
         finally:
             stopper.send(signal.SIGKILL)
-    if stopper.signal_number and driver.returncode:
-        return 128 + stopper.signal_number
-    if driver.returncode and not status:
+    if driver.returncode and not stopper.signal_number and not has_explained:
         cause = (
             "A step ended without giving a reason. Most often the system killed it for want of "
             "memory: lower micro_batch_tokens, or use a smaller model."
@@ -92,7 +120,7 @@ def _drive(settings: Settings, store: str, log_file: TextIO, verbose: bool) -> i
         if driver.returncode != STEP_FAILED:
             cause = "KFP's local runner failed."
         raise FinetuneError(f"{cause} The end of {log_file.name}:\n{last_lines}")
-    return status
+    return stopper.signal_number
 
 
 class _Stopper:
@@ -122,35 +150,35 @@ class _Stopper:
             time.sleep(0.2)
 
 
-def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[int, str]:
-    """Show the steps' own lines. Give the exit status that one reported, and the last lines."""
-    status, last_lines = 0, deque[str](maxlen=12)
-    for raw in lines:
-        line = raw if "[kfp-finetune result]" in raw else redact(raw)
+def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[bool, str]:
+    """Show the steps' own lines. Say whether one was an error, and give the last lines."""
+    has_explained, last_lines = False, deque[str](maxlen=12)
+    for line in map(redact, lines):
         log_file.write(line)
         if line.strip(" -\n"):
             last_lines.append(line)
         own = logs.TAGGED_LINE.match(line)
-        if own and own["level"] == "exit":
-            status = int(own["text"])
+        has_explained |= bool(own and own["level"] == "error")
         if verbose:
             print(line, end="", file=sys.stderr)
-        elif own and own["level"] not in ("exit", "debug", "result"):
+        elif own and own["level"] not in ("exit", "debug"):
             print(logs.label(own["level"], own["text"]), file=sys.stderr)
-    return status, "".join(last_lines).rstrip()
+    return has_explained, "".join(last_lines).rstrip()
 
 
-def main(log_file: Path) -> int:
+def main(run_id: str, copy: Path) -> int:
     """For ``Client.local``: the settings come as JSON on standard input."""
     logs.configure(sys.stderr, logs.label)
     try:
-        return run_pipeline(Settings(**json.load(sys.stdin)), verbose=False, copy=log_file)
+        settings = Settings(**json.load(sys.stdin))
+        return run_pipeline(settings, verbose=False, run_id=run_id, copy=copy)
     except Exception as error:
-        message, status = logs.explain(error) or (repr(error), 1)
-        with contextlib.suppress(FileNotFoundError):
-            log_file.write_text(f"{logs.tag('error', message)}\n{logs.tag('exit', str(status))}\n")
+        if copy.is_dir() and not (copy / Outcome.file_name).exists():  # It has found no store.
+            message, status = logs.describe(error)
+            cause = {"status": "failed", "message": message, "exit_status": status}
+            Outcome(run_id=run_id, started=datetime.now(UTC)).model_copy(update=cause).write(copy)
         return logs.report_failure(error)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(sys.argv[1], Path(sys.argv[2])))

@@ -9,8 +9,9 @@ from kfp_finetune.client.runs import LocalRun, Run
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
 from kfp_finetune.settings import ServeSettings, Settings, StorageSettings
+from kfp_finetune.settings.form import compiled_in, filled_in
 from kfp_finetune.settings.groups import line_name
-from kfp_finetune.settings.parameters import to_parameters
+from kfp_finetune.settings.site import VOLUME_NAME
 
 if TYPE_CHECKING:
     from kfp_finetune.client.server import Server
@@ -79,11 +80,7 @@ class Client:
         """Start a run: a search if the settings have one."""
         if not self._server:
             return LocalRun(settings)
-        from kfp_finetune.client.server import ClusterRun
-
-        version, parameters = self._upload(self._server, settings)
-        run_id = self._server.start(version, self._experiment, line_name(settings), parameters)
-        return ClusterRun(self._server, run_id, settings)
+        return self._start(self._server, _pipeline_for(settings), line_name(settings), settings)
 
     def schedule(
         self, *, model: str | Path, dataset: str | Path, cron: str, **settings: object
@@ -95,7 +92,7 @@ class Client:
                 "Only a KFP server keeps a schedule. On this machine, put the settings in a file, "
                 f"and add to your crontab: {cron} kfp-finetune run --config FILE"
             )
-        version, parameters = self._upload(self._server, chosen)
+        version, parameters = self._upload(self._server, _pipeline_for(chosen), chosen)
         return self._server.schedule(version, self._experiment, line_name(chosen), parameters, when)
 
     def serve(self, run: Run | str, **settings: object) -> Run | None:
@@ -120,40 +117,40 @@ class Client:
 
             serve(name, ServeSettings.taken_from(whole), Store(StorageSettings.taken_from(whole)))
             return None
-        from kfp_finetune.client.server import ClusterRun
-        from kfp_finetune.pipelines import serve_published_on
+        return self._start(self._server, "serve_published", f"serve {name}", whole)
 
-        pipeline = serve_published_on(self._store)
-        version = self._server.upload(pipeline, self._image)
-        run_id = self._server.start(
-            version, self._experiment, f"serve {name}", _changed(whole, pipeline)
-        )
-        return ClusterRun(self._server, run_id, whole)
+    def _start(self, server: "Server", pipeline: str, name: str, settings: Settings) -> Run:
+        from kfp_finetune.client.cluster_run import ClusterRun
+
+        version, parameters = self._upload(server, pipeline, settings)
+        run_id = server.start(version, self._experiment, name, parameters)
+        return ClusterRun(server, run_id, settings)
 
     def _upload(
-        self, server: "Server", settings: Settings
+        self, server: "Server", name: str, settings: Settings
     ) -> tuple[dict[str, str], dict[str, object]]:
-        from kfp_finetune.pipelines import pipeline_for
+        """A pipeline's version on the server, and the settings as its arguments."""
+        from kfp_finetune.pipelines import FOR_A_SITE, Site
 
-        for name in (name for name in _LOCATIONS if getattr(settings, name)):
-            place = parse_location(getattr(settings, name), name)
-            if isinstance(place, Path) and not any(
-                map(place.is_relative_to, (STORE_MOUNT, OTHER_CLAIMS))
-            ):
-                raise SettingsError(
-                    f"{name} is a path on this machine, which the cluster cannot see. "
-                    "Use s3://, pvc:// or hf://."
-                )
-        pipeline = pipeline_for(settings, self._store)
-        return server.upload(pipeline, self._image), _changed(settings, pipeline)
+        pipeline = FOR_A_SITE[name](Site(self._store, compiled_in(settings)))
+        version = server.upload(pipeline, self._image)
+        return version, filled_in(settings, pipeline.component_spec.inputs)
 
 
-def _changed(settings: Settings, pipeline: Any) -> dict[str, object]:
-    """The pipeline's parameters that differ from their defaults."""
-    takes, parameters = pipeline.component_spec.inputs, to_parameters(settings)
-    return {
-        n: value for n, value in parameters.items() if n in takes and not settings.is_default(n)
-    }
+def _pipeline_for(settings: Settings) -> str:
+    """The name of the pipeline that some settings call for, if a cluster can see their inputs."""
+    for name in (name for name in _LOCATIONS if getattr(settings, name)):
+        place = parse_location(getattr(settings, name), name)
+        if isinstance(place, Path) and not any(
+            map(place.is_relative_to, (STORE_MOUNT, OTHER_CLAIMS))
+        ):
+            raise SettingsError(
+                f"{name} is a path on this machine, which the cluster cannot see. "
+                "Use s3://, pvc:// or hf://."
+            )
+    if settings.notify and not VOLUME_NAME.fullmatch(settings.notify):
+        raise SettingsError(f"notify is {settings.notify}, but on a cluster it names a Secret.")
+    return "tune_and_finetune" if settings.search else "finetune"
 
 
 def _settings(**values: Any) -> Settings:

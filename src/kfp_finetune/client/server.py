@@ -7,30 +7,31 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import kfp
 import kfp_server_api
 import urllib3
 
-from kfp_finetune import __version__, components
-from kfp_finetune.client.runs import Run, State
+from kfp_finetune import __version__
 from kfp_finetune.credentials import KFP_TOKEN
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.hashing import sha256_of
-from kfp_finetune.logs import log
 from kfp_finetune.pipelines import compile_pipeline
-from kfp_finetune.settings import Settings
 
-_STATES: dict[str, State] = {
-    "SUCCEEDED": "succeeded",
-    "FAILED": "failed",
-    "CANCELED": "failed",
-    "SKIPPED": "failed",
-}
+T = TypeVar("T")
+
+OLDEST = (2, 15)
+_IN_CLUSTER = "http://ml-pipeline.kubeflow.svc.cluster.local:8888"
+
+
+class _Client(kfp.Client):  # type: ignore[misc]
+    def get_kfp_healthz(self, sleep_duration: int = 0) -> Any:
+        """KFP's own tries five times, and then reports a refused token as a time-out."""
+        return self._healthz_api.healthz_service_get_healthz()
 
 
 class Server:
@@ -39,38 +40,47 @@ class Server:
     def __init__(
         self, host: str | None, namespace: str | None, token: str | None, **options: Any
     ) -> None:
-        self._host, self._namespace = host or os.environ.get("KF_PIPELINES_ENDPOINT"), namespace
+        self._host = host or os.environ.get("KF_PIPELINES_ENDPOINT")
         if not self._host and "KUBERNETES_SERVICE_HOST" not in os.environ:
             raise SettingsError(
                 "host is not set. Give KFP's address, as http://localhost:8080 after kubectl "
                 "port-forward -n kubeflow svc/ml-pipeline-ui 8080:80."
             )
         token = (token or os.environ.get(KFP_TOKEN, "")).strip() or None
+        # With a token and no host, KFP's client would ask localhost.
+        self._host = self._host or (_IN_CLUSTER if token else None)
         with self._explained():
-            self._client = kfp.Client(self._host, existing_token=token, **options)
-            if not self._client.get_kfp_healthz(0).multi_user:
-                self._namespace = None  # Such a server refuses to be given one.
-            else:
-                self._namespace = namespace or self._client.get_user_namespace()
-                if not self._namespace:
-                    raise SettingsError(
-                        "This KFP has several users. Set namespace to your profile."
-                    )
+            self._client = _Client(self._host, existing_token=token, **options)
+            health = json.loads(self._text("/apis/v2beta1/healthz"))
+        self._is_ui = "apiServerReady" in health
+        _require_version(health.get("tag_name") or health.get("apiServerTagName") or "")
+        self._namespace = None  # A server with one user refuses to be given one.
+        if health.get("multi_user"):
+            self._namespace = namespace or self._client.get_user_namespace()
+            if not self._namespace:
+                raise SettingsError("This KFP has several users. Set namespace to your profile.")
+        self._pod_namespace = self._namespace or namespace or "kubeflow"
 
     def upload(self, pipeline: Any, image: str | None) -> dict[str, str]:
         """Make sure that the server has this very pipeline, as a version named by its content."""
-        name, client = f"kfp-finetune-{pipeline.name}", self._client
+        name, client, namespace = f"kfp-finetune-{pipeline.name}", self._client, self._namespace
         with tempfile.TemporaryDirectory() as folder, self._explained():
             compile_pipeline(pipeline, path := Path(folder, "pipeline.yaml"), image)
             version = f"{name}-{__version__}-{sha256_of(path)[:12]}"
-            pipeline_id = client.get_pipeline_id(name, namespace=self._namespace)
-            if not pipeline_id:
-                created = client.upload_pipeline(str(path), name, namespace=self._namespace)
-                pipeline_id = created.pipeline_id
-            found = client.list_pipeline_versions(pipeline_id, filter=_named(version))
-            chosen = (found.pipeline_versions or [None])[0] or client.upload_pipeline_version(
-                str(path), version, pipeline_id=pipeline_id
+            pipeline_id = _again_on_conflict(
+                lambda: (
+                    client.get_pipeline_id(name, namespace=namespace)
+                    or client.upload_pipeline(str(path), name, namespace=namespace).pipeline_id
+                )
             )
+
+            def get_or_upload() -> Any:
+                found = client.list_pipeline_versions(pipeline_id, filter=_named(version))
+                return (found.pipeline_versions or [None])[0] or client.upload_pipeline_version(
+                    str(path), version, pipeline_id=pipeline_id
+                )
+
+            chosen = _again_on_conflict(get_or_upload)
         return {"pipeline_id": pipeline_id, "version_id": chosen.pipeline_version_id}
 
     def start(
@@ -94,7 +104,10 @@ class Server:
         parameters: Mapping[str, object],
         cron: str,
     ) -> str:
-        """Put a recurring run in the place of any of the same name. KFP cannot change one."""
+        """Put a recurring run in the place of any of the same name. KFP cannot change one.
+
+        The old one is disabled. Deleting it would delete its run in progress, with no exit task.
+        """
         with self._explained():
             where = self._experiment(experiment)
             earlier = self._recurring(where, name)
@@ -108,7 +121,7 @@ class Server:
                 **version,
             )
             for each in earlier:  # Only now, so that a refusal leaves the old one running.
-                self._client.delete_recurring_run(each)
+                self._client.disable_recurring_run(each)
         return str(created.recurring_run_id)
 
     def get(self, run_id: str) -> Any:
@@ -121,39 +134,44 @@ class Server:
         with self._explained():
             self._client.terminate_run(run_id)
 
-    def log(self, run_id: str, node: str) -> str:
-        """A step's log, by a route that KFP's client lacks. Empty if it is not to be had."""
-        # Argo names a pod after its template as well as its node.
-        for name in (node, re.sub(r"-(?=\d+$)", "-system-container-impl-", node)):
-            pod = {"podname": name, "runid": run_id, "podnamespace": self._namespace or "kubeflow"}
-            # The host may be the API server or the UI's, and each has a route of its own.
-            routes = (
-                f"/apis/v1alpha1/runs/{run_id}/nodes/{name}/log",
-                f"/k8s/pod/logs?{urlencode(pod)}",
-            )
-            for text in map(self._text, routes):
-                if "[kfp-finetune " in text:
-                    return text
+    def log(self, run: Any, node: str, template: str) -> str:
+        """The log of an Argo node, by routes that KFP's client lacks. Empty if there is none."""
+        workflow, _, suffix = node.rpartition("-")
+        pod = f"{workflow}-{template}-{suffix}"
+        # Once the pod is gone, the API server finds its archived log by node, and the UI by day.
+        routes = [f"/apis/v1alpha1/runs/{run.run_id}/nodes/{name}/log" for name in (pod, node)]
+        if self._is_ui:
+            query = {"podname": pod, "runid": run.run_id, "createdat": f"{run.created_at:%Y-%m-%d}"}
+            query["podnamespace"] = self._pod_namespace
+            routes = [f"/k8s/pod/logs?{urlencode(query)}"]
+        for route in routes:
+            with self._explained(), contextlib.suppress(kfp_server_api.ApiException):
+                return self._text(route)
         return ""
 
     def _text(self, path: str) -> str:
         options = {"_return_http_data_only": True, "_preload_content": False}
-        try:
-            answer = self._client._run_api.api_client.call_api(
-                path, "GET", auth_settings=["Bearer"], **options
-            )
-        except kfp_server_api.ApiException:
-            return ""
+        answer = self._client._run_api.api_client.call_api(
+            path, "GET", auth_settings=["Bearer"], _request_timeout=60, **options
+        )
         return str(answer.data.decode(errors="replace"))
 
     def _experiment(self, name: str) -> str:
-        return str(self._client.create_experiment(name, namespace=self._namespace).experiment_id)
+        def get_or_create() -> str:
+            return str(
+                self._client.create_experiment(name, namespace=self._namespace).experiment_id
+            )
+
+        return _again_on_conflict(get_or_create)
 
     def _recurring(self, experiment: str, name: str) -> list[str]:
+        """The enabled recurring runs of a name, which are its newest."""
         found = self._client.list_recurring_runs(
-            page_size=100, experiment_id=experiment, filter=_named(name)
+            page_size=100, sort_by="created_at desc", experiment_id=experiment, filter=_named(name)
         )
-        return [each.recurring_run_id for each in found.recurring_runs or []]
+        return [
+            each.recurring_run_id for each in found.recurring_runs or [] if each.status == "ENABLED"
+        ]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -181,50 +199,26 @@ class Server:
             ) from None
 
 
+def _again_on_conflict(get_or_create: Callable[[], T]) -> T:
+    """Another client may create the same thing between our looking and our creating."""
+    try:
+        return get_or_create()
+    except kfp_server_api.ApiException as error:
+        if error.status != 409:
+            raise
+    return get_or_create()
+
+
+def _require_version(tag: str) -> None:
+    found = re.match(r"v?(\d+)\.(\d+)\.", tag)
+    if found and (int(found[1]), int(found[2])) < OLDEST:
+        raise SettingsError(
+            f"This server is KFP {tag}, which cannot run these pipelines: it refuses or drops "
+            f"their optional Secrets. Upgrade it to {'.'.join(map(str, OLDEST))} or later."
+        )
+
+
 def _named(name: str) -> str:
     return json.dumps(
         {"predicates": [{"operation": 1, "key": "display_name", "stringValue": name}]}
     )
-
-
-class ClusterRun(Run):
-    """A run on a KFP server. Its result is read from the log of its step ``deliver``."""
-
-    poll_seconds = 10.0
-    outage_seconds = 1800.0
-
-    def __init__(self, server: Server, id: str, settings: Settings | None) -> None:
-        super().__init__(id, settings)
-        self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
-
-    @property
-    def state(self) -> State:
-        try:
-            run, self._unanswered = self._server.get(self.id), 0.0
-        except ClusterError:
-            self._unanswered += self.poll_seconds
-            if not self._steps or self._unanswered > self.outage_seconds:
-                raise
-            return "running"
-        for task in _tasks(run):
-            is_step = task.display_name.replace("-", "_") in components.__all__
-            if is_step and task.state and self._steps.get(task.display_name) != task.state:
-                self._steps[task.display_name] = task.state
-                log.info("%s: %s", task.display_name, task.state.lower())
-        return _STATES.get(run.state, "running")
-
-    def cancel(self) -> None:
-        self._server.terminate(self.id)
-
-    def _log(self) -> str:
-        tasks = _tasks(self._server.get(self.id))
-        telling = (t for t in tasks if t.display_name == "deliver" or t.state == "FAILED")
-        nodes = dict.fromkeys(
-            child.pod_name for task in telling for child in task.child_tasks or []
-        )
-        texts = dict.fromkeys(self._server.log(self.id, node) for node in nodes if node)
-        return "\n".join(texts)
-
-
-def _tasks(run: Any) -> list[Any]:
-    return list((run.run_details and run.run_details.task_details) or [])

@@ -20,6 +20,7 @@ from kfp_finetune.settings.publishing import (
     VerdictSettings,
 )
 from kfp_finetune.settings.search import SearchSettings
+from kfp_finetune.settings.site import NotifySettings, StepSettings
 from kfp_finetune.settings.training import EvaluationSettings, TrainingSettings
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "LaunchSettings",
     "ModelSettings",
     "NameSettings",
+    "NotifySettings",
     "OutputSettings",
     "PublishSettings",
     "SearchSettings",
@@ -40,6 +42,7 @@ __all__ = [
     "Settings",
     "SettingsGroup",
     "ShardSettings",
+    "StepSettings",
     "StorageSettings",
     "TrackingSettings",
     "TrainingSettings",

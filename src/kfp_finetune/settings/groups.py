@@ -40,6 +40,7 @@ from kfp_finetune.settings.publishing import (
     VerdictSettings,
 )
 from kfp_finetune.settings.search import SearchSettings
+from kfp_finetune.settings.site import NotifySettings, StepSettings
 from kfp_finetune.settings.training import (
     ComputeSettings,
     EvaluationSettings,
@@ -53,6 +54,8 @@ from kfp_finetune.settings.training import (
 
 
 class Settings(
+    NotifySettings,
+    StepSettings,
     LaunchSettings,
     SecretSettings,
     StorageSettings,
@@ -163,11 +166,13 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     PublishSettings,
     ServeSettings,
     TrackingSettings,
+    NotifySettings,
     ScaleSettings,
     LauncherSettings,
     PodSettings,
     SupervisionSettings,
     StorageSettings,
     SecretSettings,
+    StepSettings,
 )
 """Every setting is in exactly one of these. A group's docstring is its heading in the help."""

@@ -3,15 +3,16 @@
 A pipeline parameter cannot default to ``None``, so a setting that may be worked out travels as
 text: ``"auto"`` or a number.
 
-KFP also edits the text that it carries. It fills in ``{{...}}`` placeholders, and its local
-runner replaces every ``python3`` and ``/kfp-workspace`` with a path of its own, in a system
-prompt as readily as in a command. Text that holds one of these travels percent-escaped.
+KFP also edits the text that it carries. It fills in ``{{...}}`` and ``[[...]]`` placeholders,
+Kubernetes expands ``$(NAME)`` and halves ``$$``, and the local runner replaces every ``python3``
+and ``/kfp-workspace`` with a path of its own, in a system prompt as readily as in a command. Text
+that holds one of these travels percent-escaped, and JSON with its own escapes.
 """
 
 import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar, cast
 from urllib.parse import unquote
 
@@ -21,14 +22,22 @@ from kfp_finetune.settings.groups import Settings
 Group = TypeVar("Group", bound=SettingsGroup)
 
 _ESCAPED = "kfp-finetune-escaped:"
-_EDITED_BY_KFP = r"\{(?=\{)|p(?=ython3)|/(?=kfp-workspace)"
+_EDITED_BY_KFP = r"\{(?=\{)|\[(?=\[[A-Z])|\$(?=[$(])|p(?=ython3)|/(?=kfp-workspace)"
 
 
 def protect(text: str) -> str:
-    """Text in a form that KFP passes on untouched. Almost always that is the text itself."""
+    """Text in a form that KFP passes on untouched. Almost always that is the text itself.
+
+    Protecting it a second time changes nothing.
+    """
     if not re.search(_EDITED_BY_KFP, text):
         return text
     return _ESCAPED + re.sub(f"%|{_EDITED_BY_KFP}", lambda hit: f"%{ord(hit[0]):02X}", text)
+
+
+def protected_json(value: object) -> str:
+    """JSON that KFP passes on untouched. What it would edit can only stand inside a string."""
+    return re.sub(_EDITED_BY_KFP, lambda hit: f"\\u{ord(hit[0]):04x}", json.dumps(value))
 
 
 def restore(value: object) -> object:
@@ -38,6 +47,11 @@ def restore(value: object) -> object:
     if isinstance(value, str) and value.startswith(_ESCAPED):
         return unquote(value.removeprefix(_ESCAPED))
     return value
+
+
+def restore_all(values: Mapping[str, object]) -> dict[str, object]:
+    """Undo :func:`protect` for each of some arguments."""
+    return {name: restore(value) for name, value in values.items()}
 
 
 def parameter_type(name: str) -> type:
@@ -53,16 +67,26 @@ def parameter_help(name: str) -> str:
     return f"{field.description}{options}"
 
 
-def signature_of(group: type[SettingsGroup]) -> list[inspect.Parameter]:
-    """A group's settings as the parameters of a component or pipeline function."""
+def default_of(name: str, site: Mapping[str, object] | None = None) -> object:
+    """The default of a setting's KFP parameter: the site's, else ours, else ``Parameter.empty``."""
+    field = Settings.model_fields[name]
+    if site and name in site:
+        return encode(name, site[name])
+    return inspect.Parameter.empty if field.is_required() else encode(name, field.default)
+
+
+def signature_of(
+    names: Iterable[str], site: Mapping[str, object] | None = None
+) -> list[inspect.Parameter]:
+    """Some settings as the parameters of a component or pipeline function."""
     return [
         inspect.Parameter(
             name,
-            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            inspect.Parameter.KEYWORD_ONLY,
             annotation=parameter_type(name),
-            default=inspect.Parameter.empty if field.is_required() else encode(name, field.default),
+            default=default_of(name, site),
         )
-        for name, field in group.model_fields.items()
+        for name in names
     ]
 
 
@@ -88,4 +112,4 @@ def to_parameters(settings: SettingsGroup) -> dict[str, object]:
 
 def from_parameters(group: type[Group], parameters: Mapping[str, object]) -> Group:
     """One group of settings out of a step's arguments."""
-    return group.picked_from({name: restore(value) for name, value in parameters.items()})
+    return group.picked_from(restore_all(parameters))

@@ -12,6 +12,7 @@ from kfp_finetune.logs import log
 from kfp_finetune.settings import DatasetSettings
 from kfp_finetune.storage.hub_splits import DATA_FILE, split_files, split_of
 from kfp_finetune.storage.manifests import Manifest
+from kfp_finetune.storage.remote import LocalFiles
 from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
 from kfp_finetune.storage.store import Store
 
@@ -41,23 +42,35 @@ def download_dataset(
 
 
 def fetch_dataset(
-    dataset: str | Path, store: Store, *, subset: str = "", split: str | None = "train"
+    dataset: str | Path,
+    store: Store,
+    *,
+    subset: str = "",
+    split: str | None = "train",
+    copy_as: str = "",
 ) -> Source:
-    """Make one set of files available. ``split=None`` means the split meant for evaluation."""
+    """Make one set of files available. ``split=None`` means the split meant for evaluation.
+
+    ``copy_as`` is for files on this disk whose path means nothing, and differs from run to run.
+    They are copied into the store, with this in place of their location.
+    """
     location = store.locate(str(dataset), "dataset")
     if isinstance(location, HubLocation):
         path = _from_hub(location, store, subset, split)
         return describe(path, _stored_files(path), store)
     folder, pattern = _without_glob(location, store)
     remote = open_files(folder, store, "dataset")
+    if copy_as:
+        remote = LocalFiles(store.local_path(folder), copy_as, store)
     names = _data_files(_matching(remote.names, pattern, str(location)), str(location))
     _require_finished(remote.names, names, str(location))
     if "dataset_dict.json" in remote.names and not pattern:
-        return fetch_dataset(f"{location}/{_saved_split(names, split, str(location))}", store)
+        saved = _saved_split(names, split, str(location))
+        return fetch_dataset(f"{location}/{saved}", store, copy_as=copy_as)
     if not pattern and Manifest.file_name not in remote.names:
         _require_one_set(names, str(location))
     # The next step is given a folder, so a glob's files are copied into one of their own.
-    if not pattern and (in_place := usable_in_place(folder, store)):
+    if not pattern and not copy_as and (in_place := usable_in_place(folder, store)):
         return describe(in_place, names, store)
     path = store_files(remote, names, store, "datasets")
     return describe(path, _stored_files(path), store)

@@ -17,7 +17,7 @@ from kfp_finetune.locations import (
     in_step_pod,
     parse_location,
 )
-from kfp_finetune.records import Record
+from kfp_finetune.records import Outcome, Record, Result
 from kfp_finetune.settings import Settings
 from kfp_finetune.settings.groups import line_name
 from kfp_finetune.storage.places import Folder, Place
@@ -28,8 +28,10 @@ Output = Path | S3Location
 METRICS_FILE = "metrics.jsonl"
 REPORT_FILE = "report.html"
 EVENTS = "tensorboard"
+PREVIOUS_RESULT = "previous_result.json"
+_RECORDS = (Result.file_name, PREVIOUS_RESULT, Outcome.file_name)
 _CONTENTS = {
-    "run": {"model", "adapter", "rejected", EVENTS, METRICS_FILE, REPORT_FILE, "result.json"},
+    "run": {"model", "adapter", "rejected", EVENTS, METRICS_FILE, REPORT_FILE, *_RECORDS},
     "data": {"train", "eval", "report.json", "rejects.jsonl"},
 }
 
@@ -118,6 +120,16 @@ def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | N
         raise OutputError(
             f"Cannot use {folder} as the output folder: {error.strerror}. Choose another."
         ) from None
+
+
+def set_result_aside(place: Place) -> None:
+    """Keep an earlier run's ``result.json`` from passing for that of the run which now begins."""
+    if (earlier := place.read(Result.file_name)) is None:
+        return
+    # After a rejection, the result that describes model/ is the one that was set aside before.
+    if b'"status": "rejected"' not in earlier or place.read(PREVIOUS_RESULT) is None:
+        place.write(PREVIOUS_RESULT, earlier)
+    (place / Result.file_name).remove()
 
 
 @contextmanager

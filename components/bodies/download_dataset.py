@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import DatasetSettings, StorageSettings
 
 
@@ -10,7 +9,6 @@ class Outputs(NamedTuple):
     eval_dataset: Path | None
 
 
-@step
 def download_dataset(settings: DatasetSettings, storage: StorageSettings) -> Outputs:
     """Download a dataset, and any separate evaluation set, into the store.
 

@@ -3,7 +3,6 @@ from typing import Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import DataSettings, ShardSettings, StorageSettings
 
 
@@ -11,7 +10,6 @@ class Outputs(NamedTuple):
     data: Path | None
 
 
-@step
 def prepare_dataset(
     dataset: str,
     model: str,

@@ -2,7 +2,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import ModelSettings, StorageSettings
 
 
@@ -10,7 +9,6 @@ class Outputs(NamedTuple):
     model: Path
 
 
-@step
 def download_model(
     settings: ModelSettings,
     storage: StorageSettings,

@@ -1,7 +1,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
+from kfp import dsl
+
+from kfp_finetune.components._artifacts import refer_to_model
 from kfp_finetune.settings import (
     GateSettings,
     LaunchSettings,
@@ -20,7 +22,6 @@ class Outputs(NamedTuple):
     data: Path
 
 
-@step
 def tune(
     model: str,
     data: str,
@@ -30,6 +31,7 @@ def tune(
     launch: LaunchSettings,
     tracking: TrackingSettings,
     storage: StorageSettings,
+    tuned_model_artifact: dsl.Output[dsl.Model],
     extra_metrics: str = "",
     dataset: str = "",
     eval_dataset: str = "",
@@ -49,12 +51,14 @@ def tune(
         search: The folder with search.json, for report.
         training: As from train.
         tuned_model: As from train.
+        tuned_model_artifact: As from train.
         data: The best trial's prepared data, for evaluate.
     """
     from kfp_finetune.search import tune
     from kfp_finetune.settings import EvaluationSettings
     from kfp_finetune.storage import Store
 
+    store = Store(storage)
     tuned = tune(
         model,
         data,
@@ -68,6 +72,8 @@ def tune(
         launch=launch,
         tracking=tracking,
         run_id=run_id,
-        store=Store(storage),
+        store=store,
     )
+    if tuned_model_artifact:
+        refer_to_model(tuned_model_artifact, tuned.trained.folder, model, store)
     return Outputs(tuned.folder, tuned.trained.folder, tuned.trained.tuned, tuned.data)

@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import GateSettings, LaunchSettings, StorageSettings
 
 
@@ -9,7 +8,6 @@ class Outputs(NamedTuple):
     gate: Path
 
 
-@step
 def gate(
     model: str,
     data: str,

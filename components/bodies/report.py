@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from kfp import dsl
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import StorageSettings, VerdictSettings
 
 
@@ -13,7 +12,6 @@ class Outputs(NamedTuple):
     report: Path
 
 
-@step
 def report(
     training: str,
     evaluation: str,
@@ -29,7 +27,7 @@ def report(
     Args:
         training: The output of train.
         evaluation: The output of evaluate.
-        run_settings: A JSON object of further settings to list, such as check_settings gives.
+        run_settings: The output of check_settings, or any JSON object of settings to list.
         gate: The output of gate. Empty: compare only with the base model.
         trials: The output search of tune, to show its trials.
 

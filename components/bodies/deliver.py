@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import StorageSettings
 
 
@@ -8,7 +7,6 @@ class Outputs(NamedTuple):
     output: str
 
 
-@step
 def deliver(training: str, report: str, output: str, storage: StorageSettings) -> Outputs:
     """Copy the model and its report into the output folder. Fails if the run is rejected.
 

@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import ShardSettings
 
 
@@ -8,7 +7,6 @@ class Outputs(NamedTuple):
     Output: list[int]  # KFP's local runner loops over an output of no other name.
 
 
-@step
 def list_shards(settings: ShardSettings) -> Outputs:
     """Give the values of shard_index, for a dsl.ParallelFor over prepare_dataset.
 

@@ -1,15 +1,58 @@
-"""``kfp-finetune versions``, ``rollback`` and ``prune``."""
+"""The commands that work on a store."""
 
 import argparse
+import textwrap
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from kfp_finetune.cli.flags import given_settings
-from kfp_finetune.errors import SettingsError
-from kfp_finetune.logs import log
+from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.logs import duration, log
 from kfp_finetune.settings import StorageSettings
 
 if TYPE_CHECKING:
     from kfp_finetune.storage import Store
+
+_SILENT_SECONDS = 900
+"""A step that runs updates its run's record far more often."""
+
+
+def runs(arguments: argparse.Namespace) -> None:
+    """List the runs, of one name or of all, with how each ended, its time and its GPU-hours."""
+    from kfp_finetune.outcomes.record import outcomes
+
+    store = _store(arguments)
+    everything = outcomes(store)
+    found = [each for each in everything if arguments.line in (None, each.name)]
+    if arguments.line and not found:
+        advice = suggestion(arguments.line, {each.name for each in everything})
+        raise SettingsError(f"{store} has no record of a run of {arguments.line}.{advice}")
+    for each in found:
+        if arguments.json:
+            print(each.model_dump_json())
+            continue
+        number = each.result and each.result.published_version
+        note = each.message
+        if each.status == "failed" and each.step:
+            note = f"{each.step}: {note}"
+        if each.status == "running":
+            silence = (datetime.now(UTC) - each.started).total_seconds() - each.seconds
+            note = each.step + (
+                f", silent for {duration(silence)}" if silence > _SILENT_SECONDS else ""
+            )
+        print(
+            f"{each.started:%Y-%m-%d %H:%M}Z  {each.name}  {each.status:<10}  "
+            f"{f'v{number}' if number else '-':<4}  {duration(each.seconds):>7}  "
+            f"{each.gpu_hours:7.2f} GPU-h  {each.run_id}  {textwrap.shorten(note, 160)}"
+        )
+
+
+def download(arguments: argparse.Namespace) -> None:
+    """Download a model into a store, as into the model cache that teams share."""
+    from kfp_finetune.storage import download_model
+
+    store = _store(arguments, may_be_new=True)
+    print(store.address(download_model(arguments.uri, store).path))
 
 
 def versions(arguments: argparse.Namespace) -> None:
@@ -54,11 +97,11 @@ def prune(arguments: argparse.Namespace) -> None:
         print(name)
 
 
-def _store(arguments: argparse.Namespace) -> "Store":
+def _store(arguments: argparse.Namespace, *, may_be_new: bool = False) -> "Store":
     from kfp_finetune.storage.store import Store, open_store
 
     settings = StorageSettings.picked_from(given_settings(arguments))
     store = open_store(arguments.store, settings) if arguments.store else Store(settings)
-    if store.is_folder and not store.root.is_dir():
+    if store.is_folder and not may_be_new and not store.root.is_dir():
         raise SettingsError(f"There is no store at {store}. Name it with --store.")
     return store

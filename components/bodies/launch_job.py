@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import JobSettings, SecretSettings, StorageSettings
 
 
@@ -9,7 +8,6 @@ class Outputs(NamedTuple):
     output: Path
 
 
-@step
 def launch_job(
     command: list[str],
     settings: JobSettings,

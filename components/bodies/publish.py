@@ -1,21 +1,24 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
+from kfp import dsl
+
+from kfp_finetune.components._artifacts import refer_to_published
 from kfp_finetune.settings import LaunchSettings, PublishSettings, StorageSettings
 
 
 class Outputs(NamedTuple):
     report: Path
     model: str
+    status: str
 
 
-@step
 def publish(
     report: str,
     settings: PublishSettings,
     launch: LaunchSettings,
     storage: StorageSettings,
+    model_artifact: dsl.Output[dsl.Model],
     run_id: str = "",
 ) -> Outputs:
     """Make an accepted model the current version, and delete what old runs have left.
@@ -26,10 +29,15 @@ def publish(
     Returns:
         report: The report with the version in it, for deliver.
         model: The folder of the run's version. Empty if it has none.
+        status: succeeded, unchanged or rejected.
+        model_artifact: A reference to the accepted model. Its location is empty after a rejection.
     """
     from kfp_finetune.publishing.publish import publish
     from kfp_finetune.records import Result
     from kfp_finetune.storage import Store
 
-    folder = publish(report, settings, launch=launch, run_id=run_id, store=Store(storage))
-    return Outputs(folder, Result.read(folder).published or "")
+    store = Store(storage)
+    folder = publish(report, settings, launch=launch, run_id=run_id, store=store)
+    refer_to_published(model_artifact, folder, store)
+    result = Result.read(folder)
+    return Outputs(folder, result.published or "", result.status)

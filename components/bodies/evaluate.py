@@ -3,7 +3,6 @@ from typing import NamedTuple
 
 from kfp import dsl
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, StorageSettings
 
 
@@ -11,7 +10,6 @@ class Outputs(NamedTuple):
     evaluation: Path
 
 
-@step
 def evaluate(
     model: str,
     tuned_model: str,

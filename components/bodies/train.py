@@ -1,7 +1,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
+from kfp import dsl
+
+from kfp_finetune.components._artifacts import refer_to_model
 from kfp_finetune.settings import (
     LaunchSettings,
     StorageSettings,
@@ -15,7 +17,6 @@ class Outputs(NamedTuple):
     tuned_model: Path | None
 
 
-@step
 def train(
     model: str,
     data: str,
@@ -23,6 +24,7 @@ def train(
     launch: LaunchSettings,
     storage: StorageSettings,
     tracking: TrackingSettings,
+    tuned_model_artifact: dsl.Output[dsl.Model],
     output: str = "",
     run_id: str = "",
 ) -> Outputs:
@@ -37,10 +39,12 @@ def train(
         training: The folder with model/, adapter/, metrics.jsonl and training.json.
         tuned_model: The merged model, or the adapter under export=adapter. Empty if no
             checkpoint beat the base model.
+        tuned_model_artifact: A reference to the same. Its metadata has the location.
     """
     from kfp_finetune.storage import Store
     from kfp_finetune.training import train
 
+    store = Store(storage)
     trained = train(
         model,
         data,
@@ -49,6 +53,8 @@ def train(
         launch=launch,
         tracking=tracking,
         run_id=run_id,
-        store=Store(storage),
+        store=store,
     )
+    if tuned_model_artifact:
+        refer_to_model(tuned_model_artifact, trained.folder, model, store)
     return Outputs(trained.folder, trained.tuned)

@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import JobSettings, SecretSettings, StorageSettings
 
 
@@ -9,7 +8,6 @@ class Outputs(NamedTuple):
     tuned_model: Path
 
 
-@step
 def run_torchtune_recipe(
     model: str,
     data: str,

@@ -1,6 +1,5 @@
 from typing import NamedTuple
 
-from kfp_finetune.components._step import step
 from kfp_finetune.settings import ServeSettings, StorageSettings
 
 
@@ -8,7 +7,6 @@ class Outputs(NamedTuple):
     url: str
 
 
-@step
 def serve(name: str, settings: ServeSettings, storage: StorageSettings) -> Outputs:
     """Create or update a KServe InferenceService for the current version of a name.
 

@@ -1,0 +1,85 @@
+"""KFP artifacts as the twins of locations.
+
+An artifact's ``uri`` and ``path`` are never changed: KFP's launcher fails on a URI outside its
+bucket, and uploads whatever lies at the path. Ours are references, whose metadata has the location.
+"""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kfp_finetune.errors import SourceError
+from kfp_finetune.settings import StorageSettings
+
+if TYPE_CHECKING:
+    from kfp_finetune.storage import Store
+
+Artifact = Any
+
+
+def location_of(artifact: Artifact, name: str, storage: StorageSettings) -> str:
+    """The place that an artifact refers to, or else a copy of its files in the store.
+
+    Args:
+        artifact: An input of this step.
+        name: The input that it stands for, such as ``dataset`` or ``tuned_model``.
+        storage: How to reach the store.
+    """
+    if "location" in artifact.metadata:
+        return str(artifact.metadata["location"])
+    from kfp_finetune.storage import Store, fetch_dataset
+    from kfp_finetune.storage.remote import LocalFiles
+    from kfp_finetune.storage.sources import store_files
+
+    # Its own URI is new in each run, and would make the same content a new entry every night.
+    store, path, uri = Store(storage), Path(artifact.path), f"artifact://{name}"
+    is_model = name.endswith("model")
+    if not (path.is_dir() if is_model else path.exists()):
+        raise SourceError(
+            f"{name}_artifact has no {'folder' if is_model else 'file or folder'} at its path, and "
+            'no metadata["location"]. Have the step that gives it write one of them.'
+        )
+    if is_model:
+        files = LocalFiles(path, uri, store)
+        names = [each for each in files.names if not each.startswith(".")]
+        return store.address(store_files(files, names, store, "models"))
+    split = None if name == "eval_dataset" else "train"
+    return store.address(fetch_dataset(path, store, split=split, copy_as=uri).path)
+
+
+def refer_to_model(artifact: Artifact, folder: Path | None, base: str, store: "Store") -> None:
+    """Make a ``dsl.Model`` stand for the export of a training or of a version, if there is one.
+
+    Args:
+        artifact: An output of this step.
+        folder: What holds ``model/``, ``adapter/`` or both.
+        base: The location of the base model.
+        store: The store that has the folder.
+    """
+    from kfp_finetune.evaluation.plan import open_tuned
+
+    tops = {name.partition("/")[0] for name in store.names(folder)} if folder else set()
+    model, adapter = (
+        store.address(folder / name) if folder and name in tops else ""
+        for name in ("model", "adapter")
+    )
+    location = model or adapter
+    reference = {
+        "location": location,
+        "adapter": adapter,
+        "base_model": base,
+        "fingerprint": open_tuned(location, store).origin.fingerprint if location else "",
+    }
+    artifact.metadata.update(reference)
+    Path(artifact.path).write_text(json.dumps(reference, indent=2) + "\n")
+
+
+def refer_to_published(artifact: Artifact, report: Path, store: "Store") -> None:
+    """The same for the model that a report accepts: its version, or else its training."""
+    from kfp_finetune.records import Result
+    from kfp_finetune.report.page import Subject
+
+    result, folder = Result.read(report), None
+    if result.status != "rejected":
+        folder = store.folder(result.published or Subject.read(report).training, "model")
+    refer_to_model(artifact, folder, result.inputs["model"].uri, store)

@@ -1,0 +1,107 @@
+"""A run on a KFP server.
+
+KFP's API gives no output of a task. So the run's exit task prints its record as one line, and this
+reads that pod's log.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from kfp_finetune import logs
+from kfp_finetune.client.runs import Run
+from kfp_finetune.client.server import Server
+from kfp_finetune.errors import ClusterError
+from kfp_finetune.records import Outcome
+from kfp_finetune.settings import Settings
+from kfp_finetune.settings.groups import line_name
+
+_ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
+_STEPS = ("check", "download", "prepare", "train", "evaluate", "publish", "deliver", "serve")
+_LAST_TASKS = ("clean-up", "serve")
+"""The one that ends each of our pipelines. Neither has a retry policy or an annotation."""
+
+
+class ClusterRun(Run):
+    """Logs each step's state as it changes."""
+
+    poll_seconds = 10.0
+    outage_seconds = 1800.0
+
+    def __init__(self, server: Server, id: str, settings: Settings) -> None:
+        super().__init__(id, settings)
+        self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
+        self._name = line_name(settings)
+        # Argo names a pod after its template, and KFP names that after the number of its labels.
+        labels = len(settings.step_labels)
+        self._template = f"{f'metadata-0-{labels}-' if labels else ''}system-container-impl"
+
+    def cancel(self) -> None:
+        self._server.terminate(self.id)
+
+    def _look(self) -> Outcome | None:
+        try:
+            run = self._server.get(self.id)
+            self._log_steps(run)
+            outcome = self._outcome_of(run) if run.state in _ENDED else None
+        except ClusterError:
+            self._unanswered += self.poll_seconds
+            if self._unanswered > self.outage_seconds:
+                raise
+            return None
+        self._unanswered = 0.0
+        return outcome
+
+    def _log_steps(self, run: Any) -> None:
+        for task in _tasks(run):
+            name = task.display_name
+            if name in _STEPS and task.state and self._steps.get(name) != task.state:
+                self._steps[name] = task.state
+                logs.log.info("%s: %s", name, task.state.lower())
+
+    def _outcome_of(self, run: Any) -> Outcome:
+        texts = (self._server.log(run, node, self._template) for node in _last_nodes(run))
+        text = next((text for text in texts if "[kfp-finetune " in text), "")
+        printed = logs.tagged(text, "outcome")
+        outcome = (
+            Outcome.parse(printed[-1].encode(), f"The outcome of {self.id}") if printed else None
+        )
+        was_terminated = any(each.state == "CANCELING" for each in run.state_history or [])
+        if was_terminated and run.state != "SUCCEEDED" and not (outcome and outcome.result):
+            known = outcome if outcome and outcome.status == "terminated" else None
+            return known or self._unrecorded("terminated")
+        if outcome:
+            return outcome
+        gone = (
+            "The log of its last step cannot be read; KFP may have deleted it. The store has the "
+            f"run's record: see kfp-finetune runs {self._name}."
+        )
+        if run.state == "SUCCEEDED":
+            return self._unrecorded("succeeded", "" if text else gone)
+        cause = "\n".join(logs.tagged(text, "error")) or gone
+        return self._unrecorded("failed", cause, int(next(iter(logs.tagged(text, "exit")), 1)))
+
+
+def _tasks(run: Any) -> list[Any]:
+    tasks = (run.run_details and run.run_details.task_details) or []
+    return sorted(tasks, key=lambda task: task.start_time.timestamp() if task.start_time else 0)
+
+
+def _last_nodes(run: Any) -> Iterator[str]:
+    """The ids of the Argo nodes that may be the pod of the last task, the likeliest first.
+
+    A task names its children but not itself, so the tree cannot be followed down. The pod is the
+    child of the task itself up to KFP 2.16, and since 2.17 that of a later node called executor.
+    """
+    tasks = _tasks(run)
+    began = [task.start_time for task in tasks if task.display_name in _LAST_TASKS]
+    parents = [
+        task
+        for task in reversed(tasks)
+        if began
+        and task.start_time >= began[-1]
+        and task.display_name in (*_LAST_TASKS, "executor")
+    ]
+    parents.sort(key=lambda task: task.display_name != "executor")
+    children = itertools.chain.from_iterable(task.child_tasks or [] for task in parents)
+    return (child.pod_name for child in children if child.pod_name)

@@ -1,0 +1,2 @@
+def gpu_seconds() -> float:
+    return 0.0

@@ -1,0 +1,120 @@
+"""The form of a pipeline: a few boxes, the field ``settings`` for the rest, and a site's defaults.
+
+A box that differs from its default wins over the defaults, and so does a key of ``settings``.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.settings import parameters
+from kfp_finetune.settings.base import unknown_setting
+from kfp_finetune.settings.groups import Settings
+from kfp_finetune.settings.site import COMPILED_IN, NEVER_BOXES, SiteSettings
+
+BOXES = (
+    "model", "dataset", "prompt_column", "response_column", "name", "output", "method",
+    "learning_rate", "epochs", "num_nodes", "gpus_per_node", "image",
+)  # fmt: skip
+SEARCH_BOXES = ("search", "objective", "max_trials")
+ALL = "all"
+
+
+def chosen_boxes(fields: Iterable[str]) -> list[str]:
+    """The settings that ``--fields`` names, which are checked."""
+    names = list(fields)
+    if ALL in names:
+        return [name for name in Settings.model_fields if name not in NEVER_BOXES]
+    for name in names:
+        if name not in Settings.model_fields:
+            raise SettingsError(unknown_setting(name, Settings.model_fields))
+        if name in NEVER_BOXES:
+            raise SettingsError(
+                f"{name} shapes the steps' pods, so it must be a constant when the pipeline is "
+                "compiled. Put it in the file that compile --config reads."
+            )
+    return names
+
+
+def site_defaults(values: Mapping[str, Any]) -> dict[str, object]:
+    """Check the defaults that are to be compiled in, and keep those that are not ours anyway."""
+    settings = Settings(**{"model": "hf://any/model", "dataset": "hf://any/dataset", **values})
+    return {name: getattr(settings, name) for name in values if not settings.is_default(name)}
+
+
+def compiled_in(settings: Settings) -> dict[str, object]:
+    """The defaults to compile a pipeline with for one run: those that shape its pods and graph."""
+    return settings.model_dump(include={*COMPILED_IN, "shard_count"}, exclude_defaults=True)
+
+
+def filled_in(settings: Settings, inputs: Collection[str]) -> dict[str, object]:
+    """Some settings as the arguments of a pipeline with those inputs and :func:`compiled_in`."""
+    changed = {
+        name: value
+        for name, value in parameters.to_parameters(settings).items()
+        if not settings.is_default(name)
+    }
+    others = {n: x for n, x in changed.items() if n not in inputs and n not in COMPILED_IN}
+    boxes = {name: value for name, value in changed.items() if name in inputs}
+    return boxes | ({"settings": others} if others and "settings" in inputs else {})
+
+
+@dataclass(frozen=True)
+class Form:
+    """A form as someone has filled it in. Values are in the types of KFP's parameters."""
+
+    defaults: Mapping[str, object]
+    boxes: Mapping[str, object]
+    """Only those that were changed."""
+    others: Mapping[str, Any]
+    """The content of the field ``settings``."""
+
+    @classmethod
+    def filled(
+        cls, defaults: str, boxes: Mapping[str, object], settings: Mapping[str, object]
+    ) -> "Form":
+        """Read a step's arguments. ``defaults`` is the JSON that was compiled in."""
+        site = json.loads(defaults)
+        changed = {
+            name: value
+            for name, value in boxes.items()
+            if value != parameters.default_of(name, site)
+        }
+        others = {
+            name: parameters.encode(name, _whole(value)) if name in Settings.model_fields else value
+            for name, value in parameters.restore_all(settings).items()
+        }
+        return cls(site, parameters.restore_all(changed), parameters.restore_all(others))
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every value that is set, unchecked."""
+        return {**self.defaults, **self.others, **self.boxes}
+
+    def settings(self) -> Settings:
+        """The run's settings."""
+        chosen = Settings(**self.values)
+        otherwise = Settings(**{**self.values, **self.others})
+        compiled = SiteSettings.picked_from({**self.defaults, **self.boxes})
+        for name in self.others:
+            if getattr(chosen, name) != getattr(otherwise, name):
+                raise SettingsError(
+                    f"{name} has one value in its own box and another in settings. Remove one."
+                )
+            if name in COMPILED_IN and getattr(chosen, name) != getattr(compiled, name):
+                raise SettingsError(
+                    f"settings has {name}, which KFP needs before the first step starts. Compile "
+                    f"it in: kfp-finetune compile --{name.replace('_', '-')}=VALUE."
+                )
+        return chosen
+
+
+def _whole(value: object) -> object:
+    """KFP carries every number in a dict as a float, and 1.0 is not the text that was meant."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

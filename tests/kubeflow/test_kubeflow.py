@@ -1,0 +1,209 @@
+"""The pipelines on an installed Kubeflow, with its own operators. The longest tests come first."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from support import own_pipeline
+from support.kubeflow import TOKEN
+from support.processes import flags, wait_until
+from support.volume import MOUNT
+
+from kfp_finetune.cli import main
+from kfp_finetune.client.cluster_run import ClusterRun
+from kfp_finetune.errors import JobError, TerminatedError
+from kfp_finetune.launch.kinds import KINDS
+from kfp_finetune.pipelines import compile_pipeline
+from kfp_finetune.settings import Settings
+
+AWKWARD = '$$ $(HF_TOKEN) $(KFP_POD_NAME) {{workflow.name}} [[RunUUID]] "é" \\ python3'
+IN_THE_STEP = {"job_kind": "local"}
+
+
+def logs_of(kubeflow, run_id):
+    names = (pod["metadata"]["name"] for pod in kubeflow.pods(run_id))
+    return "".join(
+        kubeflow.space.kubectl("logs", name, "-c", "main", check=False) for name in names
+    )
+
+
+def test_a_run_gives_its_result_and_a_rejected_one_its_rejection(
+    kubeflow, team, outcome_of, capsys
+):
+    settings = team.settings | {"notify": team.webhook(), "system_prompt": AWKWARD}
+    settings |= {"job_kind": "job", "num_nodes": 2}
+    where = flags(
+        host=kubeflow.hosts[0], namespace=kubeflow.space.name, pipeline_image=kubeflow.image
+    )
+
+    status = main(["submit", "--follow", *where, *flags(**settings)])
+
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    run = ClusterRun(kubeflow.client()._server, printed.out.split()[0], Settings(**settings))
+    result = outcome_of(run, "succeeded").result
+    assert result.model_dump(mode="json") == team.volume.json(f"outputs/{team.name}/result.json")
+    assert f"{result.tuned.loss:.4f}" in printed.out
+    assert (result.status, result.published_version) == ("succeeded", 1)
+    assert result.settings["system_prompt"] == AWKWARD
+    assert len(kubeflow.pods(run.id)) <= 18
+    assert kubeflow.jobs(run.id) == []
+    assert "on 2 ranks" in (log := logs_of(kubeflow, run.id))
+    assert TOKEN not in log
+
+    rejected = kubeflow.client(-1).train(**settings, min_improvement=0.999).wait(1500)
+
+    assert (rejected.state, rejected.result.status) == ("rejected", "rejected")
+    assert outcome_of(rejected, "rejected").exit_status == 3
+    for told in (team.outcomes(), team.posted()):
+        assert [(each["run_id"], each["status"]) for each in told] == [
+            (run.id, "succeeded"),
+            (rejected.id, "rejected"),
+        ]
+
+
+def test_a_schedule_fires_twice_and_scheduling_again_ends_no_run(kubeflow, team):
+    client, settings = kubeflow.client(), team.settings | IN_THE_STEP
+    first = client.schedule(**settings, cron="*/10 * * * * *")
+    try:
+        wait_until(lambda: len(team.volume.shell("ls runs").split()) == 2, 1500, pause=3)
+    finally:
+        second = client.schedule(**settings, cron="0 0 1 1 *")
+    try:
+        statuses = [kubeflow.kfp.get_recurring_run(each).status for each in (first, second)]
+        assert statuses == ["DISABLED", "ENABLED"]
+        assert kubeflow.ended(team.outcomes()[1]["run_id"]) == "SUCCEEDED"
+        assert [each["status"] for each in team.outcomes()] == ["succeeded", "unchanged"]
+    finally:
+        for each in (first, second):
+            kubeflow.kfp.delete_recurring_run(each)
+
+
+def test_a_search_with_plain_jobs_as_trials_and_its_data_in_shards(kubeflow, team):
+    engine = "katib" if kubeflow.serves("experiments.kubeflow.org") else "optuna"
+    settings = team.settings | {"job_kind": "job", "search_engine": engine, "shard_count": 2}
+
+    run = kubeflow.client().tune(**settings, search={"lora_rank": [2, 8]}, max_trials=2)
+
+    trials = run.wait(1500).result.trials
+    assert sorted((t.label, t.status) for t in trials) == [
+        ("lora_rank=2", "completed"),
+        ("lora_rank=8", "completed"),
+    ]
+    assert run.result.tuned.loss == pytest.approx(min(t.loss for t in trials), rel=1e-4)
+    assert team.volume.json("searches/*/search.json")["engine"] == engine
+    assert len(re.findall(r"Tokenising shard \d of 2", logs_of(kubeflow, run.id))) == 2
+    assert kubeflow.jobs(run.id) == []
+
+
+def test_a_job_that_cannot_start_says_why_and_the_retry_button_works_once_it_can(
+    kubeflow, team, outcome_of
+):
+    settings = team.settings | {"job_kind": "job", "service_account": team.name}
+    run = kubeflow.client().train(**settings, start_minutes=1, step_labels={"team": "search"})
+
+    with pytest.raises(JobError, match=f'serviceaccount "{team.name}" not found'):
+        run.wait(1500)
+
+    assert outcome_of(run, "failed-in-train").step == "train"
+    steps = [pod for pod in kubeflow.pods(run.id) if "-impl-" in pod["metadata"]["name"]]
+    assert {pod["metadata"]["labels"]["team"] for pod in steps} == {"search"}
+    kubeflow.space.kubectl("create", "serviceaccount", team.name)
+    kubeflow.kfp._run_api.run_service_retry_run(run.id)
+    wait_until(lambda: team.outcomes()[0]["status"] == "running", 600, pause=3)
+    assert kubeflow.ended(run.id) == "SUCCEEDED"
+    assert outcome_of(run, "retried").status == "succeeded"
+
+
+@pytest.mark.parametrize("kind", ["trainjob", "pytorchjob", "mpijob"])
+def test_each_installed_operator_runs_a_job_of_two_pods(kubeflow, team, kind):
+    name, launch = KINDS[kind].name, {"launcher": "mpirun"} if kind == "mpijob" else {}
+    resource = KINDS[kind].resource
+    if f'"{resource.plural}"' not in kubeflow.space.kubectl(
+        "get", "--raw", resource.root, check=False
+    ):
+        pytest.skip(f"this cluster has no {name}")
+
+    run = kubeflow.client().train(**team.settings, job_kind=kind, num_nodes=2, **launch)
+
+    assert run.wait(1500).result.status == "succeeded"
+    assert team.volume.json("trainings/*/training.json")["ranks"] == 2
+    assert f"Started the {name} ft-train-" in logs_of(kubeflow, run.id)
+    assert kubeflow.jobs(run.id) == []
+
+
+def test_a_lost_step_comes_back_to_its_job_and_terminating_leaves_no_job(
+    kubeflow, team, outcome_of
+):
+    endless = {"job_kind": "job", "max_steps": 10**6, "eval_steps": 10**6}
+    run = kubeflow.client().train(**team.settings | endless)
+    try:
+        wait_until(
+            lambda: team.volume.shell("grep '\"loss\"' outputs/*/metrics.jsonl"), 900, pause=3
+        )
+        (job,) = kubeflow.jobs(run.id)
+        (step,) = (pod for pod in kubeflow.pods(run.id) if pod["status"]["phase"] == "Running")
+        kubeflow.space.kubectl("delete", "pod", "--now", step["metadata"]["name"])
+        said = "under way already|Started the Job"
+        wait_until(lambda: re.search(said, logs_of(kubeflow, run.id)), 600, pause=10)
+        (again,) = (pod for pod in kubeflow.pods(run.id) if pod["status"]["phase"] == "Running")
+    finally:
+        run.cancel()
+
+    with pytest.raises(TerminatedError):
+        run.wait(900)
+
+    # Argo ends a retry at its deadline, which by KFP's default is an hour after the first start.
+    env = {e["name"]: e.get("value") for c in again["spec"]["containers"] for e in c["env"]}
+    assert datetime.fromisoformat(env["ARGO_DEADLINE"]) > datetime.now(UTC) + timedelta(days=29)
+    assert (run.state, outcome_of(run, "terminated").step) == ("terminated", "train")
+    assert [each["status"] for each in team.outcomes()] == ["terminated"]
+    assert kubeflow.jobs(run.id) == []
+    selector = f"--selector=kfp-finetune/job={job['metadata']['name']}"
+    wait_until(lambda: kubeflow.space.all("pods", selector) == [], 180, pause=2)
+
+
+def test_finetune_steps_nests_in_a_loop_over_learning_rates(kubeflow, team, tmp_path):
+    loop = own_pipeline.over_learning_rates([0.01, 0.02], team.name, **team.quick, **IN_THE_STEP)
+    compile_pipeline(loop, path := tmp_path / "loop.yaml", kubeflow.image)
+
+    run_id = kubeflow.start(path, model=team.inputs["model"], dataset=team.inputs["dataset"])
+
+    assert kubeflow.ended(run_id) == "SUCCEEDED"
+    rates = {o["name"]: o["result"]["settings"]["learning_rate"] for o in team.outcomes()}
+    assert rates == {"rate-0.01": 0.01, "rate-0.02": 0.02}
+
+
+def test_artifacts_join_a_users_own_steps_to_ours(kubeflow, team, tmp_path):
+    pipeline = own_pipeline.with_artifacts(team.name, **IN_THE_STEP)
+    compile_pipeline(pipeline, path := tmp_path / "own.yaml", kubeflow.image)
+
+    run_id = kubeflow.start(path, model=team.inputs["model"], dataset=f"{MOUNT}/rows.jsonl")
+
+    assert kubeflow.ended(run_id) == "SUCCEEDED"
+    data = team.volume.json("trainings/*/training.json")["data"]
+    assert (data["rows_read"], data["dataset"]["uri"]) == (40, "artifact://dataset")
+
+
+def test_text_typed_into_the_form_expands_into_no_secret(kubeflow, team, tmp_path):
+    path = tmp_path / "finetune.yaml"
+    assert main(["compile", *flags(image=kubeflow.image, output=path, **team.site)]) == 0
+    columns = {"prompt_column": "$(HF_TOKEN)", "response_column": "completion"}
+
+    run_id = kubeflow.start(path, **team.inputs | {"learning_rate": "1e-2"} | columns)
+
+    assert kubeflow.ended(run_id) == "FAILED"
+    (outcome,) = team.outcomes()
+    assert "$(HF_TOKEN)" in outcome["message"]
+    assert TOKEN not in logs_of(kubeflow, run_id)
+    assert team.volume.shell(f"grep -rl {TOKEN} .") == ""
+
+
+def test_a_store_that_cannot_be_written_still_gives_the_cause(kubeflow, team, outcome_of):
+    team.volume.shell("chown 0:0 . && chmod 755 .")
+
+    run = kubeflow.client().train(**team.settings)
+
+    with pytest.raises(JobError, match="Cannot write to the store"):
+        run.wait(900)
+    assert outcome_of(run, "no-store").name == team.name
