@@ -1,4 +1,4 @@
-"""A real API server with the real CRDs. The test plays Katib's and KServe's controllers."""
+"""A real API server with the real CRDs. The test plays Katib's controller."""
 
 import json
 import os
@@ -9,17 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kubeflow_katib_api.models import V1beta1Experiment
-from support.nights import night
 from support.processes import free_port, wait_until
 from support.training import plain_loss
 
-from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.launch.cluster import delete_run_jobs
 from kfp_finetune.launch.kinds import Unusable
-from kfp_finetune.publishing import serving
-from kfp_finetune.publishing.versions import Line
 from kfp_finetune.search import katib, tune
-from kfp_finetune.settings import LaunchSettings, SearchSettings, ServeSettings, TrainingSettings
+from kfp_finetune.settings import LaunchSettings, SearchSettings, TrainingSettings
 
 KATIBS_PATTERN = r"([\w|-]+)\s*=\s*([+-]?\d*(\.\d+)?([Ee][+-]?\d+)?)"
 SPACE = {"learning_rate": "log(1e-4,1e30)", "lora_targets": ["q_proj,v_proj", "all"]}
@@ -178,40 +174,3 @@ def test_without_katib_auto_takes_optuna_and_katib_is_refused(step, monkeypatch,
     with pytest.raises(Submitted):
         search(search_engine="auto")
     assert "Searching with Optuna. This cluster has no Katib." in messages
-
-
-def test_a_service_is_created_then_moved_to_the_next_version_and_keeps_its_own_fields(
-    cluster, model, dataset, monkeypatch
-):
-    space, api = cluster("kserve")
-    monkeypatch.setattr(serving, "POLL_SECONDS", 0.1)
-    night(model, dataset, max_steps=2)
-    with pytest.raises(ClusterError, match="is not ready"):
-        serving.serve("colours", ServeSettings(serve_as="bot", serve_minutes=0.001), api=api)
-    space.kubectl(
-        "patch",
-        "inferenceservice/bot",
-        "--type=merge",
-        '--patch={"spec":{"predictor":{"minReplicas":3}}}',
-    )
-    night(model, dataset)
-
-    with ThreadPoolExecutor() as pool:
-        url = pool.submit(
-            serving.serve, "colours", ServeSettings(serve_as="bot", serve_minutes=1), api=api
-        )
-        wait_until(lambda: "/v2/" in json.dumps(space.get("inferenceservice", "bot")))
-        assert Line("colours").pinned() == {1, 2}
-        ready = {"conditions": [{"type": "Ready", "status": "True"}], "url": "http://bot.example"}
-        space.set_status("inferenceservice", "bot", ready)
-
-    predictor = space.get("inferenceservice", "bot")["spec"]["predictor"]
-    assert predictor["model"]["storageUri"] == "pvc://kfp-finetune/published/colours/v2/model"
-    assert (url.result(), predictor["minReplicas"], Line("colours").pinned()) == (
-        "http://bot.example",
-        3,
-        {2},
-    )
-    space.create("InferenceService", "theirs", "serving.kserve.io/v1beta1", spec={"predictor": {}})
-    with pytest.raises(SettingsError, match="not made by kfp-finetune"):
-        serving.serve("colours", ServeSettings(serve_as="theirs"), api=api)

@@ -4,15 +4,15 @@ import re
 import time
 
 from kfp_finetune.errors import ClusterError, SettingsError
-from kfp_finetune.launch.api import Api, Object, Resource
+from kfp_finetune.launch.api import PODS, Api, Object
 from kfp_finetune.launch.checks import require_rights
 from kfp_finetune.locations import STORE_MOUNT
 from kfp_finetune.logs import log
-from kfp_finetune.publishing.versions import Line
+from kfp_finetune.publishing.rollout import REPLACES_ANNOTATION, SERVICES, Rollout
+from kfp_finetune.publishing.versions import PUBLISHED, Line
 from kfp_finetune.settings import ServeSettings
 from kfp_finetune.storage import Store
 
-SERVICES = Resource("serving.kserve.io/v1beta1", "inferenceservices")
 NAME_ANNOTATION = "kfp-finetune/name"
 POLL_SECONDS = 5.0
 
@@ -27,7 +27,7 @@ def check_serving(store: Store, api: Api | None = None) -> Api:
     api = api or Api()
     if not api.serves(SERVICES):
         raise SettingsError("serve_as is set, but this cluster has no KServe. Install it.")
-    require_rights(api, {SERVICES: ("create", "get", "patch")})
+    require_rights(api, {SERVICES: ("create", "get", "patch"), PODS: ("list",)})
     return api
 
 
@@ -38,81 +38,99 @@ def serve(
     line, service = Line(name, store), settings.serve_as
     if not service:
         raise SettingsError("serve_as is empty. Name the InferenceService.")
-    api, store = check_serving(line.store, api), line.store
-    found = api.get(SERVICES, service)
-    if found and NAME_ANNOTATION not in found["metadata"].get("annotations", {}):
-        raise SettingsError(
-            f"The InferenceService {service} was not made by kfp-finetune. Choose another serve_as."
-        )
+    api = check_serving(line.store, api)
     with line.locked():
+        before = Rollout.read(api, service)
+        if before and NAME_ANNOTATION not in before.service["metadata"].get("annotations", {}):
+            raise SettingsError(
+                f"The InferenceService {service} was not made by kfp-finetune. "
+                "Choose another serve_as."
+            )
         version = line.require_current()
         if not version.has_model:
             raise SettingsError(f"{name} v{version.number} is only an adapter. Use export=both.")
-        # The old replicas read their version until the new ones are ready.
-        running = re.findall(r"/v(\d+)/model$", _uri(found)) if found and _is_ready(found) else None
-        line.pin(service, version.number, *(map(int, running) if running else line.pinned(service)))
-    path = (line.folder(version.number) / "model").relative_to(store.root).as_posix()
-    root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
-    manifest = _manifest(name, f"{root}/{path}", settings, is_patch=bool(found))
-    if found:
-        api.patch(SERVICES, service, manifest)
-    else:
-        api.create(SERVICES, manifest)
-    log.info("The InferenceService %s now has %s v%d.", service, name, version.number)
+        line.pin(service, version.number, *_versions_in_use(line, service, before))
+        uri = _storage_uri(line, version.number)
+        if before:
+            api.patch(SERVICES, service, _manifest(name, uri, settings, before))
+        else:
+            api.create(SERVICES, _manifest(name, uri, settings, None))
+    log.info("The InferenceService %s now points at %s v%d.", service, name, version.number)
     if not settings.serve_minutes:
         return ""
-    url = _wait(api, service, settings.serve_minutes)
-    line.pin(service, version.number)
+    url = _wait(api, settings, uri, f"{name} v{version.number}")
+    with line.locked():  # Read again under the lock, since another run may have moved it on.
+        line.pin(service, *_versions_in_use(line, service, Rollout.read(api, service)))
     return url
 
 
-def _manifest(name: str, uri: str, settings: ServeSettings, *, is_patch: bool) -> Object:
-    # KServe takes even a count of 0 for a GPU. In a patch, null removes it.
-    gpus = str(settings.serve_gpus) if settings.serve_gpus else None
-    resources = {"memory": settings.serve_memory} | (
-        {"nvidia.com/gpu": gpus} if gpus or is_patch else {}
-    )
+def _storage_uri(line: Line, number: int) -> str:
+    store = line.store
+    root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
+    return f"{root}/{(line.folder(number) / 'model').relative_to(store.root).as_posix()}"
+
+
+def _versions_in_use(line: Line, service: str, rollout: Rollout | None) -> set[int]:
+    """The versions that a service reads, or may read again."""
+    if not rollout:
+        return line.pinned(service)
+    pattern = rf"/{PUBLISHED}/{re.escape(line.name)}/v(\d+)/model$"
+    numbers = {int(found[1]) for uri in rollout.uris_in_use if (found := re.search(pattern, uri))}
+    # Until the roll-out is complete, an earlier revision that has no pod now may get one again.
+    return numbers if rollout.is_complete else numbers | line.pinned(service)
+
+
+def _manifest(name: str, uri: str, settings: ServeSettings, before: Rollout | None) -> Object:
+    resources: Object = {"memory": settings.serve_memory}
+    if settings.serve_gpus or before:
+        # KServe takes even a count of 0 for a GPU. In a patch, null removes it.
+        resources["nvidia.com/gpu"] = str(settings.serve_gpus) if settings.serve_gpus else None
+    if settings.serve_cpu:
+        resources["cpu"] = settings.serve_cpu
     model = {
         "modelFormat": {"name": "huggingface"},
         "storageUri": uri,
+        # Each request is also a limit, or the runtime's own limits (1 CPU, 2Gi) would lie below it.
         "resources": {"requests": resources, "limits": resources},
     }
     account = {"serviceAccountName": settings.serve_account} if settings.serve_account else {}
+    annotations = {NAME_ANNOTATION: name}
+    # KServe copies annotations to the pods, so changing this one at any other time restarts them.
+    if before and before.uri != uri:
+        annotations[REPLACES_ANNOTATION] = before.revision
     return {
         "apiVersion": SERVICES.api_version,
         "kind": "InferenceService",
-        "metadata": {"name": settings.serve_as, "annotations": {NAME_ANNOTATION: name}},
+        "metadata": {"name": settings.serve_as, "annotations": annotations},
         "spec": {"predictor": {"model": model, **account}},
     }
 
 
-def _uri(service: Object) -> str:
-    return str(service["spec"]["predictor"].get("model", {}).get("storageUri", ""))
-
-
-def _readiness(service: Object) -> Object:
-    conditions = service.get("status", {}).get("conditions", [])
-    return next((each for each in conditions if each["type"] == "Ready"), {})
-
-
-def _is_ready(service: Object) -> bool:
-    """Whether it serves what its spec now says."""
-    status, generation = service.get("status", {}), service["metadata"]["generation"]
-    is_fresh = status.get("observedGeneration", generation) >= generation
-    is_loaded = status.get("modelStatus", {}).get("transitionStatus", "UpToDate") == "UpToDate"
-    return bool(_readiness(service).get("status") == "True" and is_fresh and is_loaded)
-
-
-def _wait(api: Api, service: str, minutes: float) -> str:
-    deadline = time.monotonic() + minutes * 60
+def _wait(api: Api, settings: ServeSettings, uri: str, version: str) -> str:
+    service, deadline = settings.serve_as, time.monotonic() + settings.serve_minutes * 60
     while True:
         time.sleep(POLL_SECONDS)  # First, so that the controller has seen the change.
-        found = api.get(SERVICES, service) or {}
-        if found and _is_ready(found):
-            return str(found["status"].get("url", ""))
+        rollout = Rollout.read(api, service)
+        if not rollout or rollout.uri != uri:
+            what = f"pointed at {rollout.uri}" if rollout else "deleted"
+            raise ClusterError(
+                f"The InferenceService {service} was {what} before {version} answered. The model "
+                "is published; serve it again if that was not meant."
+            )
+        if rollout.answers:
+            log.info("The InferenceService %s answers with %s.", service, version)
+            return rollout.url
+        if rollout.is_scaled_to_zero:
+            log.warning(
+                "The InferenceService %s is scaled to zero, so no pod was seen to answer. Its next "
+                "request loads %s.",
+                service,
+                version,
+            )
+            return rollout.url
         if time.monotonic() > deadline:
             raise ClusterError(
-                f"The InferenceService {service} is not ready after {minutes:g} minutes "
-                f"({_readiness(found).get('message', 'no reason is given')}). The model is "
+                f"The InferenceService {service} is not ready after {settings.serve_minutes:g} "
+                f"minutes with {version}: {rollout.why_not_ready(api).rstrip('. ')}. The model is "
                 f"published; see kubectl describe inferenceservice {service}."
             )

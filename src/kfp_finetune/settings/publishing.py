@@ -110,6 +110,11 @@ class ServeSettings(SettingsGroup):
         default="", description="A KServe InferenceService to point at the current version."
     )
     serve_gpus: int = Field(default=1, ge=0, description="GPUs of each replica (nvidia.com/gpu).")
+    serve_cpu: str = Field(
+        default="",
+        description="CPUs of each replica, as its request and its limit, such as 8 or 500m. "
+        "Empty: what the service has, at first its runtime's, which is 1 in KServe's own.",
+    )
     serve_memory: str = Field(default="24Gi", description="Memory of each replica.")
     serve_account: str = Field(
         default="", description="Its ServiceAccount, which for a bucket holds the credentials."
@@ -119,6 +124,14 @@ class ServeSettings(SettingsGroup):
     )
 
     _check_memory = field_validator("serve_memory")(check_quantity)
+
+    @field_validator("serve_cpu")
+    @classmethod
+    def _check_cpu(cls, value: str) -> str:
+        is_count = re.fullmatch(r"[0-9]+(m|\.[0-9]+)?", value) and float(value.rstrip("m")) > 0
+        if value and not is_count:
+            raise ValueError("it must be above 0, and written like 8 or 500m")
+        return value
 
     @field_validator("serve_as")
     @classmethod
