@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 from kfp_finetune.errors import SourceError
 
@@ -27,11 +28,22 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+class Notes(Protocol):
+    """Small files that other machines see too."""
+
+    def read(self, name: str) -> bytes | None:
+        """A note, or None if there is none."""
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a note."""
+
+
 class FileHasher:
     """Hashes files, and reads a large one again only when the file system says it changed."""
 
-    def __init__(self, memory: Path) -> None:
-        self._memory = memory
+    def __init__(self, memory: Path, shared: Notes | None = None) -> None:
+        """``shared`` gets the notes too, for files that several machines have on one volume."""
+        self._memory, self._shared = memory, shared
 
     def hashes(self, folder: Path, names: Iterable[str] | None = None) -> dict[str, str]:
         """The SHA-256 of each named file, or else of all in the folder."""
@@ -54,8 +66,11 @@ class FileHasher:
             if len(known := note.read_text()) == 64:
                 return known
         settled = time.time() - stat.st_ctime > _SETTLE_SECONDS
-        found = sha256_of(path)
+        shared = (self._shared.read(note.name) or b"") if self._shared else b""
+        found = shared.decode() if len(shared) == 64 else sha256_of(path)
         if settled:
+            if self._shared and shared != found.encode():
+                self._shared.write(note.name, found.encode())
             with contextlib.suppress(OSError):
                 self._memory.mkdir(parents=True, exist_ok=True)
                 note.write_text(found)

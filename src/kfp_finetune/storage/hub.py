@@ -19,6 +19,7 @@ from kfp_finetune.errors import SourceError, TransferError
 from kfp_finetune.locations import HubLocation
 from kfp_finetune.storage.remote import Remote, with_retries
 
+BRIEF_SECONDS = 5.0
 _TOKEN_ADVICE = (
     "set HF_TOKEN to a token that can read it (on a cluster: the key HF_TOKEN of the Secret "
     "that hf_secret names)"
@@ -28,9 +29,12 @@ _TOKEN_ADVICE = (
 class HubRepository(Remote):
     """The files of a model or dataset repository at the commit that a revision means now."""
 
-    def __init__(self, location: HubLocation, kind: Literal["model", "dataset"]) -> None:
+    def __init__(
+        self, location: HubLocation, kind: Literal["model", "dataset"], *, patient: bool = True
+    ) -> None:
+        """Without ``patient``, the Hub is asked once and briefly: the caller can do without it."""
         self._location, self._kind = location, kind
-        info = with_retries(self._look_up)
+        info = with_retries(self._look_up) if patient else self._look_up(BRIEF_SECONDS)
         self.commit: str = info.sha
         self.names = sorted(sibling.rfilename for sibling in info.siblings or [])
         self.card: dict[str, Any] = info.card_data.to_dict() if info.card_data else {}
@@ -61,13 +65,13 @@ class HubRepository(Remote):
         # The Hub's ETag for a large file is its SHA-256.
         return metadata.etag if re.fullmatch("[0-9a-f]{64}", metadata.etag or "") else None
 
-    def _look_up(self) -> Any:
+    def _look_up(self, seconds: float = 60) -> Any:
         with self._explained():
             return HfApi().repo_info(
                 self._location.repo,
                 revision=self._location.revision,
                 repo_type=self._kind,
-                timeout=60,
+                timeout=seconds,
             )
 
     @contextmanager

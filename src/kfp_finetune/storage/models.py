@@ -1,15 +1,30 @@
 """Getting a model: its configuration, tokenizer, safetensors weights and any code they name."""
 
+import contextlib
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from kfp_finetune.errors import ModelError, TransferError
-from kfp_finetune.hashing import digest
-from kfp_finetune.locations import HubLocation
+from kfp_finetune.locations import (
+    HubLocation,
+    Location,
+    S3Location,
+)
 from kfp_finetune.logs import log
+from kfp_finetune.storage.model_cache import ModelCache, open_model_cache
 from kfp_finetune.storage.remote import Remote, copy_files
-from kfp_finetune.storage.sources import Source, describe, open_files, store_files, usable_in_place
+from kfp_finetune.storage.revisions import RevisionNotes
+from kfp_finetune.storage.sources import (
+    Source,
+    describe,
+    existing_path,
+    open_files,
+    store_files,
+    usable_in_place,
+)
 from kfp_finetune.storage.store import Store
 
 Check = Callable[[Path], object] | None
@@ -36,6 +51,8 @@ def download_model(
 ) -> Source:
     """Make a model available to every step, downloading it at most once per store.
 
+    A model that the cache in ``KFP_FINETUNE_MODEL_CACHE`` holds is used there, and not copied.
+
     Args:
         model: ``hf://org/name[@revision]``, ``s3://``, ``pvc://claim/path`` or a folder.
         store: The store; by default that of this machine or pod.
@@ -45,20 +62,16 @@ def download_model(
     store = store or Store()
     if str(model).endswith(".gguf"):
         raise _is_gguf(str(model))
-    location = store.locate(str(model), "model")
-    if isinstance(location, HubLocation):
-        folder = _from_hub(location, store, check, weights)
-    else:
-        remote = open_files(location, store, "model")
-        folder = usable_in_place(location, store) or _store(
-            remote, str(location), store, check, weights
-        )
+    location, cache = store.locate(str(model), "model"), open_model_cache(store)
+    folder = _fetch(location, store, cache, check, weights)
     if not folder.is_dir():
         raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
     names = _needed(_candidates(store.names(folder), str(folder), weights), folder)
     if check:
         check(folder)
-    return describe(folder, names, store)
+    if not cache or not folder.is_relative_to(cache.root):
+        return describe(folder, names, store)
+    return cache.describe(folder, names, location)
 
 
 def download_adapter(adapter: str | Path, store: Store) -> Source:
@@ -92,32 +105,71 @@ def weight_files(folder: Path) -> list[str]:
         raise ModelError(f"{folder / WEIGHT_INDEX} is damaged; save the model again.") from None
 
 
-def _from_hub(location: HubLocation, store: Store, check: Check, weights: bool) -> Path:
+def _fetch(
+    location: Location, store: Store, cache: ModelCache | None, check: Check, weights: bool
+) -> Path:
+    """The model's folder: where it is, in the cache, or else in the store."""
+    if isinstance(location, HubLocation):
+        return _from_hub(location, store, cache, check, weights)
+    if cache and not isinstance(location, S3Location):
+        path = existing_path(location, store, "model")
+        if path.is_relative_to(cache.root):
+            if source := cache.source_if_damaged(path):
+                return _fetch(source, store, None, check, weights)
+            return path
+    remote = open_files(location, store, "model")
+    if cache and isinstance(location, S3Location):
+        with contextlib.suppress(ModelError):  # If it is no model, the download says so.
+            # The cache holds whole models, which also serve whoever wants only the tokenizer.
+            key = remote.key(_candidates(remote.names, str(location), weights=True))
+            if folder := cache.find("models", key):
+                return folder
+    return usable_in_place(location, store) or _store(remote, str(location), store, check, weights)
+
+
+def _from_hub(
+    location: HubLocation, store: Store, cache: ModelCache | None, check: Check, weights: bool
+) -> Path:
     from kfp_finetune.storage.hub import HubRepository  # Slow to import, and often not needed.
 
     kinds = ["models"] if weights else ["tokenizers", "models"]
-    uri = f"hf://{location.repo}"
-    stored = [(kind, key) for kind in kinds for key in store.keys(kind) if key["uri"] == uri]
 
-    def stored_at(commit: str) -> Path | None:
-        entries = (store.find(kind, key) for kind, key in stored if key["revision"] == commit)
-        return next(filter(None, entries), None)
+    def keys_in(holder: Store) -> list[tuple[str, dict[str, Any]]]:
+        uri = f"hf://{location.repo}"
+        return [(kind, key) for kind in kinds for key in holder.keys(kind) if key["uri"] == uri]
 
-    if folder := stored_at(location.revision):
+    cached, stored = keys_in(cache) if cache else [], keys_in(store)
+
+    @functools.cache  # A damaged entry is read, and warned of, once.
+    def cached_at(commit: str) -> Path | None:
+        return _entry_at(commit, cache, cached) if cache else None
+
+    def held_at(commit: str) -> Path | None:
+        return cached_at(commit) or _entry_at(commit, store, stored)
+
+    if folder := held_at(location.revision):
         return folder
-    # The commit that this revision last meant, for when the Hub cannot be asked.
-    notes, note = store.place(store.root / "revisions"), digest(str(location))[:24]
+    notes = RevisionNotes(location, store, cache)
+    has_fallback = any(key["revision"] == notes.cached for _, key in cached)
     try:
-        repository = HubRepository(location, "model")
+        repository = HubRepository(location, "model", patient=not has_fallback)
     except TransferError:
-        commit = (notes.read(note) or b"").decode()
-        if not (folder := stored_at(commit)):
+        for commit in notes.commits():
+            if folder := held_at(commit):
+                log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
+                return folder
+        if not has_fallback:
             raise
-        log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
-        return folder
-    folder = _store(repository, str(location), store, check, weights)
-    notes.write(note, repository.commit.encode())
+        repository = HubRepository(location, "model")  # The cache's copy is damaged after all.
+    commit = repository.commit
+    folder = cached_at(commit) or _store(repository, str(location), store, check, weights)
+    notes.note(commit)
     return folder
+
+
+def _entry_at(commit: str, holder: Store, keys: list[tuple[str, dict[str, Any]]]) -> Path | None:
+    entries = (holder.find(kind, key) for kind, key in keys if key["revision"] == commit)
+    return next(filter(None, entries), None)
 
 
 def _store(remote: Remote, uri: str, store: Store, check: Check, weights: bool) -> Path:
