@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import random
+import shlex
 import signal
 import subprocess
 
@@ -15,8 +16,13 @@ from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
 from kfp_finetune.errors import SettingsError, StoppedError, TrainingError
 from kfp_finetune.records import Trial
-from kfp_finetune.search import katib, tune
+from kfp_finetune.search import katib, local, tune
+from kfp_finetune.search.advice import edge_of
 from kfp_finetune.settings import EvaluationSettings, SearchSettings, Settings, TrainingSettings
+from kfp_finetune.settings.search import Dimension
+from kfp_finetune.storage import Store
+from kfp_finetune.training import train
+from kfp_finetune.training.optimizer import Optimizer
 from kfp_finetune.training.replica import Replica
 
 RATES = {"learning_rate": [1e-4, 1e-2, 1e30]}
@@ -40,6 +46,7 @@ def test_the_best_trial_is_exported_without_more_training_and_a_diverged_one_fai
     by_rate = {trial.settings["learning_rate"]: trial for trial in tuned.record.trials}
     assert by_rate[1e30].status == "failed"
     assert "diverged" in by_rate[1e30].message
+    assert by_rate[1e30].crashes == 0
     assert tuned.record.trials[tuned.record.best] == by_rate[1e-2]
     assert plain_loss(data, tuned.trained.model) == pytest.approx(by_rate[1e-2].loss, rel=1e-4)
     assert sum("(base model)" in line for line in messages) == 3
@@ -113,6 +120,96 @@ def test_a_trial_behind_the_median_is_stopped_and_cannot_win(model, data):
         "stopped",
         4,
     )
+    assert (trials[4].crashes, trials[4].best_step) == (0, 4)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Gains an item for each training step."""
+    real, taken = Optimizer.step, []
+    monkeypatch.setattr(Optimizer, "step", lambda *given: taken.append(1) or real(*given))
+    return taken
+
+
+@pytest.mark.parametrize("algorithm", ["random", "tpe"])
+def test_one_more_trial_is_one_more_training_and_one_fewer_is_none(
+    model, data, steps, monkeypatch, algorithm
+):
+    monkeypatch.setattr(local, "_ASKS", 2)  # As when there are more known trials than asks.
+
+    def search_of(count):
+        space, given = {"learning_rate": "log(1e-4,1e-2)"}, {"max_steps": 2, "eval_steps": 2}
+        return search(model, data, space, algorithm=algorithm, max_trials=count, **given)
+
+    five, six = search_of(5), search_of(6)
+
+    assert len(steps) == 6 * 2
+    assert list(outcomes(six).items())[:5] == list(outcomes(five).items())
+    assert len(outcomes(six)) == 6
+    lowest = min(trial.loss for trial in six.record.trials)
+    assert plain_loss(data, six.trained.model) == pytest.approx(lowest, rel=1e-4)
+    assert list(outcomes(search_of(4)).items()) == list(outcomes(five).items())[:4]
+    assert len(steps) <= 7 * 2  # Its winner may have no export yet.
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_an_earlier_winner_keeps_its_export_or_is_trained_again_if_that_is_gone(
+    model, data, steps, tmp_path, monkeypatch, request, in_bucket
+):
+    if in_bucket:
+        monkeypatch.setenv("KFP_FINETUNE_STORE", f"s3://{request.getfixturevalue('bucket').name}/s")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    random.Random(0).shuffle(order := list(range(3)))  # The order in which a grid is tried.
+    space = {"learning_rate": [[1e-2, 1e-4, 1e-5][order.index(place)] for place in range(3)]}
+    first = search(model, data, space, max_trials=1).trained
+    weights = (first.model / "model.safetensors").read_bytes()
+
+    assert (search(model, data, space, max_trials=2).trained.folder, len(steps)) == (
+        first.folder,
+        2 * 6,
+    )
+
+    Store().remove(first.folder)
+    again = search(model, data, space, max_trials=3).trained
+    assert (again.folder, len(steps)) == (first.folder, 4 * 6)
+    assert (again.model / "model.safetensors").read_bytes() == weights
+
+
+def test_trials_under_other_settings_are_not_reused(model, data, steps):
+    search(model, data, {"seed": [0, 1]}, max_trials=1, max_steps=1)
+    search(model, data, {"seed": [0, 1]}, max_trials=2, max_steps=1, lora_rank=2)
+
+    assert len(steps) == 3
+
+
+def test_the_log_names_a_winner_at_an_edge_and_gives_flags_that_train_it(model, data, messages):
+    space = {"learning_rate": [1e-4, 1e-3, 1e-2], "lora_targets": ["q_proj, v_proj"]}
+
+    tuned = search(model, data, space, trial_steps=2)
+
+    assert "The best learning_rate, 0.01, lies at the upper edge" in messages[-2]
+    pasted = shlex.split(messages[-1].partition(": ")[2])
+    command = ["schedule", "--cron=0 2 * * *", "--model=m", "--dataset=d", "--eval-steps=3"]
+    given = given_settings(build_parser().parse_args([*command, *pasted]))
+    assert train(model, data.folder, Settings(**given)).folder == tuned.trained.folder
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "edge"),
+    [
+        ("log(1e-5,1e-3)", "1.2e-5", "lower"),
+        ("log(1e-5,1e-3)", "5e-5", ""),
+        ("log(1e-5,1e-3)", "7e-4", "upper"),
+        ("int(4,64)", "4", "lower"),
+        ("uniform(0,0.2)", "0.001", ""),
+        ("32,8,16", "8", "lower"),
+        ("32,8,16", "16", ""),
+        ("8,16", "16", ""),
+        ("lora,dora,full", "full", ""),
+    ],
+)
+def test_an_edge_is_one_beyond_which_there_is_more_to_try(space, value, edge):
+    assert edge_of(Dimension.parse("setting", space), value) == edge
 
 
 def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(

@@ -55,7 +55,9 @@ def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_
             raise
         except (InputError, TrainingError, JobError) as error:
             # A trial's ranks record its own faults. Another may pass, and ends the search.
-            if error.exit_status == InputError.exit_status or "OOMKilled" in str(error):
+            if error.exit_status == InputError.exit_status:
+                note(status="failed", message=str(error), crashes=crashes)
+            elif "OOMKilled" in str(error):
                 note(status="failed", message=str(error))
             elif trials.begin(folder, values).status == "running":
                 raise
@@ -139,7 +141,9 @@ class _Chooser:
         for queued in self._queued:
             if self._name(queued) not in self._tried:
                 return self._ask(queued)
-        for _ in range(_ASKS * (self._plan.search.algorithm != "grid")):
+        # The sampler of a rebuilt study starts from its seed, and first repeats the known trials.
+        asks = 0 if self._plan.search.algorithm == "grid" else _ASKS + len(self._tried)
+        for _ in range(asks):
             if values := self._ask(None):
                 return values
         # A sampler that has settled on tried values leaves the rest of a small space to chance.

@@ -36,7 +36,9 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         share = loop.step / loop.schedule.steps
         curve = [*(point for point in trial.curve if point[0] < share), (share, loss)]
         best = min(value for _, value in curve)
-        note(curve=curve, loss=best, steps=loop.step, metrics={"loss": best})
+        # Katib stops a trial from outside, so its record must be whole after each evaluation.
+        steps = {"steps": loop.step, "best_step": loop.stopper.best_step}
+        note(curve=curve, loss=best, metrics={"loss": best}, **steps)
         if ranks.leads:
             print_metrics({"loss": loss})
         may_stop = task.stops_itself and ranks.leads and len(curve) >= FIRST_JUDGED and share < 1
@@ -48,11 +50,11 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         with compute.explaining_memory():
             loop.run()
             if loop.gave_up:
-                return note(status="stopped")
+                return note(status="stopped", crashes=0)
             figures = {"loss": loop.stopper.best_loss} | _answer(task, loop, store)
     except (InputError, TrainingError) as error:
         if not isinstance(error, OutOfRoomError):
-            note(status="failed", message=str(error), loss=None, metrics={})
+            note(status="failed", message=str(error), loss=None, metrics={}, crashes=0)
         raise
     if ranks.leads:
         print_metrics(figures)

@@ -119,14 +119,24 @@ class Trials:
 
     def update(self, trial: Trial, **changes: object) -> Trial:
         """Change a trial's record. With a status, it has ended."""
-        trial, place = (
-            trial.model_copy(update=changes),
-            self._store.place(self._folder / trial.folder),
-        )
+        trial = trial.model_copy(update=changes)
+        place = self._store.place(self._folder / trial.folder)
         place.save(trial)
         if trial.status != "running":
             place.write(TRIAL_DONE, b"")
         return trial
+
+    def adopt(self, earlier: list[Trial], plan: Plan) -> None:
+        """Take over the ended trials of other searches, as far as ``max_trials`` has room."""
+        known = {trial.folder for trial in self.all()}
+        count = len(known)
+        for trial in earlier:
+            name = plan.trial_folder(trial.values).name
+            if name not in known and len(known) < plan.search.max_trials:
+                known.add(name)
+                self.update(trial, folder=name)
+        if len(known) > count:
+            log.info("Reusing %d trials of an earlier search.", len(known) - count)
 
     def best(self, trials: list[Trial]) -> Trial | None:
         """Of those that completed and have a model; among equals, that of the lowest loss."""

@@ -3,14 +3,17 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kfp_finetune.data import PreparedData, prepare_dataset
 from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.errors import SettingsError, TrainingError
 from kfp_finetune.evaluation.metrics import Metric
+from kfp_finetune.hashing import digest
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.logs import log
-from kfp_finetune.records import Search
+from kfp_finetune.records import Search, Trial
+from kfp_finetune.search.advice import log_advice
 from kfp_finetune.search.trials import Plan, Trials, data_key
 from kfp_finetune.settings import (
     DataSettings,
@@ -26,6 +29,7 @@ from kfp_finetune.settings.groups import check_space
 from kfp_finetune.settings.training import result_key, with_values
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.usage import TRIALS
+from kfp_finetune.tasks import CHECKPOINTS
 from kfp_finetune.training import TrainedModel, train
 from kfp_finetune.training.plan import Start
 
@@ -60,6 +64,8 @@ def tune(
     store: Store | None = None,
 ) -> Tuned:
     """Search for the best settings, and export their model. An interrupted search is continued.
+
+    The trials of a finished search that differs only in ``max_trials`` are not trained again.
 
     Args:
         model: Any model location.
@@ -118,6 +124,7 @@ def tune(
             storage=StorageSettings.taken_from(store.settings),
         )
         trials = Trials(plan.folder, search.objective, store)
+        trials.adopt(_earlier_trials(key, store), plan)
         engine = _run(plan, trials, given.seed, store, run_id)
         ended = trials.take_stock(search.max_failed_trials)
         if not (best := trials.best(ended)):
@@ -127,7 +134,8 @@ def tune(
         record = Search(
             engine=engine, objective=trials.metric.name, best=ended.index(best), trials=ended
         )
-        if not search.retrain:
+        # An earlier search's trial has no checkpoints. Its export is reused, or it is trained anew.
+        if not search.retrain and store.place(plan.folder / best.folder / CHECKPOINTS).names():
             finish(record, start_from=plan.folder / best.folder)
         record.write(folder)
 
@@ -144,8 +152,21 @@ def tune(
     folder = store.entry("searches", key, build, resume=True, needs=needs)
     store.remove(store.root / TRIALS / folder.name)
     record = Search.read(folder)
-    chosen = variants[data_key(record.trials[record.best].values)]
-    return Tuned(folder, record, finish(record), chosen.folder)
+    values, trained = record.trials[record.best].values, finish(record)
+    log_advice(search, values)
+    return Tuned(folder, record, trained, variants[data_key(values)].folder)
+
+
+def _earlier_trials(key: dict[str, Any], store: Store) -> list[Trial]:
+    """The trials of the finished searches that differ from this one only in ``max_trials``."""
+
+    def without_count(search_key: dict[str, Any]) -> str:
+        return digest(search_key | {"search": search_key["search"] | {"max_trials": None}})
+
+    related = (each for each in store.keys("searches") if without_count(each) == without_count(key))
+    folders = filter(None, (store.find("searches", each) for each in related))
+    trials = [trial for folder in folders for trial in Search.read(folder).trials]
+    return sorted(trials, key=lambda trial: trial.started)
 
 
 def _variants(
