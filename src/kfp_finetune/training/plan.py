@@ -127,10 +127,11 @@ def train(
         )
         if not runs_locally(where):
             log.info("%s", sizing)
+        note = key | {"dataset": prepared.report.dataset.uri, "output": str(named or "")}
         if store.is_folder:
             if not (folder / CHECKPOINTS).exists():
                 sizing.require_space(folder)
-            _mention_unfinished(folder, key)
+            _mention_unfinished(folder, note, store)
         if start_from:
             names = store.place(start_from).names()
             kept = (name for name in names if name.startswith((CHECKPOINTS, METRICS_FILE)))
@@ -165,18 +166,30 @@ def train(
     return trained
 
 
-def _mention_unfinished(folder: Path, key: dict[str, Any]) -> None:
-    """Say so, where a user may expect another interrupted training of this model to continue."""
+def _mention_unfinished(folder: Path, note: dict[str, Any], store: Store) -> None:
+    """Say why an interrupted training is not continued, where its user may expect that it is."""
     is_new = not (folder / CHECKPOINTS).exists()
-    for other in folder.parent.glob(f"*/{_KEY_FILE}") if is_new else ():
+    for other, theirs in _interrupted(folder, note, store) if is_new else ():
+        ours, others = note["settings"], theirs["settings"]
+        changed = [name for name in ours | others if ours.get(name) != others.get(name)]
+        what = ", ".join(changed) if theirs["data"] == note["data"] else "data"
+        if what:
+            log.info("Not continuing %s, which has other %s.", other, what)
+    (folder / _KEY_FILE).write_text(json.dumps(note))
+
+
+def _interrupted(
+    folder: Path, note: dict[str, Any], store: Store
+) -> list[tuple[Path, dict[str, Any]]]:
+    """The other trainings of this model, dataset and output that stopped with a checkpoint."""
+    found = []
+    for path in folder.parent.glob(f"*/{_KEY_FILE}"):
         with contextlib.suppress(OSError, ValueError):
-            theirs = json.loads(other.read_bytes())
-            if theirs["model"] == key["model"] and (other.parent / CHECKPOINTS).exists():
-                ours, others = key["settings"], theirs["settings"]
-                changed = [n for n in ours | others if ours.get(n) != others.get(n)]
-                what = ", ".join(changed) if theirs["data"] == key["data"] else "data"
-                log.info("Not continuing %s, which has other %s.", other.parent, what)
-    (folder / _KEY_FILE).write_text(json.dumps(key))
+            other, theirs = path.parent, json.loads(path.read_bytes())
+            is_related = all(theirs.get(n) == note[n] for n in ("model", "dataset", "output"))
+            if is_related and (other / CHECKPOINTS).exists() and not store.is_busy(other):
+                found.append((other, theirs))
+    return found
 
 
 def resolve(
