@@ -100,6 +100,7 @@ def check_settings(
     publish_public: bool = False,
     serve_as: str = "",
     serve_gpus: int = 1,
+    serve_cpu: str = "",
     serve_memory: str = "24Gi",
     serve_account: str = "",
     serve_minutes: float = 30.0,
@@ -263,6 +264,8 @@ def check_settings(
         publish_public: Make a new Hub repository public: true or false.
         serve_as: A KServe InferenceService to point at the current version.
         serve_gpus: GPUs of each replica (nvidia.com/gpu).
+        serve_cpu: CPUs of each replica, as its request and its limit, such as 8 or 500m. Empty:
+            what the service has, at first its runtime's, which is 1 in KServe's own.
         serve_memory: Memory of each replica.
         serve_account: Its ServiceAccount, which for a bucket holds the credentials.
         serve_minutes: Time to wait for it to be ready. 0: do not wait.
@@ -1175,6 +1178,7 @@ def serve(
     name: str,
     serve_as: str = "",
     serve_gpus: int = 1,
+    serve_cpu: str = "",
     serve_memory: str = "24Gi",
     serve_account: str = "",
     serve_minutes: float = 30.0,
@@ -1189,6 +1193,8 @@ def serve(
         name: The line of versions.
         serve_as: A KServe InferenceService to point at the current version.
         serve_gpus: GPUs of each replica (nvidia.com/gpu).
+        serve_cpu: CPUs of each replica, as its request and its limit, such as 8 or 500m. Empty:
+            what the service has, at first its runtime's, which is 1 in KServe's own.
         serve_memory: Memory of each replica.
         serve_account: Its ServiceAccount, which for a bucket holds the credentials.
         serve_minutes: Time to wait for it to be ready. 0: do not wait.

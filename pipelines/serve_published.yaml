@@ -7,6 +7,7 @@
 #    s3_region: str [Default: '']
 #    serve_account: str [Default: '']
 #    serve_as: str [Default: '']
+#    serve_cpu: str [Default: '']
 #    serve_gpus: int [Default: 1.0]
 #    serve_memory: str [Default: '24Gi']
 #    serve_minutes: float [Default: 30.0]
@@ -50,6 +51,15 @@ components:
         serve_as:
           defaultValue: ''
           description: A KServe InferenceService to point at the current version.
+          isOptional: true
+          parameterType: STRING
+        serve_cpu:
+          defaultValue: ''
+          description: 'CPUs of each replica, as its request and its limit, such as
+            8 or 500m. Empty:
+
+            what the service has, at first its runtime''s, which is 1 in KServe''s
+            own.'
           isOptional: true
           parameterType: STRING
         serve_gpus:
@@ -127,6 +137,8 @@ root:
               componentInputParameter: serve_account
             serve_as:
               componentInputParameter: serve_as
+            serve_cpu:
+              componentInputParameter: serve_cpu
             serve_gpus:
               componentInputParameter: serve_gpus
             serve_memory:
@@ -162,6 +174,13 @@ root:
       serve_as:
         defaultValue: ''
         description: A KServe InferenceService to point at the current version.
+        isOptional: true
+        parameterType: STRING
+      serve_cpu:
+        defaultValue: ''
+        description: 'CPUs of each replica, as its request and its limit, such as
+          8 or 500m. Empty: what the service has, at first its runtime''s, which is
+          1 in KServe''s own.'
         isOptional: true
         parameterType: STRING
       serve_gpus:
