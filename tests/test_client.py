@@ -1,16 +1,25 @@
 """The client, `submit` and `schedule`, through KFP's real client."""
 
 import threading
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
-from support.kfp_server import KfpServer
+from support.kfp_server import KfpServer, look_too_early
 from support.processes import flags, free_port, wait_until
 
 from kfp_finetune import Client
 from kfp_finetune.cli import main
+from kfp_finetune.client.cluster_run import ClusterRun
 from kfp_finetune.client.cron import kfp_cron
-from kfp_finetune.client.server import ClusterRun
-from kfp_finetune.errors import ClusterError, JobError, SettingsError
+from kfp_finetune.errors import (
+    ClusterError,
+    FinetuneError,
+    JobError,
+    SettingsError,
+    TerminatedError,
+)
+from kfp_finetune.records import Outcome
 
 INPUTS = {"model": "hf://org/m", "dataset": "s3://bucket/train"}
 TOKEN = "token-of-the-team"
@@ -19,14 +28,13 @@ TOKEN = "token-of-the-team"
 @pytest.fixture
 def server(monkeypatch, request):
     monkeypatch.setattr(ClusterRun, "poll_seconds", 0.01)
-    with KfpServer(getattr(request, "param", None)) as running:
+    with KfpServer(**getattr(request, "param", {})) as running:
         yield running
         running.shutdown()
 
 
 @pytest.fixture(scope="module")
 def local_run(model, dataset, tmp_path_factory):
-    """A real run, whose log stands for that of a cluster's."""
     out = tmp_path_factory.mktemp("local")
     with pytest.MonkeyPatch.context() as patched:
         patched.setenv("KFP_FINETUNE_STORE", str(out / "store"))
@@ -42,6 +50,7 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
     run, out = local_run
 
     assert run.result == type(run.result).read(out)
+    assert run.outcome == Outcome.read(out.with_name("store") / "runs" / run.id)
     assert (run.state, run.result.status, run.result.published_version) == (
         "succeeded",
         "succeeded",
@@ -56,7 +65,7 @@ def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_pa
 
 def test_a_local_run_that_its_client_lets_go_of_ends_in_order(model, tmp_path, capfd):
     run = Client.local().train(model=model, dataset=tmp_path / "none.csv")
-    process, scratch = run._process, run._log_file.parent
+    process, scratch = run._process, Path(run._scratch.name)
 
     del run
 
@@ -67,29 +76,100 @@ def test_a_local_run_that_its_client_lets_go_of_ends_in_order(model, tmp_path, c
     assert "FileNotFoundError" not in said
 
 
-@pytest.mark.parametrize(
-    "server", [None, {"team": TOKEN}], indirect=True, ids=["one-user", "several"]
+def test_a_local_run_that_is_cancelled_is_terminated_and_recorded_so(
+    model, dataset, store, tmp_path
+):
+    run = Client.local().train(model=model, dataset=dataset, output=tmp_path, max_steps=10**6)
+    wait_until((tmp_path / "outcome.json").exists)
+
+    run.cancel()
+
+    with pytest.raises(TerminatedError):
+        run.wait()
+    assert run.state == Outcome.read(store.root / "runs" / run.id).status == "terminated"
+
+
+SEVERAL_USERS = {"users": {"team": TOKEN}}
+either_host = pytest.mark.parametrize(
+    "server", [{"host": "ui"}, {"host": "api"}], indirect=True, ids=["ui", "api"]
 )
-def test_a_run_gets_its_settings_and_gives_its_result(server, local_run):
+
+
+@pytest.mark.parametrize(
+    "server", [{}, {"host": "api"}, SEVERAL_USERS], indirect=True, ids=["ui", "api", "several"]
+)
+def test_a_run_gets_its_settings_and_gives_its_result_from_one_reading_of_a_log(server):
     client = Client(server.url, "team", token=TOKEN, pipeline_image="example.org/ft:1")
 
     run = client.train(
-        **INPUTS, method="qlora", num_nodes=2, gpus_per_node=4, system_prompt="{{x}}"
+        **INPUTS, method="qlora", gpus_per_node=4, system_prompt="{{x}}", seed=7, pvc_name="ours"
     )
 
     (sent,) = server.all("runs")
-    expected = INPUTS | {"method": "qlora", "num_nodes": 2, "gpus_per_node": "4"}
-    assert sent.runtime_config.parameters == expected | {
-        "system_prompt": "kfp-finetune-escaped:%7B{x}}"
-    }
-    assert "example.org/ft:1" in str(server.spec_of(sent))
+    others = {"system_prompt": "kfp-finetune-escaped:%7B{x}}", "seed": 7}
+    expected = INPUTS | {"method": "qlora", "gpus_per_node": "4", "settings": others}
+    assert sent.runtime_config.parameters == expected
+    assert all(text in str(server.spec_of(sent)) for text in ("example.org/ft:1", '"ours"'))
     assert TOKEN not in str(server.objects)
-    assert [each.namespace for each in server.all("experiments")] == [
+    assert [each.namespace or "" for each in server.all("experiments")] == [
         "team" if server.users else ""
     ]
     assert run.state == "running"
-    server.end(sent, "SUCCEEDED", "deliver", (local_run[1] / ".run.log").read_text())
-    assert run.wait().result == local_run[0].result
+    server.end(sent, "succeeded")
+    assert (run.wait().result.status, run.result.published_version) == ("succeeded", 1)
+    assert (run.state, run.outcome.run_id, len(server.asked)) == ("succeeded", run.id, 1)
+
+
+@either_host
+def test_a_rejected_run_returns_as_rejected_and_a_terminated_one_raises_as_terminated(server):
+    rejected, terminated = (Client(server.url).train(**INPUTS) for _ in range(2))
+
+    server.end(server.all("runs")[0], "rejected")
+    assert (rejected.wait().state, rejected.result.status) == ("rejected", "rejected")
+
+    terminated.cancel()
+    with pytest.raises(TerminatedError, match="was terminated") as ending:
+        terminated.wait()
+    assert (terminated.state, ending.value.exit_status) == ("terminated", 143)
+
+
+@either_host
+@pytest.mark.parametrize(
+    ("recording", "settings", "words"),
+    [
+        ("failed-in-train", {"step_labels": "team=search"}, "serviceaccount .* not found"),
+        ("no-store", {}, "Cannot write to the store"),
+    ],
+)
+def test_a_failed_run_gives_its_steps_own_message(server, recording, settings, words):
+    run = Client(server.url).train(**INPUTS, **settings)
+
+    server.end(server.all("runs")[0], recording)
+
+    with pytest.raises(JobError, match=words):
+        run.wait()
+
+
+@either_host
+def test_a_run_whose_pods_and_logs_are_gone_says_where_its_record_is(server):
+    run = Client(server.url).train(**INPUTS, name="bot")
+
+    server.end(server.all("runs")[0], "succeeded")
+    server.replayed = defaultdict(lambda: (500, ""))
+
+    assert run.wait().state == "succeeded"
+    with pytest.raises(FinetuneError, match="kfp-finetune runs bot"):
+        _ = run.result
+
+
+def test_a_submission_that_loses_a_race_takes_what_the_winner_has_made(server, monkeypatch):
+    Client(server.url).train(**INPUTS)
+    look_too_early((loser := Client(server.url))._server._client, monkeypatch)
+
+    loser.train(**INPUTS)
+
+    first, second = ((r.experiment_id, r.pipeline_version_reference) for r in server.all("runs"))
+    assert first == second
 
 
 def test_a_pipeline_is_uploaded_once_and_again_only_when_it_differs(server):
@@ -115,7 +195,7 @@ def test_tune_and_serve_start_their_own_pipelines(server):
         parallel_trials=2,
         name="Desk.bot",
     )
-    server.end(server.all("runs")[0], "SUCCEEDED", "deliver", "")
+    server.end(server.all("runs")[0], "succeeded")
 
     client.serve(run, serve_gpus=2).cancel()
 
@@ -127,19 +207,19 @@ def test_tune_and_serve_start_their_own_pipelines(server):
         "serve_as": "desk-bot",
         "serve_gpus": 2,
     }
-    assert serving.state == "CANCELED"
+    assert serving.state_history[-2].state == "CANCELING"
 
 
-def test_schedule_keeps_one_recurring_run_for_a_name(server, capsys):
+def test_schedule_keeps_one_enabled_recurring_run_for_a_name_and_deletes_none(server, capsys):
     for name, cron in (("a", "0 2 * * *"), ("b", "@daily"), ("a", "30 3 * * 7")):
         assert main(["schedule", *flags(host=server.url, name=name, cron=cron, **INPUTS)]) == 0
 
-    kept = {each.display_name: each for each in server.all("recurringruns")}
+    kept = {each.display_name: each for each in server.all("recurringruns")[1:]}
     assert {name: each.trigger.cron_schedule.cron for name, each in kept.items()} == {
         "a": "0 30 3 * * 0",
         "b": "0 0 0 * * *",
     }
-    assert len(server.all("recurringruns")) == 2
+    assert [each.status for each in server.all("recurringruns")] == ["DISABLED", *["ENABLED"] * 2]
     assert (kept["a"].no_catchup, int(kept["a"].max_concurrency), kept["a"].mode) == (
         True,
         1,
@@ -148,19 +228,55 @@ def test_schedule_keeps_one_recurring_run_for_a_name(server, capsys):
     assert capsys.readouterr().out.splitlines()[-1] == kept["a"].recurring_run_id
 
 
-def test_submit_follows_a_run_to_its_failed_steps_own_message(server, capsys):
-    def fail():
-        (run,) = wait_until(lambda: server.all("runs"))
-        log = "noise\n[kfp-finetune error] The dataset is empty.\n[kfp-finetune exit] 2\n"
-        server.end(run, "FAILED", "prepare-dataset", log)
+@pytest.mark.parametrize(
+    ("recording", "status", "words"),
+    [
+        ("succeeded", 0, "Succeeded: ran 4 steps"),
+        ("rejected", 3, "Rejected: "),
+        ("terminated", 143, "was terminated"),
+        ("no-store", 1, "Cannot write to the store"),
+    ],
+)
+def test_submit_follows_a_run_to_its_end(server, capsys, recording, status, words):
+    def end():
+        server.end(*wait_until(lambda: server.all("runs")), recording)
 
-    threading.Thread(target=fail, daemon=True).start()
+    threading.Thread(target=end, daemon=True).start()
 
-    assert main(["submit", "--follow", *flags(host=server.url, **INPUTS)]) == 2
-    assert capsys.readouterr().err.endswith("failed. The dataset is empty.\n")
+    assert main(["submit", "--follow", *flags(host=server.url, **INPUTS)]) == status
+    assert words in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("server", [{"team": TOKEN}], indirect=True)
+@pytest.mark.parametrize(
+    ("server", "field"),
+    [({"host": "api"}, "tag_name"), ({}, "apiServerTagName")],
+    indirect=["server"],
+)
+def test_a_server_that_is_too_old_is_refused(server, field):
+    assert server.health[field] == "2.17.0"
+    server.health[field] = "2.14.3"
+
+    with pytest.raises(SettingsError, match=r"Upgrade it to 2\.15"):
+        Client(server.url)
+
+
+def test_in_a_pod_a_token_without_a_host_goes_to_the_clusters_own_server(server, monkeypatch):
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "unused")
+    monkeypatch.setattr("kfp_finetune.client.server._IN_CLUSTER", server.url)
+
+    Client(token=TOKEN).train(**INPUTS)
+
+    assert len(server.all("runs")) == 1
+
+
+def test_a_token_that_a_gateway_refuses_is_not_called_an_outage(server):
+    server.health = None
+
+    with pytest.raises(SettingsError, match=r"refuses you \(HTTP 403"):
+        Client(server.url, token=TOKEN)
+
+
+@pytest.mark.parametrize("server", [SEVERAL_USERS], indirect=True)
 def test_what_cannot_work_is_refused_with_its_fix(server, monkeypatch):
     monkeypatch.setenv("KFP_TOKEN", f"{TOKEN}\n")
 

@@ -1,7 +1,6 @@
 import json
 import os
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import kfp_server_api
 import pytest
@@ -39,46 +38,64 @@ def team(kubeflow, model, dataset, monkeypatch):
 
 @pytest.fixture
 def answers(kubeflow, monkeypatch):
-    """The server's last answer to each request of this test, by the kind of host."""
-    heard, real = {"ui": {}, "api": {}}, kfp_server_api.rest.RESTClientObject.request
-    kinds = dict(zip(kubeflow.hosts, heard, strict=False))
+    """What the server has answered in this test: the kind of host, the route, status and body."""
+    heard, real = [], kfp_server_api.rest.RESTClientObject.request
+    kinds = dict(zip(kubeflow.hosts, ("ui", "api"), strict=False))
+
+    def note(method, url, status, body):
+        host = next(host for host in kinds if url.startswith(host))
+        text = body.decode() if isinstance(body, bytes) else body
+        heard.append((kinds[host], f"{method} {url.removeprefix(host)}", status, text))
 
     def request(self, method, url, *arguments, **options):
-        parts = urlsplit(url)
-        route = f"{method} {parts.path}{f'?{parts.query}' if parts.query else ''}"
-        of_host = heard[next(kind for host, kind in kinds.items() if url.startswith(host))]
         try:
             response = real(self, method, url, *arguments, **options)
         except kfp_server_api.ApiException as error:
-            body = error.body if isinstance(error.body, str) else (error.body or b"").decode()
-            of_host[route] = [error.status, body]
+            note(method, url, error.status, error.body)
             raise
-        body = response.data if isinstance(response.data, str) else response.data.decode()
-        of_host[route] = [response.status, body]
+        note(method, url, response.status, response.data)
         return response
 
     monkeypatch.setattr(kfp_server_api.rest.RESTClientObject, "request", request)
     return heard
 
 
+def record(name, content):
+    """Under KFP_FINETUNE_TEST_RECORD=1, keep answers for the stand-in of the quick tests."""
+    if os.environ.get("KFP_FINETUNE_TEST_RECORD"):
+        (RECORDINGS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+
+
+@pytest.fixture
+def creations(answers):
+    """The answers to requests that create something, by the end of their path and their status."""
+
+    def found():
+        posts = (each for each in answers if each[1].startswith("POST") and ":" not in each[1])
+        return {
+            f"{r.rpartition('/')[2]} {status}": json.loads(text) for _, r, status, text in posts
+        }
+
+    yield found
+    record("creations", found())
+
+
 @pytest.fixture
 def outcome_of(kubeflow, answers):
-    """Read an ended run's outcome through every host, which must agree.
-
-    Under KFP_FINETUNE_TEST_RECORD=1, the answers are kept for the stand-in of the quick tests.
-    """
+    """Read an ended run's outcome through every host, which must agree."""
 
     def read(run, recording):
-        for heard in answers.values():
-            heard.clear()
+        answers.clear()
         clients = [kubeflow.client(host) for host in range(len(kubeflow.hosts))]
         first, *others = [ClusterRun(c._server, run.id, run.settings).outcome for c in clients]
         assert all(other == first for other in others)
-        if os.environ.get("KFP_FINETUNE_TEST_RECORD"):
-            route = f"GET /apis/v2beta1/runs/{run.id}"
-            body = json.loads([heard.pop(route)[1] for heard in answers.values()][-1])
-            content = json.dumps({"run": body, **answers}, indent=1)
-            (RECORDINGS / f"{recording}.json").write_text(content + "\n")
+        content = {"ui": {}, "api": {}}
+        for kind, route, status, text in answers:
+            if route.endswith(f"/runs/{run.id}"):
+                content["run"] = json.loads(text)
+            else:
+                content[kind][route] = [status, text]
+        record(recording, content)
         return first
 
     return read

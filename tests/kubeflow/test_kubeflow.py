@@ -1,14 +1,18 @@
 """The pipelines on an installed Kubeflow, with its own operators. The longest tests come first."""
 
 import re
+import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from kfp import dsl
 from support import own_pipeline
+from support.kfp_server import look_too_early
 from support.kubeflow import TOKEN
 from support.processes import flags, wait_until
 from support.volume import MOUNT
 
+from kfp_finetune import components
 from kfp_finetune.cli import main
 from kfp_finetune.client.cluster_run import ClusterRun
 from kfp_finetune.errors import JobError, TerminatedError
@@ -207,3 +211,30 @@ def test_a_store_that_cannot_be_written_still_gives_the_cause(kubeflow, team, ou
     with pytest.raises(JobError, match="Cannot write to the store"):
         run.wait(900)
     assert outcome_of(run, "no-store").name == team.name
+
+
+def test_a_submission_that_loses_a_race_takes_what_the_winner_has_made(
+    kubeflow, creations, monkeypatch
+):
+    name, server = f"race-{uuid.uuid4().hex[:8]}", kubeflow.client()._server
+
+    @dsl.pipeline(name=name)
+    def pipeline():
+        components.list_shards()
+
+    won = server.upload(pipeline, kubeflow.image), server._experiment(name)
+    look_too_early(server._client, monkeypatch)
+
+    try:
+        assert (server.upload(pipeline, kubeflow.image), server._experiment(name)) == won
+        assert sum(key.endswith("409") for key in creations()) == 3
+        run_id = server.start(won[0], name, name, {})
+        server.terminate(run_id)
+        recurring = server.schedule(won[0], name, name, {}, "0 0 0 1 1 *")
+        kubeflow.kfp.delete_recurring_run(recurring)
+        kubeflow.ended(run_id)
+    finally:
+        kubeflow.kfp.delete_experiment(won[1])
+        for version in kubeflow.kfp.list_pipeline_versions(won[0]["pipeline_id"]).pipeline_versions:
+            kubeflow.kfp.delete_pipeline_version(version.pipeline_id, version.pipeline_version_id)
+        kubeflow.kfp.delete_pipeline(won[0]["pipeline_id"])
