@@ -3,20 +3,21 @@
 import itertools
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kfp_finetune import logs
 from kfp_finetune.control import Control, Failure
 from kfp_finetune.errors import ClusterError, JobError, StoppedError
 from kfp_finetune.launch.job import DEADLINE_PASSED, Backend, Job, Status, runs_locally
 from kfp_finetune.launch.local import LocalBackend
+from kfp_finetune.launch.meter import Gauge
 from kfp_finetune.logs import duration, log
 from kfp_finetune.processes import on_termination
 
 _SETTLE_SECONDS = 30
 """Time for a pod's status to say why its command ended."""
 _HURRIED_SECONDS = 20
-"""A step's pod is killed 30 seconds after SIGTERM, and must delete its job before then."""
+"""After SIGTERM, the longest wait for a job that cannot save once it is deleted."""
 _STOP_REASONS = {
     "terminated": "A pod of the job was told to end (deleted, evicted or preempted).",
     "abandoned": "The job stopped itself, because it saw no heartbeat of this step.",
@@ -29,7 +30,7 @@ def run_job(
     control: Control | None = None,
     cancel: threading.Event | None = None,
 ) -> None:
-    """Run a job to its end. However this returns or raises, the job is gone.
+    """Run a job to its end. However this returns or raises, the job has been deleted.
 
     Raises:
         JobError: with the first failing rank's own error.
@@ -52,6 +53,7 @@ class _Follower:
     cancel: threading.Event | None
     ending: bool = False
     interrupted: bool = False
+    gauge: Gauge = field(default_factory=Gauge)
 
     def run(self) -> None:
         settings = self.job.settings
@@ -66,6 +68,8 @@ class _Follower:
                     self._wind_down()
                 except ClusterError as error:
                     log.warning("Could not delete the job; it will stop by itself. %s", error)
+                finally:
+                    self.gauge.set(0)
         self.control.place.remove()
 
     def _interrupt(self, number: int) -> None:
@@ -102,6 +106,11 @@ class _Follower:
             restarts += 1
             log.warning("%s\nRestart %d of %d.", failure.message, restarts, limit)
 
+    def _status(self) -> Status:
+        status = self.backend.status()
+        self.gauge.set(self.backend.gpus_in_use)
+        return status
+
     def _has_result(self) -> bool:
         return bool(self.job.result and self.control.exists(self.job.result))
 
@@ -113,7 +122,7 @@ class _Follower:
         while True:
             if self.cancel and self.cancel.is_set():
                 self._interrupt(0)
-            status = self.backend.status()
+            status = self._status()
             lines += self._relay()
             if status.phase == "succeeded":
                 return None
@@ -150,7 +159,7 @@ class _Follower:
         patience = time.monotonic() + _SETTLE_SECONDS
         while word in ("exit", "") and status.phase == "running" and time.monotonic() < patience:
             time.sleep(self.backend.poll_seconds)
-            status = self.backend.status()
+            status = self._status()
         self._relay()
 
         own = self.control.failure()
@@ -190,11 +199,18 @@ class _Follower:
         self.control.request_stop("ended by its step")
         seconds = self.job.settings.stop_seconds
         hurried = self.interrupted and self.backend.outlives_step
-        patience = time.monotonic() + (min(seconds, _HURRIED_SECONDS) if hurried else seconds)
-        while self.control.is_watched() and time.monotonic() < patience:
-            status = self.backend.status()
+        if hurried:
+            # Argo signals the step's whole process group. KFP's launcher dies at once, and the
+            # container ends about a second later. So the job is deleted first, and its ranks save
+            # in their pods' grace period. Where they cannot, they save on the request above, and
+            # the run's exit handler deletes the job if this process does not live to do it.
+            seconds = 0 if self.backend.saves_when_removed else min(seconds, _HURRIED_SECONDS)
+        patience = time.monotonic() + seconds
+        while time.monotonic() < patience and self.control.is_watched():
+            status = self._status()
             self._relay()
             if status.phase != "running":
                 break
             time.sleep(self.backend.poll_seconds)
         self.backend.remove(wait=not hurried)
+        self.gauge.set(0)

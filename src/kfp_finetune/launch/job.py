@@ -11,6 +11,9 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.locations import in_step_pod
 from kfp_finetune.settings import JobSettings
 
+RENDEZVOUS_VARIABLE = "KFP_FINETUNE_RENDEZVOUS"
+"""Names the folder in which the ranks of a local job meet. torch's TCPStore would listen on every
+interface, whatever address it is given, and has no authentication."""
 DEADLINE_PASSED = (
     "The job reached its deadline (deadline_hours). The same run again continues from the last "
     "checkpoint."
@@ -79,6 +82,10 @@ class Backend(ABC):
     poll_seconds: float
     outlives_step = True
     """Whether the job would go on if its step were killed."""
+    saves_when_removed = True
+    """Whether the job's processes still get their time to save after :meth:`remove`."""
+    gpus_in_use = 0
+    """The GPUs that the job's running processes held at the last :meth:`status`."""
 
     @abstractmethod
     def attach(self) -> bool:

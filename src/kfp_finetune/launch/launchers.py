@@ -11,8 +11,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from kfp_finetune import logs
 from kfp_finetune.control import Control, Failure
-from kfp_finetune.launch.job import Job
+from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE, Job
 from kfp_finetune.machine import cores
 from kfp_finetune.settings import LaunchSettings
 
@@ -56,6 +57,11 @@ def command(launcher: str, folder: str, env: dict[str, str], hosts: list[str]) -
     address = env["MASTER_ADDR"] = hosts[0] if hosts else env["PET_MASTER_ADDR"]
     port = env["MASTER_PORT"] = env.get("PET_MASTER_PORT", "29500")
     python = [sys.executable, "-m"]
+    if rendezvous := env.get(RENDEZVOUS_VARIABLE):
+        # torchrun's agent, which accelerate runs too, keeps its own store in a file as well.
+        env["PET_RDZV_BACKEND"], env["PET_RDZV_ENDPOINT"] = "c10d", f"{rendezvous}/agent"
+        env["PET_RDZV_CONF"], env["PET_LOCAL_ADDR"] = "store_type=file", address
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if launcher == "torchrun":
         return [*python, "torch.distributed.run", "--module", WORKER, folder]
     if launcher == "accelerate":
@@ -66,6 +72,7 @@ def command(launcher: str, folder: str, env: dict[str, str], hosts: list[str]) -
             f"--num_machines={nodes}", f"--num_processes={nodes * processes}",
             f"--machine_rank={env['PET_NODE_RANK']}",
             f"--main_process_ip={address}", f"--main_process_port={port}",
+            f"--rdzv_backend={env.get('PET_RDZV_BACKEND', 'static')}",
             f"--rdzv_conf={env['PET_RDZV_CONF']}",
             "--mixed_precision=no", "--dynamo_backend=no", "--module", WORKER, folder,
         ]  # fmt: skip
@@ -94,6 +101,13 @@ def main(launcher: str, folder: str) -> int:
         Control(Path(folder)).record_failure(Failure(message=advice, exit_status=2))
         return 2
     env = dict(os.environ)
+    if launcher == "mpirun" and RENDEZVOUS_VARIABLE in env:
+        # OpenMPI binds that port to every address, and does not start without it.
+        logs.configure(sys.stdout, logs.tag)
+        logs.log.warning(
+            "mpirun listens for its daemons on every network interface, though the ranks do not. "
+            "On a network that you do not trust, use launcher=torchrun."
+        )
     # Only an MPIJob's launcher pod has no rank of its own.
     hosts = [] if "PET_NODE_RANK" in env else HOST_FILE.read_text().split("\n")
     threads = int(env.get("KFP_FINETUNE_CORES") or cores())

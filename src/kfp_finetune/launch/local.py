@@ -5,11 +5,13 @@ import os
 import signal
 import socket
 import subprocess
-import sys
+import tempfile
 import threading
 from collections import deque
 
-from kfp_finetune.launch.job import Backend, Job, Status
+from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE, Backend, Job, Status
+from kfp_finetune.launch.meter import local_gpus
+from kfp_finetune.machine import loopback_variables
 
 
 class LocalBackend(Backend):
@@ -19,7 +21,7 @@ class LocalBackend(Backend):
     outlives_step = False
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._gpus = job, local_gpus(job.settings)
         self._process: subprocess.Popen[str] | None = None
         self._unread: deque[str] = deque()
         self._last: deque[str] = deque(maxlen=30)
@@ -30,6 +32,10 @@ class LocalBackend(Backend):
     def submit(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
+        # It is new for each attempt, on a local disk, and closed to other users.
+        self._rendezvous = tempfile.TemporaryDirectory(
+            prefix="kfp-finetune-", ignore_cleanup_errors=True
+        )
         node = {
             "PET_NNODES": "1",
             "PET_NODE_RANK": "0",
@@ -37,7 +43,8 @@ class LocalBackend(Backend):
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": str(port),
             "KFP_FINETUNE_STEP": str(os.getpid()),
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            RENDEZVOUS_VARIABLE: self._rendezvous.name,
+            **loopback_variables(),
         }
         self._process = process = subprocess.Popen(
             self._job.supervised_command,
@@ -59,9 +66,11 @@ class LocalBackend(Backend):
         self._reader.start()
 
     def status(self) -> Status:
+        self.gpus_in_use = 0
         if self._process is None:
             return Status("failed", "The job is not running.", "lost")
         if (status := self._process.poll()) is None:
+            self.gpus_in_use = self._gpus
             return Status("running")
         self._reader.join(0.2)
         if status:
@@ -83,4 +92,5 @@ class LocalBackend(Backend):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             self._reader.join(5)
+            self._rendezvous.cleanup()
             self._process = None

@@ -22,7 +22,9 @@ from filelock import FileLock, Timeout
 
 from kfp_finetune.control import Control
 from kfp_finetune.errors import SettingsError, StoppedError
+from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE
 from kfp_finetune.logs import log
+from kfp_finetune.machine import loopback_variables
 from kfp_finetune.storage.locks import WAITING
 
 T = TypeVar("T")
@@ -139,7 +141,10 @@ class Ranks:
 
     def require_group(self) -> None:
         """Give a lone process the process group that FSDP needs."""
-        if not dist.is_initialized():
+        if dist.is_initialized():
+            return
+        # Even a group of one listens, by default at the address of the machine's host name.
+        with _variables(loopback_variables()):
             dist.init_process_group(
                 _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
             )
@@ -155,7 +160,13 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
     device = _device(gpus, local_rank, on_this_node)
     had_group = dist.is_initialized()
     timeout = timedelta(minutes=timeout_minutes)
-    if size > 1:
+    if size > 1 and (rendezvous := os.environ.get(RENDEZVOUS_VARIABLE)):
+        store = dist.FileStore(f"{rendezvous}/ranks", size)
+        store.set_timeout(timeout)
+        dist.init_process_group(
+            _backend(device), timeout=timeout, store=store, rank=rank, world_size=size
+        )
+    elif size > 1:
         dist.init_process_group(_backend(device), timeout=timeout)
     if control:
         control.announce_watching()
@@ -165,6 +176,19 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
         # A rank of a job just exits: closing a group whose peer has died can block.
         if control is None and dist.is_initialized() and not had_group:
             dist.destroy_process_group()
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for a block only, since the process may be the user's own."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _backend(device: torch.device) -> str:
