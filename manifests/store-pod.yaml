@@ -8,10 +8,19 @@ metadata:
 spec:
   restartPolicy: Never
   terminationGracePeriodSeconds: 1
+  automountServiceAccountToken: false
   containers:
     - name: shell
       image: registry.example.com/kfp-finetune:0.1.0
       command: [sleep, "3600"]
+      securityContext:
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities: { drop: [ALL] }
+        seccompProfile: { type: RuntimeDefault }
+      resources:
+        requests: { cpu: 100m, memory: 256Mi }
+        limits: { cpu: "2", memory: 2Gi }
       volumeMounts:
         - { name: store, mountPath: /mnt/kfp-finetune }
   volumes:

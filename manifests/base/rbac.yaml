@@ -19,6 +19,13 @@ rules:
   - apiGroups: [serving.kserve.io]
     resources: [inferenceservices]
     verbs: [create, get, patch]
+  - apiGroups: [argoproj.io]
+    resources: [workflows]
+    verbs: [get]
+  # Each job owns a policy that admits only its own pods. Without this rule, a job has a warning.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
   - apiGroups: [""]
     resources: [services]
     verbs: [create, get, delete]

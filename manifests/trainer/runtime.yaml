@@ -28,6 +28,14 @@ spec:
                   restartPolicy: Never
                   # Ten more than stop_seconds; before Trainer 2.3 a TrainJob cannot set it.
                   terminationGracePeriodSeconds: 130
+                  # No TrainJob can set this. One with a service_account mounts its token itself.
+                  automountServiceAccountToken: false
                   containers:
                     - name: node
                       image: set-by-every-trainjob
+                      # This leaves what a user's image needs to run as root. From Trainer 2.2 on,
+                      # a TrainJob that does not run as root drops every capability.
+                      securityContext:
+                        allowPrivilegeEscalation: false
+                        capabilities:
+                          drop: [FSETID, MKNOD, NET_RAW, SETFCAP, SETPCAP]

@@ -3,8 +3,13 @@
 import contextlib
 import dataclasses
 import json
+import os
+import signal
 import socket
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
@@ -16,13 +21,16 @@ from support.kube import ACCOUNT
 from support.processes import flags, free_port, wait_until
 
 from kfp_finetune.cli import main
-from kfp_finetune.errors import ClusterError, JobError
-from kfp_finetune.launch import run_job
+from kfp_finetune.control import Control
+from kfp_finetune.errors import ClusterError, JobError, StoppedError
+from kfp_finetune.launch import meter, run_job
 from kfp_finetune.launch.api import Api, Resource
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.cluster import ClusterBackend, delete_run_jobs
-from kfp_finetune.launch.kinds import Unusable
+from kfp_finetune.launch.inherited import Inherited
+from kfp_finetune.launch.kinds import KINDS, Unusable
 from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.launch.pods import pod_template
 from kfp_finetune.settings import LaunchSettings
 
 EVERYWHERE = {
@@ -113,6 +121,16 @@ def test_strict_validation_accepts_every_kind_under_the_shipped_rbac(
     for name in settings.keys() - {"num_nodes", "launcher"}:
         assert TRACES.get(name, f'"{settings[name]}"') in text, name
     assert not api.may("list", Resource("v1", "secrets"))
+    (policy,) = space.all("networkpolicies")
+    own_pods = {"matchLabels": {KINDS[kind].name_label: stored["metadata"]["name"]}}
+    assert policy["spec"] == {
+        "podSelector": own_pods,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": own_pods}]}],
+    }
+    assert [owner["uid"] for owner in policy["metadata"]["ownerReferences"]] == [
+        stored["metadata"]["uid"]
+    ]
     assert delete_run_jobs("another run", api) == []
     assert delete_run_jobs("run-1", api) == [stored["metadata"]["name"]]
     wait_until(lambda: space.all(f"{kind},pods,services") == [])
@@ -135,6 +153,116 @@ def test_auto_takes_the_first_kind_that_can_honour_the_settings(
     _, api = cluster(*installed)
 
     assert plan_job(job(**settings), api).kind.name == chosen
+
+
+@pytest.mark.parametrize("version", ["2.0.1", "2.1.0", "2.2.1", "2.3.0"])
+def test_every_trainer_takes_the_defaults_and_gives_a_token_only_with_a_service_account(
+    cluster, job, version
+):
+    _, api = cluster("runtime", version)
+
+    def pod(**settings):
+        plan = plan_job(job(**settings), api)
+        assert (plan.kind.name, plan.notes) == ("TrainJob", [])
+        template = pod_template(job(**settings), Inherited())
+        return plan.kind.pod_templates(job(**settings), template, api)[0]["spec"], plan.manifest
+
+    default, manifest = pod()
+
+    security = default["containers"][0]["securityContext"]
+    assert default["automountServiceAccountToken"] is security["allowPrivilegeEscalation"] is False
+    assert ("ALL" if version >= "2.2" else "NET_RAW") in security["capabilities"]["drop"]
+    assert "serviceAccountToken" not in json.dumps(manifest)
+    assert "serviceAccountToken" in json.dumps(pod(service_account="reader")[1])
+
+
+def test_clean_up_deletes_only_the_jobs_of_its_own_run(cluster, job):
+    space, api = cluster()
+    ids = ["", "none", "run 1", "run-1", "run_1", "x" * 70 + "a", "x" * 70 + "b", "夜", "朝"]
+    for number, run_id in enumerate(ids):
+        ClusterBackend(job(f"ft-{number}", run_id), api).submit()
+
+    deleted = [delete_run_jobs(run_id, api) for run_id in ids]
+
+    assert deleted == [[], *([f"ft-{number}"] for number in range(1, len(ids)))]
+    (left,) = space.all("jobs")
+    assert "kfp-finetune/run" not in left["metadata"]["labels"]
+
+
+def test_the_role_reads_workflows_and_can_neither_make_pods_nor_remove_a_policy(cluster):
+    _, api = cluster()
+
+    assert api.may("get", Resource("argoproj.io/v1alpha1", "workflows"))
+    assert not api.may("create", Resource("v1", "pods"))
+    assert not api.may("delete", Resource("networking.k8s.io/v1", "networkpolicies"))
+
+
+def run_pods(space, count):
+    """Play the kubelet."""
+    for pod in wait_until(lambda: len(pods := space.all("pods")) == count and pods):
+        space.set_status("pod", pod["metadata"]["name"], {"phase": "Running"})
+
+
+def test_gpu_time_counts_running_pods_and_not_pending_ones(cluster, job):
+    space, api = cluster()
+    ours, cancel = job(num_nodes=2, gpus_per_node=4, stop_seconds=1), threading.Event()
+    backend, before = ClusterBackend(ours, api), meter.gpu_seconds()
+
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(run_job, ours, backend, cancel=cancel)
+        try:
+            wait_until(lambda: len(space.all("pods")) == 2)
+            time.sleep(1)
+            while_pending = meter.gpu_seconds()
+            run_pods(space, 2)
+            wait_until(lambda: backend.gpus_in_use == 8, 30)
+            time.sleep(1)
+            start, first = time.monotonic(), meter.gpu_seconds()
+            time.sleep(1)
+            rate = (meter.gpu_seconds() - first) / (time.monotonic() - start)
+        finally:
+            cancel.set()
+
+    assert isinstance(following.exception(), StoppedError)
+    assert (while_pending, rate) == (before, pytest.approx(8, rel=0.2))
+    assert meter.gpu_seconds() == meter.gpu_seconds()
+
+
+STEP = """
+import sys
+from pathlib import Path
+from kfp_finetune.launch import run_job
+from kfp_finetune.launch.api import Api
+from kfp_finetune.launch.cluster import ClusterBackend
+from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.settings import LaunchSettings
+
+job = worker_job("ft-train", LaunchSettings(image="image"), Path(sys.argv[1]), "kfp-finetune")
+run_job(job, ClusterBackend(job, Api(sys.argv[2], account="pipeline-runner")))
+"""
+
+
+def test_a_step_whose_parent_dies_at_sigterm_deletes_its_job_before_the_container_ends(
+    cluster, store
+):
+    space, _ = cluster()
+    control = Control(store.root / "jobs/ft-train")
+    # As KFP's launcher does, the shell runs the step as its child and has no signal handler.
+    command = ["sh", "-c", '"$@"; exit', "launcher", sys.executable, "-c", STEP]
+    parent = subprocess.Popen([*command, store.root, space.name], start_new_session=True)
+    try:
+        run_pods(space, 1)
+        control.announce_watching()
+
+        os.killpg(parent.pid, signal.SIGTERM)
+        assert parent.wait(5) == -signal.SIGTERM
+        time.sleep(2)  # Argo allows about one second; this allows for a busy machine.
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(parent.pid, signal.SIGKILL)
+
+    assert space.all("jobs") == []
+    assert control.stop_reason() == "ended by its step"
 
 
 def test_a_setting_that_a_dialect_lacks_is_refused_not_dropped(cluster, job):
@@ -289,6 +417,8 @@ def test_following_rides_out_an_api_outage_with_the_same_job(
     ("settings", "status", "words"),
     [
         ({"num_nodes": 2}, 0, "can run this as a Job"),
+        ({"gpus_per_node": 1}, 0, "as a Job, if the steps' image has CUDA."),
+        ({"gpus_per_node": 1, "image": "cuda"}, 0, "can run this as a Job."),
         ({"account": "default"}, 2, "may not get pods, list pods"),
         ({"pvc_name": "absent"}, 2, "no PersistentVolumeClaim absent"),
         ({"pvc_name": "single"}, 0, "runs on its step's node"),

@@ -2,9 +2,13 @@
 
 from kfp_finetune.launch.api import CLAIMS, Api
 from kfp_finetune.launch.checks import plan_job
+from kfp_finetune.launch.inherited import Inherited
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.locations import STORE_MOUNT, in_step_pod
 from kfp_finetune.settings import LaunchSettings, StorageSettings
+
+# If a namespace is restricted, then any step that starts there has these.
+_STEP = Inherited(restrictions={"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}})
 
 
 def examine(
@@ -18,11 +22,18 @@ def examine(
     api = Api(namespace, account="" if in_step_pod() else account, patience=0)
     if settings.job_kind == "local":
         return "job_kind is local, so no job would be started, and nothing is checked."
-    # Only a step knows its own image, and no check here depends on it.
+    needs_cuda_step = settings.gpus_per_node and not settings.image
+    # Only a step knows its own image, and this machine's torch says nothing about it.
     settings = settings.model_copy(update={"image": settings.image or "kfp-finetune"})
     claim = "" if store else storage.pvc_name
-    plan = plan_job(worker_job("ft-doctor", settings, STORE_MOUNT, claim), api)
+    plan = plan_job(worker_job("ft-doctor", settings, STORE_MOUNT, claim), api, _STEP)
     lines = [*plan.notes]
+    if needs_cuda_step:
+        lines.append(
+            f"gpus_per_node is {settings.gpus_per_node} and image is empty, so the job would take "
+            "the steps' image, which doctor cannot see. A run refuses one without CUDA, as that "
+            "of images/Dockerfile is: set image to one built from images/cuda.Dockerfile."
+        )
     if store:
         lines.append(f"Only a step has the Secret, so a run's first step checks {store}.")
     elif (phase := (api.get(CLAIMS, claim) or {}).get("status", {}).get("phase")) != "Bound":
@@ -31,5 +42,6 @@ def examine(
             "first pod, no step will start: see kubectl describe pvc."
         )
     who = f"{account} in {api.namespace}" if account else f"You, in {api.namespace},"
-    lines.append(f"{who} can run this as a {plan.kind.name}.")
+    condition = ", if the steps' image has CUDA" if needs_cuda_step else ""
+    lines.append(f"{who} can run this as a {plan.kind.name}{condition}.")
     return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +42,15 @@ class Resource:
 PODS, SERVICES, EVENTS, CLAIMS = (
     Resource("v1", plural) for plural in ("pods", "services", "events", "persistentvolumeclaims")
 )
-
-
+JOBS = Resource("batch/v1", "jobs")
+NETWORK_POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
 EXPERIMENTS = Resource("kubeflow.org/v1beta1", "experiments")
+
+
+def owned_by(owner: Object) -> list[Object]:
+    """The ``ownerReferences`` of an object that is to be deleted with another."""
+    name = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return [{key: owner[key] for key in ("apiVersion", "kind")} | name]
 
 
 class Refused(ClusterError):
@@ -94,6 +101,13 @@ class Api:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return dict(json.loads(self._call("POST", self._path(resource), query, body)))
 
+    def warnings(self, resource: Resource, body: Object) -> list[str]:
+        """What the server warns of in a dry run of creating an object."""
+        response = self._respond("POST", self._path(resource), {"dryRun": "All"}, body)
+        # Each header is: 299 - "text", with quotes inside it escaped.
+        quoted = re.findall(r'"((?:[^"\\]|\\.)*)"', response.headers.get("Warning", ""))
+        return [re.sub(r"\\(.)", r"\1", text) for text in quoted]
+
     def patch(self, resource: Resource, name: str, body: Object) -> Object:
         """Merge fields into an object, and leave its others as they are."""
         path = f"{self._path(resource)}/{name}"
@@ -107,10 +121,10 @@ class Api:
     def log(self, pod: str, **options: object) -> str | None:
         """A pod's log; None if it has none yet, or its node cannot be reached."""
         try:
-            found = self._request("GET", f"{self._path(PODS)}/{pod}/log", options, None)
+            found = self._request("GET", f"{self._path(PODS)}/{pod}/log", options, None).data
         except (Refused, urllib3.exceptions.HTTPError):
             return None
-        return found.decode(errors="replace")
+        return bytes(found).decode(errors="replace")
 
     def serves(self, resource: Resource) -> bool:
         """Whether the cluster has this kind, in this version."""
@@ -141,6 +155,9 @@ class Api:
             raise
 
     def _call(self, method: str, path: str, query: Object, body: Object | None = None) -> bytes:
+        return bytes(self._respond(method, path, query, body).data)
+
+    def _respond(self, method: str, path: str, query: Object, body: Object | None) -> Any:
         started, pause = time.monotonic(), 0.0
         while True:
             try:
@@ -156,15 +173,14 @@ class Api:
                 log.warning("The Kubernetes API does not answer; trying again.")
             time.sleep(pause := min(10, pause * 2 or 0.5))
 
-    def _request(self, method: str, path: str, query: Object, body: Object | None) -> bytes:
+    def _request(self, method: str, path: str, query: Object, body: Object | None) -> Any:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             response = self._client.call_api(
                 path,
                 method,
                 query_params=list(query.items()),
-                header_params={
-                    "Content-Type": f"application/{'merge-patch+' * (method == 'PATCH')}json"
-                },
+                header_params={"Content-Type": content_type},
                 body=body,
                 auth_settings=["BearerToken"],
                 _return_http_data_only=True,
@@ -177,4 +193,5 @@ class Api:
             except (TypeError, ValueError, KeyError):
                 reason = error.reason
             raise Refused(error.status, reason) from None
-        return bytes(response.data)
+        response.read(cache_content=True)  # A connection that breaks now is tried again too.
+        return response

@@ -2,13 +2,24 @@
 
 import os
 from dataclasses import dataclass
-from importlib import metadata
 
-from kfp_finetune.launch.api import CLAIMS, EVENTS, PODS, Api, Object, Refused, Resource
+from kfp_finetune.launch.admission import check_admission
+from kfp_finetune.launch.api import (
+    CLAIMS,
+    EVENTS,
+    NETWORK_POLICIES,
+    PODS,
+    Api,
+    Object,
+    Refused,
+    Resource,
+)
+from kfp_finetune.launch.inherited import Inherited
 from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds import KINDS, Kind, Unusable
-from kfp_finetune.launch.pods import Inherited, job_metadata, pod_template
+from kfp_finetune.launch.pods import job_metadata, pod_template
 from kfp_finetune.launch.status import is_suspended
+from kfp_finetune.machine import torch_is_cpu_only
 
 Rights = dict[Resource, tuple[str, ...]]
 
@@ -30,8 +41,10 @@ class Plan:
     """Why other kinds were passed over, and what else the user should know."""
 
 
-def plan_job(job: Job, api: Api) -> Plan:
+def plan_job(job: Job, api: Api, assumed: Inherited | None = None) -> Plan:
     """Check rights, claim and settings, and choose the kind.
+
+    ``assumed`` is what the job inherits if this process is no step on the cluster.
 
     Raises:
         Unusable: with the cause and the fix.
@@ -39,7 +52,9 @@ def plan_job(job: Job, api: Api) -> Plan:
     require_rights(api, _COMMON_RIGHTS)
     one_node_only = bool(job.claim) and _check_claim(job, api)
     step = api.get(PODS, name) if (name := os.environ.get("KFP_POD_NAME")) else None
-    inherited = Inherited.from_pod(step, same_node=one_node_only) if step else Inherited()
+    inherited = assumed or Inherited()
+    if step:
+        inherited = Inherited.from_pod(step, same_node=one_node_only)
     _check_image(job, inherited)
     template = pod_template(job, inherited)
 
@@ -48,6 +63,11 @@ def plan_job(job: Job, api: Api) -> Plan:
         notes.append(f"The claim {job.claim} is ReadWriteOnce, so the job runs on its step's node.")
         if job.settings.gpus_per_node or job.settings.node_selector:
             notes.append("That node may not be one that the job can use: prefer ReadWriteMany.")
+    if not api.may("create", NETWORK_POLICIES):
+        notes.append(
+            "The steps' ServiceAccount may not create networkpolicies, so any pod can connect to "
+            f"the job's ranks. Run kubectl apply -k manifests -n {api.namespace}."
+        )
     *preferred, last = _candidates(job)
     for kind in preferred:
         try:
@@ -99,6 +119,7 @@ def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]
                 f"The cluster refuses this {kind.name}: {refusal.reason}. "
                 f"Correct the setting behind that field{other}."
             ) from None
+    notes += check_admission(kind.pod_templates(job, template, api), api)
     return manifest
 
 
@@ -148,7 +169,7 @@ def _check_image(job: Job, inherited: Inherited) -> None:
         return
     if not inherited.image:
         raise Unusable("image is empty, and there is no step's pod to take it from. Set image.")
-    if job.is_ours and job.settings.gpus_per_node and metadata.version("torch").endswith("+cpu"):
+    if job.is_ours and job.settings.gpus_per_node and torch_is_cpu_only():
         raise Unusable(
             f"gpus_per_node is {job.settings.gpus_per_node}, but {inherited.image} has no CUDA. "
             "Set image to one built from images/cuda.Dockerfile."

@@ -1,17 +1,18 @@
 """A job on Kubernetes. It is polled, not watched, so there is no watch to expire."""
 
-import dataclasses
 import math
 import time
 from datetime import UTC, datetime
 
 from kfp_finetune.hashing import digest
-from kfp_finetune.launch.api import EVENTS, EXPERIMENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.checks import plan_job
+from kfp_finetune.launch.events import explain_start
 from kfp_finetune.launch.job import Backend, Job, Status
 from kfp_finetune.launch.kinds import KINDS
 from kfp_finetune.launch.pods import RUN_LABEL, run_label
-from kfp_finetune.launch.status import read_status
+from kfp_finetune.launch.security import isolate
+from kfp_finetune.launch.status import read_status, running
 from kfp_finetune.logs import log
 
 SPEC_ANNOTATION = "kfp-finetune/spec"
@@ -29,9 +30,10 @@ class ClusterBackend(Backend):
         for note in plan.notes:
             log.warning("%s", note)
         self._kind, self._manifest = plan.kind, plan.manifest
+        self.saves_when_removed = plan.kind.saves_when_deleted
         # Another run's job is replaced, not followed: our exit handler would not find it.
         self._spec_hash = digest([job.run_id, plan.manifest["spec"]])
-        self._manifest["metadata"]["annotations"][SPEC_ANNOTATION] = self._spec_hash
+        self._manifest["metadata"].setdefault("annotations", {})[SPEC_ANNOTATION] = self._spec_hash
         self._pods: dict[str, Object] = {}
         self._shown: dict[str, tuple[datetime, int]] = {}
         self._abandoned: set[str] = set()
@@ -65,6 +67,12 @@ class ClusterBackend(Backend):
     def status(self) -> Status:
         # Pods first: if the job then says that all is well, their end was no failure.
         pods = {pod["metadata"]["uid"]: pod for pod in self._list_pods()}
+        nodes = [
+            pod
+            for pod in running(list(pods.values()))
+            if not (self._kind.extra_pods and self._is_leader(pod))
+        ]
+        self.gpus_in_use = len(nodes) * (self._job.settings.gpus_per_node or 0)
         job = self._api.get(self._kind.resource, self._job.name)
         if job is None:
             return Status("failed", f"The {self._kind.name} {self._job.name} was deleted.", "lost")
@@ -79,7 +87,8 @@ class ClusterBackend(Backend):
         if status.phase == "queued":
             self._pods = pods  # Those of before a preemption are not missed afterwards.
         if status.phase == "starting" and not status.detail:
-            return dataclasses.replace(status, detail=self._latest_warning([job, *pods.values()]))
+            names = self._kind.object_names(self._job.name)
+            return explain_start(self._api, job, names, list(pods.values()))
         return status
 
     def new_lines(self) -> list[str]:
@@ -136,23 +145,19 @@ class ClusterBackend(Backend):
                 "hostname", pod["metadata"]["name"]
             ):
                 return pod
-            if not host and self._kind.leader_labels.items() <= pod["metadata"]["labels"].items():
+            if not host and self._is_leader(pod):
                 return pod
         return None
+
+    def _is_leader(self, pod: Object) -> bool:
+        return bool(self._kind.leader_labels.items() <= pod["metadata"]["labels"].items())
 
     def _log(self, pod: Object, **options: object) -> str | None:
         container = pod["spec"]["containers"][0]["name"]
         return self._api.log(pod["metadata"]["name"], container=container, **options)
 
-    def _latest_warning(self, objects: list[Object]) -> str:
-        """A full quota or a failed mount shows only as an event."""
-        for item in objects:
-            selector = f"involvedObject.uid={item['metadata']['uid']},type=Warning"
-            if events := self._api.find(EVENTS, fieldSelector=selector):
-                return f"{events[-1]['reason']}: {events[-1]['message']}"
-        return ""
-
     def _create_companions(self, job: Object) -> None:
+        isolate(job, {"matchLabels": {self._kind.name_label: self._job.name}}, self._api)
         for resource, companion in self._kind.companions(job):
             found = self._api.get(resource, self._job.name)
             owners = companion["metadata"]["ownerReferences"]
@@ -168,6 +173,8 @@ class ClusterBackend(Backend):
 
 def delete_run_jobs(run_id: str, api: Api | None = None) -> list[str]:
     """Delete every job that a run has left, of any kind, and give their names."""
+    if not run_id:  # Jobs that were started without an id belong to no run.
+        return []
     api, deleted = api or Api(patience=300), []
     # An Experiment first, or it would start new trials.
     for resource in (EXPERIMENTS, *(kind.resource for kind in KINDS.values())):

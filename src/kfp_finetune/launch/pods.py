@@ -2,62 +2,38 @@
 
 import math
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from kubernetes.utils import parse_quantity
 
-from kfp_finetune.credentials import S3_KEYS
+from kfp_finetune.hashing import digest
 from kfp_finetune.launch.api import Object
+from kfp_finetune.launch.inherited import Inherited, secret_variable
 from kfp_finetune.launch.job import Job
+from kfp_finetune.launch.security import security_context
 
 CONTAINER = "node"
 RUN_LABEL = "kfp-finetune/run"
 JOB_LABEL = "kfp-finetune/job"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inherited:
-    """What a job takes over from the pod of its step, so that both can read each other's files."""
-
-    image: str = ""
-    pull_secrets: list[str] = field(default_factory=list)
-    identity: dict[str, int] = field(default_factory=dict)
-    s3_secrets: list[Object] = field(default_factory=list)
-    """The step's references to the keys of a Secret, for a job whose store is a bucket."""
-    node: str = ""
-    """Set if the volume can be on one node only."""
-
-    @classmethod
-    def from_pod(cls, pod: Object, *, same_node: bool) -> "Inherited":
-        """Read a KFP step's pod, where the step's own container is called main."""
-        spec = pod["spec"]
-        main = next((c for c in spec["containers"] if c["name"] == "main"), spec["containers"][0])
-        security = spec.get("securityContext", {}) | main.get("securityContext", {})
-        return cls(
-            image=main["image"],
-            pull_secrets=[secret["name"] for secret in spec.get("imagePullSecrets", [])],
-            identity={
-                k: security[k] for k in ("runAsUser", "runAsGroup", "fsGroup") if k in security
-            },
-            s3_secrets=[
-                e for e in main.get("env", []) if e["name"] in S3_KEYS and "valueFrom" in e
-            ],
-            node=spec.get("nodeName", "") if same_node else "",
-        )
-
-
 def run_label(run_id: str) -> str:
-    """A run's id as a label value."""
-    return re.sub(r"[^A-Za-z0-9]+", "-", run_id)[:63].strip("-") or "none"
+    """A run's id as a label value that no other id has. A UUID stays as it is."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", run_id)[:63].strip("-")
+    if readable == run_id:
+        return run_id
+    # No id that stays as it is has an underscore.
+    return f"{readable[:22] or 'run'}_{digest(run_id)[:40]}"
 
 
 def job_metadata(job: Job) -> Object:
     """The metadata of the job's own object."""
-    labels = job.settings.labels | {JOB_LABEL: job.name, RUN_LABEL: run_label(job.run_id)}
+    labels = job.settings.labels | {JOB_LABEL: job.name}
+    if job.run_id:
+        labels[RUN_LABEL] = run_label(job.run_id)
     if job.settings.queue:
         labels["kueue.x-k8s.io/queue-name"] = job.settings.queue
-    return {"name": job.name, "labels": labels, "annotations": dict(job.settings.annotations)}
+    return _filled(name=job.name, labels=labels, annotations=dict(job.settings.annotations))
 
 
 def variables(values: dict[str, str]) -> list[Object]:
@@ -73,34 +49,26 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
     cores = (
         {"KFP_FINETUNE_CORES": str(math.ceil(parse_quantity(settings.cpu)))} if settings.cpu else {}
     )
-    secrets = [
-        {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key, "optional": True}}}
-        for key, name in job.secret_env.items()
-    ]
+    secrets = [secret_variable(name, key) for key, name in job.secret_env.items()]
     fs_group = {} if settings.fs_group is None else {"fsGroup": settings.fs_group}
     pull_secrets = settings.image_pull_secrets or inherited.pull_secrets
-    disk = {"persistentVolumeClaim": {"claimName": job.claim}} if job.claim else {"emptyDir": {}}
+    volumes, mounts = _volumes(job, inherited)
+    paths = {name: value for mount in inherited.mounts for name, value in mount.env.items()}
     if not job.claim:
         secrets += [each for each in inherited.s3_secrets if each["name"] not in job.environment]
     container = _filled(
         name=CONTAINER,
         image=settings.image or inherited.image,
         command=[_literal(word) for word in job.supervised_command],
-        env=variables(job.environment | cores) + secrets,
+        env=variables(paths | job.environment | cores) + secrets,
         resources=_filled(requests=_filled(cpu=settings.cpu, **limits), limits=_filled(**limits)),
-        volumeMounts=[
-            {"name": "store", "mountPath": str(job.store_root)},
-            {"name": "shm", "mountPath": "/dev/shm"},
-        ],
+        volumeMounts=mounts,
     )
     spec = _filled(
         restartPolicy="Never",
         terminationGracePeriodSeconds=settings.stop_seconds + 10,
         containers=[container],
-        volumes=[
-            {"name": "store", **disk},
-            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size}},
-        ],
+        volumes=volumes,
         affinity=_on_node(inherited.node) if inherited.node else {},
         nodeSelector=settings.node_selector,
         tolerations=settings.tolerations,
@@ -109,6 +77,10 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
         priorityClassName=settings.priority_class,
         securityContext=inherited.identity | fs_group,
     )
+    if not settings.service_account:
+        spec["automountServiceAccountToken"] = False
+    patched = merge(spec, settings.pod_patch.get("spec") or {})
+    container["securityContext"] = security_context(job, inherited, patched)
     # An Istio sidecar would break the rendezvous, and keep the pod alive after its command.
     labels = {"sidecar.istio.io/inject": "false", **settings.labels, JOB_LABEL: job.name}
     metadata = _filled(labels=labels, annotations=settings.annotations)
@@ -122,6 +94,11 @@ def with_container(template: Object, **changes: Any) -> Object:
     return template | {"spec": spec}
 
 
+def without_restart_policy(template: Object) -> Object:
+    """For operators that take it from the replica, and warn of a template that has one."""
+    return dict(merge(template, {"spec": {"restartPolicy": None}}))
+
+
 def merge(base: Any, patch: Any) -> Any:
     """Objects merge by key and lists of named objects by name; null removes a key."""
     if isinstance(base, dict) and isinstance(patch, dict):
@@ -129,9 +106,36 @@ def merge(base: Any, patch: Any) -> Any:
         return {key: value for key, value in merged.items() if value is not None}
     lists = isinstance(base, list) and isinstance(patch, list)
     if lists and all(isinstance(item, dict) and "name" in item for item in base + patch):
-        by_name = ({item["name"]: item for item in items} for items in (base, patch))
-        return list(merge(*by_name).values())
+        # One volume can be mounted twice. A patch then applies to the first of its mounts.
+        changes = {item["name"]: item for item in patch}
+        changed = [merge(item, changes.pop(item["name"], {})) for item in base]
+        return [*changed, *changes.values()]
     return patch
+
+
+def _volumes(job: Job, inherited: Inherited) -> tuple[list[Object], list[Object]]:
+    """The pod's ``volumes``, and our container's ``volumeMounts``."""
+    disk = {"persistentVolumeClaim": {"claimName": job.claim}} if job.claim else {"emptyDir": {}}
+    volumes: list[Object] = [
+        {"name": "store", **disk},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": job.settings.shm_size}},
+    ]
+    mounts: list[Object] = [
+        {"name": "store", "mountPath": str(job.store_root)},
+        {"name": "shm", "mountPath": "/dev/shm"},
+    ]
+    for mount in inherited.mounts:
+        if mount.path == str(job.store_root):
+            continue
+        # The kubelet waits for ever on a pod that has one claim as two volumes.
+        is_store = mount.source.get("persistentVolumeClaim", {}).get("claimName") == job.claim
+        if not is_store:
+            volumes.append({"name": mount.name, **mount.source})
+        name = "store" if is_store else mount.name
+        mounts.append(
+            _filled(name=name, mountPath=mount.path, subPath=mount.sub_path, readOnly=True)
+        )
+    return volumes, mounts
 
 
 def _on_node(name: str) -> Object:

@@ -9,6 +9,7 @@ from kfp_finetune.launch.job import DEADLINE_PASSED, Status
 _NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_RUN = (126, 127)
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
+_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
 
 
 def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: list[str]) -> Status:
@@ -33,8 +34,18 @@ def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: l
 
     pending = [pod for pod in pods if pod["status"]["phase"] not in ("Running", "Succeeded")]
     if pending or len(pods) < expected_pods:
-        return Status("starting", next(filter(None, map(_why_pending, pending)), ""))
+        return Status("starting", why_pending(pending))
     return Status("running")
+
+
+def why_pending(pods: list[Object]) -> str:
+    """The first reason that any pod's status gives for its not running yet."""
+    return next(filter(None, map(_why_pending, pods)), "")
+
+
+def running(pods: list[Object]) -> list[Object]:
+    """The pods whose containers have started, and have not all ended."""
+    return [pod for pod in pods if pod["status"]["phase"] == "Running"]
 
 
 def is_suspended(job: Object) -> bool:
@@ -59,6 +70,8 @@ def _faults(pod: Object) -> Iterator[Status]:
     if is_lost:
         why = f"{taken.get('reason')}: {taken.get('message', '')}" if taken else "deleted"
         yield Status("failed", f"The pod {name} was lost ({why}).", "taken" if taken else "lost")
+    if not is_lost:
+        yield from _init_faults(pod)
     for container in status.get("containerStatuses", []):
         ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
         if ended.get("reason") == "OOMKilled":
@@ -68,9 +81,26 @@ def _faults(pod: Object) -> Iterator[Status]:
             message = (waiting or ended).get("message")
             advice = "Check image, which needs sh, and pod_patch."
             yield Status("failed", f"The pod {name} cannot start: {message}. {advice}", "input")
+        elif "runAsNonRoot" in waiting.get("message", ""):
+            advice = "Give the image a numeric USER, or set runAsUser in pod_patch."
+            message = waiting["message"]
+            yield Status("failed", f"The pod {name} cannot start: {message}. {advice}", "input")
         elif ended.get("exitCode") and not is_lost:
             cause: Literal["input", ""] = "input" if ended["exitCode"] in _CANNOT_RUN else ""
             yield Status("failed", f"The pod {name} ended with status {ended['exitCode']}.", cause)
+
+
+def _init_faults(pod: Object) -> Iterator[Status]:
+    name, status = pod["metadata"]["name"], pod["status"]
+    # A sidecar is an init container too, and is stopped by a signal after the command has ended.
+    has_run = any("terminated" in each["state"] for each in status.get("containerStatuses", []))
+    for container in status.get("initContainerStatuses", []):
+        ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
+        who = f"The init container {container['name']} of the pod {name}"
+        if waiting.get("reason") in _NEVER_STARTS:
+            yield Status("failed", f"{who} cannot start: {waiting.get('message')}.", "input")
+        elif ended.get("exitCode") and status["phase"] == "Failed" and not has_run:
+            yield Status("failed", f"{who} ended with status {ended['exitCode']}.")
 
 
 def _why_pending(pod: Object) -> str:
@@ -78,8 +108,17 @@ def _why_pending(pod: Object) -> str:
     for condition in pod["status"].get("conditions", []):
         if condition["type"] == "PodScheduled" and condition["status"] == "False":
             return f"the pod {name} cannot be scheduled: {condition.get('message')}"
-    for container in pod["status"].get("containerStatuses", []):
-        if container["state"].get("waiting", {}).get("reason") in _PULL_FAILED:
-            image = container["image"]
+    initial = pod["status"].get("initContainerStatuses", [])
+    for container in (*initial, *pod["status"].get("containerStatuses", [])):
+        waiting, image = container["state"].get("waiting", {}), container["image"]
+        reason = waiting.get("reason", "")
+        if reason in _PULL_FAILED and container in initial:
+            return (
+                f"the image {image} of the init container {container['name']} cannot be pulled. "
+                "If an operator adds it, mirror that image, or use job_kind=job."
+            )
+        if reason in _PULL_FAILED:
             return f"the image {image} cannot be pulled. Check image and image_pull_secrets."
+        if reason not in _ON_ITS_WAY:  # Such as CreateContainerConfigError, for a missing Secret.
+            return f"the pod {name} has {reason}: {waiting.get('message', container['name'])}"
     return ""

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from kfp_finetune.launch.api import SERVICES, Api, Object, Resource
+from kfp_finetune.launch.api import JOBS, SERVICES, Api, Object, Resource, owned_by
 from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds.kind import KEPT_SECONDS, Kind, deadline_seconds
 from kfp_finetune.launch.pods import merge, variables, with_container
@@ -14,7 +14,7 @@ class IndexedJob(Kind):
     """The Service gives pod 0 the name that the others meet at."""
 
     name = "Job"
-    resource = Resource("batch/v1", "jobs")
+    resource = JOBS
     provider = "Kubernetes 1.28 or later"
     name_label = "batch.kubernetes.io/job-name"
     leader_labels: ClassVar = {INDEX: "0"}
@@ -42,12 +42,11 @@ class IndexedJob(Kind):
         }
 
     def companions(self, created: Object) -> list[tuple[Resource, Object]]:
-        name, uid = created["metadata"]["name"], created["metadata"]["uid"]
-        owner = {key: created[key] for key in ("apiVersion", "kind")} | {"name": name, "uid": uid}
+        name = created["metadata"]["name"]
         service = {
             "apiVersion": "v1",
             "kind": "Service",
-            "metadata": {"name": name, "ownerReferences": [owner]},
+            "metadata": {"name": name, "ownerReferences": owned_by(created)},
             "spec": {
                 "clusterIP": "None",
                 "publishNotReadyAddresses": True,

@@ -29,10 +29,21 @@ class Kind(ABC):
     """The labels of the pod whose log is rank 0's."""
     further_rights: ClassVar[dict[Resource, tuple[str, ...]]] = {}
     extra_pods: ClassVar[int] = 0
+    """Pods beside those of the nodes. They have the leader's labels, and no GPU."""
+    saves_when_deleted: ClassVar[bool] = True
+    """Whether its ranks outlive their pod's SIGTERM, and so can save in the grace period."""
 
     @abstractmethod
     def spec(self, job: Job, template: Object, api: Api) -> Object:
         """The object's ``spec``, given the pod template of one node."""
+
+    def pod_templates(self, job: Job, template: Object, api: Api) -> list[Object]:
+        """Each different pod that the cluster will be asked to admit."""
+        return [template]
+
+    def object_names(self, name: str) -> list[str]:
+        """The job's name, then those of the objects between it and its pods."""
+        return [name]
 
     def companions(self, created: Object) -> list[tuple[Resource, Object]]:
         """Objects of the same name that the job owns."""

@@ -5,7 +5,7 @@ from typing import ClassVar
 from kfp_finetune.launch.api import Api, Object, Resource
 from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds.kind import Kind, run_policy
-from kfp_finetune.launch.pods import with_container
+from kfp_finetune.launch.pods import with_container, without_restart_policy
 
 
 class PyTorchJob(Kind):
@@ -18,7 +18,8 @@ class PyTorchJob(Kind):
     leader_labels: ClassVar = {"training.kubeflow.org/replica-type": "master"}
 
     def spec(self, job: Job, template: Object, api: Api) -> Object:
-        replica = {"restartPolicy": "Never", "template": with_container(template, name="pytorch")}
+        pod = without_restart_policy(with_container(template, name="pytorch"))
+        replica = {"restartPolicy": "Never", "template": pod}
         counts = {"Master": 1, "Worker": job.settings.num_nodes - 1}
         return {
             "nprocPerNode": str(job.settings.processes),

@@ -1,0 +1,61 @@
+"""A Job as Kubernetes' Go types write it back.
+
+Katib reads a trial's Job into those types, writes it out again, and refuses the Experiment if any
+field has gone or changed. They leave out most empty values, and rewrite quantities.
+"""
+
+import math
+from typing import Any
+
+from kubernetes.utils import parse_quantity
+
+# Maps whose keys are the user's. Any other empty object, such as emptyDir, has a meaning.
+_MAPS = {
+    "annotations", "labels", "limits", "matchLabels", "nodeSelector", "options", "overhead",
+    "requests", "volumeAttributes",
+}  # fmt: skip
+# Fields for which false or 0 is the same as leaving them out. For the others it is not.
+_UNSET_IF_ZERO = {
+    "failureThreshold", "hostIPC", "hostNetwork", "hostPID", "hostPort", "initialDelaySeconds",
+    "periodSeconds", "readOnly", "stdin", "stdinOnce", "successThreshold", "timeoutSeconds", "tty",
+}  # fmt: skip
+_SET_IF_EMPTY = ("storageClassName",)
+_QUANTITIES = ("sizeLimit", "divisor")
+
+
+def canonical(value: Any) -> Any:
+    """An object with the same meaning, which survives the round trip unchanged."""
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        if _is_unset(key, item):
+            continue
+        if key in _QUANTITIES:
+            kept[key] = canonical_quantity(str(item))
+        elif key == "overhead":
+            kept[key] = {name: canonical_quantity(str(each)) for name, each in item.items()}
+        else:
+            kept[key] = item if key in _MAPS else canonical(item)
+    return kept
+
+
+def canonical_quantity(text: str) -> str:
+    """A whole number with the largest suffix that it allows: 1024Mi is 1Gi, and 1.5G is 1500M."""
+    number = math.ceil(parse_quantity(text) * 1000)
+    base, suffixes = 1000, ["m", "", "k", "M", "G", "T", "P", "E"]
+    if text.endswith("i") and number % (1000 * 1024) == 0:
+        number, base, suffixes = number // 1000, 1024, ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
+    if not number:
+        return "0"
+    while number % base == 0 and len(suffixes) > 1:
+        number, suffixes = number // base, suffixes[1:]
+    return f"{number}{suffixes[0]}"
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    if key in _MAPS or key in _UNSET_IF_ZERO:
+        return not value
+    return value is None or value == [] or (value == "" and key not in _SET_IF_EMPTY)

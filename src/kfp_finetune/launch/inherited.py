@@ -1,0 +1,107 @@
+"""What a job takes over from the pod of its step."""
+
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from kfp_finetune.credentials import S3_KEYS
+from kfp_finetune.launch.api import Object
+from kfp_finetune.locations import CA_BUNDLE, CA_VARIABLES, MODEL_CACHE_VARIABLE, SECRETS_MOUNT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mount:
+    """A volume of the step that its job mounts too, read-only and at the same path."""
+
+    name: str
+    source: Object
+    """The volume without its name, such as ``{"configMap": {...}}``."""
+    path: str
+    sub_path: str
+    env: dict[str, str]
+    """The variables that point into it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inherited:
+    """With these, a job reads the files and reaches the servers that its step does."""
+
+    image: str = ""
+    pull_secrets: list[str] = field(default_factory=list)
+    identity: dict[str, int] = field(default_factory=dict)
+    restrictions: Object = field(default_factory=dict)
+    """The step's ``runAsNonRoot`` and ``seccompProfile``, which a restricted namespace demands."""
+    s3_secrets: list[Object] = field(default_factory=list)
+    """References to the keys of the step's S3 Secret, for a job whose store is a bucket."""
+    mounts: list[Mount] = field(default_factory=list)
+    node: str = ""
+    """Set if the volume can be on one node only."""
+
+    @classmethod
+    def from_pod(cls, pod: Object, *, same_node: bool) -> "Inherited":
+        """Read a KFP step's pod, where the step's own container is called main."""
+        spec = pod["spec"]
+        main = next((c for c in spec["containers"] if c["name"] == "main"), spec["containers"][0])
+        security = spec.get("securityContext", {}) | main.get("securityContext", {})
+        volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
+        mounted = {
+            PurePosixPath(mount["mountPath"]): volumes[mount["name"]] | mount
+            for mount in main.get("volumeMounts", [])
+        }
+        env = main.get("env", [])
+        return cls(
+            image=main["image"],
+            pull_secrets=[secret["name"] for secret in spec.get("imagePullSecrets", [])],
+            identity={
+                k: security[k] for k in ("runAsUser", "runAsGroup", "fsGroup") if k in security
+            },
+            restrictions={
+                k: security[k] for k in ("runAsNonRoot", "seccompProfile") if security.get(k)
+            },
+            s3_secrets=_s3_secrets(env, mounted),
+            mounts=list(filter(None, (_certificates(mounted), _model_cache(env, mounted)))),
+            node=spec.get("nodeName", "") if same_node else "",
+        )
+
+
+def secret_variable(secret: str, key: str) -> Object:
+    """A variable from the key of the same name in a Secret. Neither need exist."""
+    reference = {"name": secret, "key": key, "optional": True}
+    return {"name": key, "valueFrom": {"secretKeyRef": reference}}
+
+
+def _s3_secrets(env: list[Object], mounted: dict[PurePosixPath, Object]) -> list[Object]:
+    # A job gets variables even if the step has files: its pod escapes every "$" in a setting, so
+    # no text can expand into them.
+    secret = mounted.get(PurePosixPath(SECRETS_MOUNT / "s3"), {}).get("secret")
+    found = {key: secret_variable(secret["secretName"], key) for key in S3_KEYS} if secret else {}
+    found |= {each["name"]: each for each in env if each["name"] in S3_KEYS and "valueFrom" in each}
+    return list(found.values())
+
+
+def _certificates(mounted: dict[PurePosixPath, Object]) -> Mount | None:
+    mount = mounted.get(PurePosixPath(CA_BUNDLE.parent), {})
+    config_map = mount.get("configMap")
+    # Variables that name a missing file would make every TLS connection fail.
+    if not config_map or (config_map.get("optional") and not CA_BUNDLE.exists()):
+        return None
+    return Mount(
+        name="kfp-finetune-ca",
+        source={"configMap": config_map},
+        path=str(CA_BUNDLE.parent),
+        sub_path=mount.get("subPath", ""),
+        env=dict.fromkeys(CA_VARIABLES, str(CA_BUNDLE)),
+    )
+
+
+def _model_cache(env: list[Object], mounted: dict[PurePosixPath, Object]) -> Mount | None:
+    folder = {each["name"]: each.get("value", "") for each in env}.get(MODEL_CACHE_VARIABLE, "")
+    mount = mounted.get(PurePosixPath(folder), {})
+    if not (claim := mount.get("persistentVolumeClaim")):
+        return None
+    return Mount(
+        name="kfp-finetune-model-cache",
+        source={"persistentVolumeClaim": {"claimName": claim["claimName"], "readOnly": True}},
+        path=folder,
+        sub_path=mount.get("subPath", ""),
+        env={MODEL_CACHE_VARIABLE: folder},
+    )

@@ -1,0 +1,55 @@
+"""What a job's pods may do, and who may connect to them."""
+
+from kfp_finetune.launch.api import NETWORK_POLICIES, Api, Object, Refused, owned_by
+from kfp_finetune.launch.inherited import Inherited
+from kfp_finetune.launch.job import Job
+
+# Root needs the container runtime's other default capabilities to write into the step's folders,
+# to install packages and to run sshd. manifests/trainer/runtime.yaml has the same list.
+_UNUSED_BY_ROOT = ["FSETID", "MKNOD", "NET_RAW", "SETFCAP", "SETPCAP"]
+
+
+def security_context(job: Job, inherited: Inherited, pod: Object) -> Object:
+    """The default for our container, given the spec of its pod with ``pod_patch`` applied."""
+    container = next(iter(pod.get("containers", [])), {})
+    given = pod.get("securityContext", {}) | container.get("securityContext", {})
+    if given.get("privileged"):  # Kubernetes refuses this together with any of the below.
+        return {"allowPrivilegeEscalation": True}
+    if "runAsUser" in given:
+        may_be_root = given["runAsUser"] == 0
+    elif "runAsNonRoot" in given:
+        may_be_root = not given["runAsNonRoot"]
+    else:
+        may_be_root = not job.is_ours
+    if may_be_root:
+        return {"allowPrivilegeEscalation": False, "capabilities": {"drop": _UNUSED_BY_ROOT}}
+    # These are set on the container, because operators add containers that do run as root.
+    restrictions = {k: value for k, value in inherited.restrictions.items() if k not in given}
+    return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}, **restrictions}
+
+
+def isolate(owner: Object, pods: Object, api: Api) -> None:
+    """Let the pods that a label selector matches take connections only from each other.
+
+    torch.distributed has no authentication, and its ranks unpickle what they receive.
+    """
+    if not api.may("create", NETWORK_POLICIES):
+        return  # The plan's notes have said so.
+    # Each attempt has a policy of its own, which is collected with its owner. So a step needs no
+    # right to change or delete policies, which would extend to those of the administrator.
+    name = f"{owner['metadata']['name']}-{owner['metadata']['uid'][:8]}"
+    policy = {
+        "apiVersion": NETWORK_POLICIES.api_version,
+        "kind": "NetworkPolicy",
+        "metadata": {"name": name, "ownerReferences": owned_by(owner)},
+        "spec": {
+            "podSelector": pods,
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [{"podSelector": pods}]}],
+        },
+    }
+    try:
+        api.create(NETWORK_POLICIES, policy)
+    except Refused as refusal:
+        if refusal.status != 409:
+            raise
