@@ -106,6 +106,144 @@ def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it
     assert delete_run_jobs("run-1", api) == [name, f"{name}-abcd1234"]
 
 
+@pytest.fixture
+def experiment(step, monkeypatch):
+    """Submit a search whose trials are Jobs, and give its namespace and its backend."""
+
+    def only_submit(self):
+        self.submit()
+        raise Submitted(self)
+
+    def submit(**launch):
+        space, _, search = step("katib")
+        monkeypatch.setattr(katib.Experiment, "run", only_submit)
+        with pytest.raises(Submitted) as submitted:
+            search(launch)
+        return space, submitted.value.args[0]
+
+    return submit
+
+
+def test_a_trials_job_is_as_kubernetes_writes_it_back_which_katib_demands(experiment):
+    volume = {"name": "scratch", "emptyDir": {"sizeLimit": "1.5G", "medium": ""}}
+    mount = {"name": "scratch", "mountPath": "/scratch", "readOnly": False}
+    container = {"name": "node", "args": [], "volumeMounts": [mount]}
+    space, backend = experiment(
+        shm_size="1024Mi",
+        env={"NCCL_DEBUG": ""},
+        node_selector={"gpu": ""},
+        tolerations=[{"key": "a", "operator": "Exists", "value": None, "effect": ""}],
+        pod_patch={"spec": {"hostIPC": False, "volumes": [volume], "containers": [container]}},
+    )
+    trial = render(backend.manifest, "trial", learning_rate="0.001", lora_targets="1")
+
+    options = ["--dry-run=server", "--output=json", "--filename=-"]
+    written = json.loads(space.kubectl("create", *options, stdin=json.dumps(trial).encode()))
+
+    def lost(ours, theirs, path=""):
+        if isinstance(ours, list) and isinstance(theirs, list):
+            ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+        if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+            return [] if ours == theirs else [path]
+        return [p for k in ours for p in lost(ours[k], theirs.get(k, ...), f"{path}/{k}")]
+
+    assert lost(trial, written) == []
+    pod = written["spec"]["template"]["spec"]
+    assert [each.get("emptyDir", {}).get("sizeLimit") for each in pod["volumes"]] == [
+        None,
+        "1Gi",
+        "1500M",
+    ]
+    assert (pod["nodeSelector"], pod["automountServiceAccountToken"]) == ({"gpu": ""}, False)
+    assert {"name": "NCCL_DEBUG"} in pod["containers"][0]["env"]
+
+
+def test_only_a_trial_with_all_its_pods_runs_and_the_suggestion_pod_is_none(experiment):
+    space, backend = experiment(num_nodes=2, gpus_per_node=4, queue="research")
+    name = backend.job.name
+    inherited = backend.manifest["metadata"]["labels"]
+    of_a_trial = inherited | {"katib.kubeflow.org/trial": f"{name}-a"}
+
+    def pod(name, labels):
+        space.create("Pod", name, labels=labels, spec={"containers": [{"name": "c", "image": "i"}]})
+
+    def now():
+        return backend.status().phase, backend.gpus_in_use
+
+    pod("suggestion", inherited)
+    waiting = {"name": "c", "image": "tpe", "state": {"waiting": {"reason": "ErrImagePull"}}}
+    space.set_status("pod", "suggestion", {"containerStatuses": [waiting]})
+    assert now() == ("starting", 0)
+    assert "the image tpe cannot be pulled" in backend.status().detail
+    space.set_status("pod", "suggestion", {"phase": "Running"})
+    space.set_status("experiments", name, {"runningTrialList": [f"{name}-a"]})
+    assert now() == ("queued", 0)
+    pod("first", of_a_trial)
+    pod("second", of_a_trial)
+    space.set_status("pod", "first", {"phase": "Running"})
+    assert now() == ("starting", 4)
+    space.set_status("pod", "second", {"phase": "Running"})
+    assert now() == ("running", 8)
+
+    (policy,) = space.all("networkpolicies")
+    selector = policy["spec"]["podSelector"]
+    assert policy["metadata"]["ownerReferences"][0]["kind"] == "Experiment"
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": selector}]}]
+    terms = [f"{key}={value}" for key, value in selector["matchLabels"].items()]
+    terms += [each["key"] for each in selector["matchExpressions"]]
+    isolated = space.all("pods", f"--selector={','.join(terms)}")
+    assert [each["metadata"]["name"] for each in isolated] == ["first", "second"]
+
+
+@pytest.fixture
+def trial_pod(experiment):
+    """Start the command of a trial's pod, in a search whose step is there."""
+    _, backend = experiment(num_nodes=2)
+    control, started = katib.Control(backend.job.folder), []
+    control.place.save(backend._plan)
+    trial = render(backend.manifest, "trial-a", learning_rate="0.001", lora_targets="1")
+    (container,) = trial["spec"]["template"]["spec"]["containers"]
+    env = os.environ | {each["name"]: each.get("value", "") for each in container["env"]}
+    env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}
+
+    def start(rank):
+        own = {"PET_NODE_RANK": str(rank), "KATIB_TRIAL_NAME": "trial-a"}
+        command = [sys.executable, *container["command"][1:]]
+        started.append(subprocess.Popen(command, env=env | own))
+        return started[-1]
+
+    with control.beating(1):
+        yield backend, start
+    for process in started:
+        process.terminate()
+        process.wait(60)
+
+
+def test_when_katib_stops_a_trial_its_other_pods_do_not_fail_the_job(trial_pod):
+    backend, start = trial_pod
+    primary, other = start(0), start(1)
+    wait_until(lambda: (backend.job.folder / "trial-a/watching").exists(), 300)
+
+    primary.terminate()
+
+    assert (primary.wait(180), other.wait(180)) == (143, 0)
+
+
+def test_a_trial_that_is_done_already_stays_until_katibs_collector_has_seen_it(trial_pod):
+    backend, start = trial_pod
+    values = {"learning_rate": "0.001", "lora_targets": "all"}
+    done = backend._trials.begin(backend._plan.trial_folder(values), values)
+    backend._trials.update(done, status="completed", metrics={"loss": 1.0})
+    primary = start(0)
+    assert start(1).wait(120) == 0
+
+    with pytest.raises(subprocess.TimeoutExpired):
+        primary.wait(8)
+    arguments = ["collector", "-t", "trial-a", "-s-db", "katib-db-manager"]
+    with subprocess.Popen(["sh", "-c", "read line", *arguments], stdin=subprocess.PIPE):
+        assert primary.wait(60) == 0
+
+
 def run_trial(trial):
     """As Katib's collector wraps it: unquoted, under a shell."""
     (container,) = trial["spec"]["template"]["spec"]["containers"]

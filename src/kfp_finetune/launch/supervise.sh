@@ -43,6 +43,6 @@ done
 wait $child
 status=$?
 # A command that was told to stop has not finished its work, whatever it exits with.
-[ -n "$asked" ] && exit 143
+[ -n "$asked" ] && exit "${KFP_FINETUNE_STOPPED_STATUS:-143}"
 [ $status -eq 0 ] || note "exit $status ${HOSTNAME:-$(uname -n)}"
 exit $status

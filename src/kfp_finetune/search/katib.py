@@ -5,9 +5,12 @@ deadline and clean-up.
 """
 
 import dataclasses
+import json
 import math
+import os
 import re
 import time
+from collections import Counter
 from typing import Any
 
 from kfp_finetune.control import Control
@@ -16,12 +19,15 @@ from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch import run_job
 from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.canonical import canonical
 from kfp_finetune.launch.checks import plan_job, require_rights
 from kfp_finetune.launch.cluster import SPEC_ANNOTATION
+from kfp_finetune.launch.events import explain_start
 from kfp_finetune.launch.job import Backend, Status
 from kfp_finetune.launch.kinds import KINDS, Unusable
 from kfp_finetune.launch.pods import JOB_LABEL, job_metadata
-from kfp_finetune.launch.status import true_conditions
+from kfp_finetune.launch.security import isolate
+from kfp_finetune.launch.status import running, true_conditions, why_pending
 from kfp_finetune.logs import log
 from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
 from kfp_finetune.settings import SearchSettings
@@ -31,6 +37,8 @@ from kfp_finetune.tasks import job_on
 
 FOLDER_VARIABLE = "KFP_FINETUNE_SEARCH"
 _TRIAL = "${trialParameters.trial}"
+# Katib puts it on a trial's pods. Its suggestion pod has all of the Experiment's labels, too.
+_TRIAL_LABEL = "katib.kubeflow.org/trial"
 _ALGORITHMS = {"bayesian": "bayesianoptimization"}
 _CONDITION = 'status.conditions.#(type=="{}")#|#(status=="True")#'
 
@@ -103,11 +111,12 @@ class Experiment(Backend):
         job = job_on(store, f"ft-tune-{digest(str(plan.folder))[:12]}", plan.launch)
         self.job = dataclasses.replace(job, run_id=run_id, env={FOLDER_VARIABLE: str(job.folder)})
         planned = plan_job(self.job, self._api)
-        self._kind = planned.kind
+        self._kind, self._notes = planned.kind, planned.notes
         template = self._trial_template(planned.manifest)
         metadata = job_metadata(self.job)
         metadata["labels"].pop("kueue.x-k8s.io/queue-name", None)
-        self._identity = metadata["annotations"][SPEC_ANNOTATION] = digest([run_id, template])
+        self._identity = digest([run_id, template])
+        metadata.setdefault("annotations", {})[SPEC_ANNOTATION] = self._identity
         self.manifest = {
             "apiVersion": EXPERIMENTS.api_version,
             "kind": "Experiment",
@@ -122,6 +131,8 @@ class Experiment(Backend):
 
     def run(self) -> None:
         """Follow the Experiment to its end."""
+        for note in self._notes:
+            log.warning("%s", note)
         Control(self.job.folder).place.save(self._plan)
         run_job(self.job, self)
         for trial in self._trials.all():
@@ -131,10 +142,13 @@ class Experiment(Backend):
     def attach(self) -> bool:
         found = self._api.get(EXPERIMENTS, self.job.name) or {"metadata": {}}
         is_ours = found["metadata"].get("annotations", {}).get(SPEC_ANNOTATION) == self._identity
+        if is_ours:
+            self._isolate(found)
         return is_ours and self.status().phase != "failed"
 
     def submit(self) -> None:
         created = self._api.create(EXPERIMENTS, self.manifest)
+        self._isolate(created)
         for resource, companion in self._kind.companions(created):
             # One Service for all trials: it gives every pod of the Experiment its name.
             companion["spec"]["selector"] = {JOB_LABEL: self.job.name}
@@ -145,6 +159,9 @@ class Experiment(Backend):
         )
 
     def status(self) -> Status:
+        pods = self._api.find(PODS, labelSelector=f"{JOB_LABEL}={self.job.name}")
+        of_trials = [pod for pod in pods if _TRIAL_LABEL in pod["metadata"]["labels"]]
+        self.gpus_in_use = len(running(of_trials)) * (self.job.settings.gpus_per_node or 0)
         try:
             self._trials.take_stock(self._plan.search.max_failed_trials)
         except FinetuneError as error:
@@ -159,9 +176,9 @@ class Experiment(Backend):
             )
         if "Succeeded" in reached:
             return Status("succeeded")
-        if any(pod["status"]["phase"] == "Running" for pod in self._pods()):
+        if self._has_running_trial(of_trials):
             return Status("running")
-        return Status("queued" if self.job.settings.queue else "starting", "no trial is running")
+        return self._why_waiting(found, pods)
 
     def new_lines(self) -> list[str]:
         return []
@@ -181,7 +198,44 @@ class Experiment(Backend):
             time.sleep(self.poll_seconds / 4)
 
     def _pods(self) -> list[Object]:
-        return self._api.find(PODS, labelSelector=f"{JOB_LABEL}={self.job.name}")
+        """Those of the trials."""
+        return self._api.find(PODS, labelSelector=f"{JOB_LABEL}={self.job.name},{_TRIAL_LABEL}")
+
+    def _has_running_trial(self, pods: list[Object]) -> bool:
+        """Whether a trial has all of its nodes. With fewer, its ranks only wait for the others."""
+        started = Counter(
+            pod["metadata"]["labels"][_TRIAL_LABEL]
+            for pod in pods
+            if pod["status"]["phase"] != "Pending"
+        )
+        return any(
+            started[pod["metadata"]["labels"][_TRIAL_LABEL]] >= self.job.settings.num_nodes
+            for pod in running(pods)
+        )
+
+    def _why_waiting(self, experiment: Object, pods: list[Object]) -> Status:
+        """``pods`` includes Katib's suggestion pod, without which there is no trial."""
+        pending = [pod for pod in pods if pod["status"]["phase"] == "Pending"]
+        if reason := why_pending(pending):
+            return Status("starting", reason)
+        lists = experiment.get("status", {})
+        trials = [*lists.get("runningTrialList", []), *lists.get("pendingTrialList", [])]
+        names = [name for trial in trials[:1] for name in self._kind.object_names(trial)]
+        status = explain_start(self._api, experiment, [self.job.name, *names], pending)
+        if status.phase == "failed":
+            return status
+        # A queue holds back a trial's job, which then has no pods.
+        is_queued = self.job.settings.queue and trials and not pending
+        detail = "no trial is running" if trials else "Katib has not made the next trial yet"
+        return Status("queued" if is_queued else "starting", status.detail or detail)
+
+    def _isolate(self, experiment: Object) -> None:
+        # The suggestion pod stays open, because Katib's controller calls it.
+        of_trials = {
+            "matchLabels": {JOB_LABEL: self.job.name},
+            "matchExpressions": [{"key": _TRIAL_LABEL, "operator": "Exists"}],
+        }
+        isolate(experiment, of_trials, self._api)
 
     def _spec(self, seed: int, store: Store) -> Object:
         search = self._plan.search
@@ -224,17 +278,25 @@ class Experiment(Backend):
         space, name = self._plan.search.space, self.job.name
         assignments = [f"{key}=${{trialParameters.{key}}}" for key in space]
         command = ["python3", "-m", "kfp_finetune.search.node", _TRIAL, *assignments]
+        # Katib can be set to copy our securityContext to its collector, whose image runs as root.
+        # Without capabilities, that can signal a trial only as the same user.
+        has_user = '"runAsUser"' in json.dumps(manifest)
+        user = {} if has_user or not os.getuid() else {"runAsUser": os.getuid()}
 
         def as_trial(value: Any) -> Any:
             if isinstance(value, list):
                 is_command = value[:2] == ["sh", "-c"] and "supervise" in value
                 return command if is_command else list(map(as_trial, value))
+            if isinstance(value, dict) and "allowPrivilegeEscalation" in value:
+                return value | user
             if isinstance(value, dict):
                 return {key: as_trial(item) for key, item in value.items()}
             return f"{_TRIAL}-0.{name}" if value == f"{name}-0.{name}" else value
 
         trial = as_trial(manifest)
         del trial["metadata"]["name"]
+        if self._kind is KINDS["job"]:
+            trial = canonical(trial)
         is_pytorch = self._kind is KINDS["pytorchjob"]
         return {
             "primaryContainerName": "pytorch" if is_pytorch else "node",

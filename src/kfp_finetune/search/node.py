@@ -7,6 +7,7 @@ an ordinary job's assignment, and becomes that job's command.
 import contextlib
 import os
 import sys
+import time
 from pathlib import Path
 
 from kfp_finetune import logs
@@ -17,6 +18,11 @@ from kfp_finetune.search.katib import FOLDER_VARIABLE, values_of
 from kfp_finetune.search.trials import Plan, Trials, print_metrics
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks import assign
+
+_COLLECTOR_SECONDS = 300
+"""The longest wait for Katib's metrics collector, whose image may have to be pulled first."""
+_NOTICE_SECONDS = 3
+"""The time that a collector which has just started needs to list the pod's processes."""
 
 
 def main(name: str, *assignments: str) -> int:
@@ -30,8 +36,11 @@ def main(name: str, *assignments: str) -> int:
     values = values_of(dict(each.split("=", 1) for each in assignments), plan.search)
     folder, trials = plan.trial_folder(values), Trials(plan.folder, plan.search.objective, store)
     trial = trials.begin(folder, values)
+    is_primary = os.environ.get("PET_NODE_RANK", "0") == "0"
     if trial.status != "running":
         print_metrics(trial.metrics)
+        if is_primary and trial.status != "failed" and "KATIB_TRIAL_NAME" in os.environ:
+            _wait_for_collector(name)
         return int(trial.status == "failed")
     try:
         task = plan.task(values, stops_itself=False)  # That is Katib's to do.
@@ -45,9 +54,33 @@ def main(name: str, *assignments: str) -> int:
     for shared in ("heartbeat", "progress"):
         with contextlib.suppress(FileExistsError):
             (job.folder / shared).symlink_to(f"../{shared}")
+    if not is_primary:
+        # Katib stops a trial early through the primary pod, and forgives only that pod's exit
+        # status. After a stop for any other reason, the primary pod still fails the trial.
+        os.environ["KFP_FINETUNE_STOPPED_STATUS"] = "0"
     with contextlib.suppress(PermissionError):
         os.setsid()  # The supervisor signals its whole process group.
     os.execvp(job.supervised_command[0], job.supervised_command)
+
+
+def _wait_for_collector(trial: str) -> None:
+    """The collector starts after this container, and fails the pod if it finds no process in it.
+
+    The containers of a primary pod share their process namespace.
+    """
+
+    def is_collector(command_line: Path) -> bool:
+        try:
+            return {b"-s-db", trial.encode()} <= set(command_line.read_bytes().split(b"\0"))
+        except OSError:
+            return False
+
+    patience = time.monotonic() + _COLLECTOR_SECONDS
+    while time.monotonic() < patience:
+        if any(map(is_collector, Path("/proc").glob("[0-9]*/cmdline"))):
+            break
+        time.sleep(0.5)
+    time.sleep(_NOTICE_SECONDS)
 
 
 if __name__ == "__main__":
