@@ -73,14 +73,15 @@ def test_a_lone_rank_under_fsdp_listens_on_loopback_whatever_the_environment_say
         if name != "lo" and any(each.family == socket.AF_INET for each in addresses)
     ]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface := next(iter(others), "no-such-interface"))
-    script = f"""
+    script = """
 import os, psutil
-from kfp_finetune.training.ranks import Ranks
-Ranks().require_group()
-assert os.environ["GLOO_SOCKET_IFNAME"] == "{interface}"
-print(*{{s.laddr.ip for s in psutil.Process().net_connections() if s.status == "LISTEN"}})
+from kfp_finetune.training.ranks import join
+with join(None, 0, 5) as ranks:
+    ranks.require_group()
+    print(*{s.laddr.ip for s in psutil.Process().net_connections() if s.status == "LISTEN"})
+print(os.environ["GLOO_SOCKET_IFNAME"])
 """
 
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
-    assert done.stdout.split() == ["127.0.0.1"], done.stderr
+    assert done.stdout.split() == ["127.0.0.1", interface], done.stderr

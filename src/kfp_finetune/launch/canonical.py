@@ -29,7 +29,7 @@ def canonical(value: Any) -> Any:
         return [canonical(item) for item in value]
     if not isinstance(value, dict):
         return value
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, item in value.items():
         if _is_unset(key, item):
             continue

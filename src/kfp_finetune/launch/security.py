@@ -11,7 +11,7 @@ _UNUSED_BY_ROOT = ["FSETID", "MKNOD", "NET_RAW", "SETFCAP", "SETPCAP"]
 
 def security_context(job: Job, inherited: Inherited, pod: Object) -> Object:
     """The default for our container, given the spec of its pod with ``pod_patch`` applied."""
-    container = next(iter(pod.get("containers", [])), {})
+    container: Object = next(iter(pod.get("containers", [])), {})
     given = pod.get("securityContext", {}) | container.get("securityContext", {})
     if given.get("privileged"):  # Kubernetes refuses this together with any of the below.
         return {"allowPrivilegeEscalation": True}

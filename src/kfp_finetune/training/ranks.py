@@ -141,10 +141,7 @@ class Ranks:
 
     def require_group(self) -> None:
         """Give a lone process the process group that FSDP needs."""
-        if dist.is_initialized():
-            return
-        # Even a group of one listens, by default at the address of the machine's host name.
-        with _variables(loopback_variables()):
+        if not dist.is_initialized():
             dist.init_process_group(
                 _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
             )
@@ -171,7 +168,11 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
     if control:
         control.announce_watching()
     try:
-        yield Ranks(device, rank, size, on_this_node, control, local_rank == 0, _timeout=timeout)
+        # Even a group of one listens, and NCCL chooses its interface only at the first collective.
+        with _variables(loopback_variables() if size == 1 else {}):
+            yield Ranks(
+                device, rank, size, on_this_node, control, local_rank == 0, _timeout=timeout
+            )
     finally:
         # A rank of a job just exits: closing a group whose peer has died can block.
         if control is None and dist.is_initialized() and not had_group:
@@ -187,7 +188,7 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         yield
     finally:
         for name in values:
-            del os.environ[name]
+            os.environ.pop(name, None)
         os.environ.update(before)
 
 
