@@ -375,6 +375,7 @@ def test_an_mpijobs_pods_train_over_ssh_with_the_test_as_its_operator(
         ]
         container["env"].append({"name": "OMPI_MCA_orte_keep_fqdn_hostnames", "value": "true"})
         template |= {"hostname": f"{name}-{pod}", "subdomain": name}
+        template["restartPolicy"] = spec["mpiReplicaSpecs"][role]["restartPolicy"]
         space.create(
             "Pod",
             pod,
