@@ -15,6 +15,7 @@ from kfp_finetune.errors import FinetuneError, JobError
 from kfp_finetune.hashing import digest
 from kfp_finetune.launch import Job, run_job, runs_locally
 from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.launch.meter import using_local_gpus
 from kfp_finetune.locations import POD_UID
 from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
 from kfp_finetune.settings import (
@@ -165,7 +166,8 @@ def run_task(
     if runs_locally(settings) and is_simple and not cancel:
         from kfp_finetune.worker import work  # Takes seconds to import.
 
-        work(assignment)
+        with using_local_gpus(settings):
+            work(assignment)
         return
     job = dataclasses.replace(job, run_id=run_id, result=assignment.result)
     control = Control(job.folder) if job.claim else _bucket_control(job, store)
