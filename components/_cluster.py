@@ -17,7 +17,7 @@ from kfp_finetune.locations import (
     parse_location,
 )
 from kfp_finetune.settings import NotifySettings, Settings, StepSettings
-from kfp_finetune.settings.site import VOLUME_NAME, volume_name
+from kfp_finetune.settings.site import volume_name
 
 Task = Any
 """A ``kfp.dsl.PipelineTask``. KFP hides that class, like the rest of its compiler, in a step."""
@@ -86,7 +86,7 @@ def use_tracking(task: Task, mlflow_secret: str = _FIELDS["mlflow_secret"].defau
 
 def use_notify(task: Task, notify: str) -> Task:
     """Give clean_up the Secret that its input ``notify`` names."""
-    is_secret = VOLUME_NAME.fullmatch(NotifySettings(notify=notify).notify)
+    is_secret = NotifySettings(notify=notify).notify_names_a_secret
     return _mount_secret(task, "notify", notify) if is_secret else task
 
 
@@ -100,7 +100,7 @@ def use_site(task: Task, **settings: Any) -> Task:
     variables = dict(site.step_env)
     if site.ca_bundle:
         name = _volume(task, site.ca_bundle, "ca_bundle")
-        kubernetes.use_config_map_as_volume(task, name, str(CA_BUNDLE.parent))
+        kubernetes.use_config_map_as_volume(task, name, str(CA_BUNDLE.parent), optional=True)
         if not _has_prelude(task):
             variables |= dict.fromkeys(CA_VARIABLES, str(CA_BUNDLE))
     if site.model_cache:
@@ -109,7 +109,7 @@ def use_site(task: Task, **settings: Any) -> Task:
         task.set_env_variable(MODEL_CACHE_VARIABLE, folder)
     if variables and _has_prelude(task):
         words = ["env", *(f"{name}={value}" for name, value in variables.items())]
-        task.container_spec.command[len(_PRELUDE) : len(_PRELUDE)] = words
+        task.container_spec.command[:0] = words  # First, so that a Secret's own value wins.
     else:
         for name, value in variables.items():
             task.set_env_variable(name, value)
@@ -147,12 +147,10 @@ def _has_prelude(task: Task) -> bool:
 
     That of every Python component has: KFP starts those through it.
     """
-    command = task.container_spec.command if task.container_spec else None
-    if not command or command[0] not in ("sh", "bash", "/bin/sh", "/bin/bash"):
-        return False
-    if command[: len(_PRELUDE)] != _PRELUDE:
-        task.container_spec.command = [*_PRELUDE, *command]
-    return True
+    command = (task.container_spec and task.container_spec.command) or [""]
+    if command[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and _PRELUDE[2] not in command:
+        task.container_spec.command = command = [*_PRELUDE, *command]
+    return _PRELUDE[2] in command
 
 
 def _volume(task: Task, name: str, setting: str) -> str:

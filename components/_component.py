@@ -3,6 +3,7 @@
 The compiled YAML holds only the signature and an import of that function.
 """
 
+import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ from kfp_finetune.settings.base import choices
 
 Component = Any
 """A KFP component or pipeline. KFP hides their classes in a step, where this module loads too."""
+
+Arguments = dict[str, Any]
 
 IMAGE = os.environ.get("KFP_FINETUNE_IMAGE") or f"kfp-finetune:{__version__}"
 TWIN = "_artifact"
@@ -33,36 +36,83 @@ def component(function: Callable[..., object]) -> Component:
     # KFP embeds the function's source, which Argo would store again in several nodes of each task.
     source = f"from {function.__module__} import {function.__name__}\n"
     made.component_spec.implementation.container.command[-1] = source
+    for each in (made.component_spec.inputs or {}).values():
+        each.description = each.description and " ".join(each.description.split())
     return taking_python_values(made)
 
 
 def taking_python_values(
-    component: Component, widened: Callable[[dict[str, object]], Component] | None = None
+    component: Component, fitted: Callable[[Arguments], Component] | None = None
 ) -> Component:
     """Let a component be called with ``max_steps=300`` or ``None``, though it takes text.
 
-    ``widened`` gives a pipeline that has an input for each of some further settings.
+    ``fitted`` is for a pipeline: it draws that anew, so that it takes any settings as they come.
     """
 
+    call = type(component).__call__
+
     class TakingPythonValues(type(component)):  # type: ignore[misc]
-        def __call__(self, *positional: object, **arguments: object) -> Any:
+        def __call__(self, *positional: object, **arguments: Any) -> Any:
             known = self.component_spec.inputs
-            unknown = {name: arguments[name] for name in arguments if name not in known}
-            for name in unknown.keys() - (Settings.model_fields if widened else ()):
-                names = [*known, *(Settings.model_fields if widened else ())]
+            names = {*known, *(Settings.model_fields if fitted else ())}
+            for name in arguments.keys() - names:
                 raise SettingsError(f"{self.name} has no input {name}.{suggestion(name, names)}")
-            if widened and unknown:
-                wider = widened(unknown)
-                takes = wider.component_spec.inputs
-                return wider(*positional, **{n: arguments[n] for n in arguments if n in takes})
             _require_one_of_twins(self, arguments)
-            encoded = {name: _argument(name, value) for name, value in arguments.items()}
-            if "run_id" in known:
+            arguments = _for_a_pipeline(self, arguments) if fitted else arguments
+            called = self
+            if arguments.keys() - known.keys() or numbers_for_text(arguments):
+                called = fitted(arguments) if fitted else _taking_numbers(self, arguments)
+            takes = called.component_spec.inputs
+            encoded = {name: _argument(name, x) for name, x in arguments.items() if name in takes}
+            if "run_id" in takes:
                 encoded.setdefault("run_id", dsl.PIPELINE_JOB_ID_PLACEHOLDER)
-            return super().__call__(*positional, **encoded)
+            return call(called, *positional, **encoded)
 
     component.__class__ = TakingPythonValues
     return component
+
+
+def numbers_for_text(arguments: Arguments) -> dict[str, type]:
+    """The settings that are text in KFP and get a number from a task or a loop, with its type.
+
+    Such an input takes that type for this call. Formatting the number into text would not do: KFP
+    compiles that wrongly inside an exit handler, and never fills it in for a nested pipeline.
+    """
+    types = {"integer": int, "int": int, "float": float}
+    kinds = {n: str(getattr(x, "channel_type", "")).lower() for n, x in arguments.items()}
+    return {
+        name: types[kind]
+        for name, kind in kinds.items()
+        if kind in types
+        and name in Settings.model_fields
+        and parameters.parameter_type(name) is str
+    }
+
+
+def _taking_numbers(component: Component, arguments: Arguments) -> Component:
+    retyped = copy.deepcopy(component)
+    for name, kind in numbers_for_text(arguments).items():
+        spec = retyped.component_spec.inputs[name]
+        spec.type, spec.default, spec.optional = "Integer" if kind is int else "Float", None, False
+    return retyped
+
+
+def _for_a_pipeline(pipeline: Component, arguments: Arguments) -> Arguments:
+    """KFP fills in no placeholder for a nested pipeline, so each value must be a whole input."""
+    others = arguments.get("settings")
+    if isinstance(others, dict):
+        late = {
+            name: x for name, x in others.items() if not is_constant(x) and name not in arguments
+        }
+        arguments = arguments | late | {"settings": {n: others[n] for n in others if n not in late}}
+    for name, value in arguments.items():
+        if not hasattr(value, "channel_type") and "{{channel:" in str(value):
+            raise SettingsError(
+                f"{name} of {pipeline.name} is put together from a task's output or a loop's item, "
+                "which KFP cannot do for a nested pipeline. "
+                "Have a step of yours give the whole value."
+            )
+    return arguments
 
 
 def is_constant(value: object) -> bool:
@@ -72,7 +122,7 @@ def is_constant(value: object) -> bool:
     )
 
 
-def _require_one_of_twins(component: Component, arguments: dict[str, object]) -> None:
+def _require_one_of_twins(component: Component, arguments: Arguments) -> None:
     for twin in (name for name in component.component_spec.inputs if name.endswith(TWIN)):
         name = twin.removesuffix(TWIN)
         given = {name, twin} & arguments.keys()
@@ -90,10 +140,7 @@ def _argument(name: str, value: object) -> object:
     if name == "settings" and isinstance(value, dict):
         return {key: _argument(key, item) for key, item in value.items()}
     if not is_constant(value):
-        kind = getattr(value, "channel_type", None)
-        is_number = kind in ("Integer", "Float", "NUMBER_INTEGER", "NUMBER_DOUBLE")
-        is_text_setting = is_setting and parameters.parameter_type(name) is str
-        return str(value) if is_text_setting and is_number else value
+        return value
     if is_setting:
         _require_a_choice(name, value)
         return parameters.encode(name, value)

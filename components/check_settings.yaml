@@ -146,9 +146,7 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or
-
-            false. auto: if they would not fit.'
+            true or false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         adam_beta1:
@@ -169,9 +167,7 @@ components:
         algorithm:
           defaultValue: tpe
           description: 'How the next trial''s values are chosen. One of: random, grid,
-            tpe, cmaes,
-
-            bayesian.'
+            tpe, cmaes, bayesian.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -183,9 +179,7 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto,
-
-            torchtune, transformers.'
+            One of: auto, torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         batch_size:
@@ -195,26 +189,20 @@ components:
           parameterType: NUMBER_INTEGER
         ca_bundle:
           defaultValue: ''
-          description: 'A ConfigMap whose key ca-bundle.crt holds all the certificates
-            that steps and
-
-            jobs are to trust.'
+          description: A ConfigMap whose key ca-bundle.crt holds all the certificates
+            that steps and jobs are to trust.
           isOptional: true
           parameterType: STRING
         chat_template:
           defaultValue: model
           description: 'The model''s own template, or ours, which can write tools
-            and system messages.
-
-            One of: model, default.'
+            and system messages. One of: model, default.'
           isOptional: true
           parameterType: STRING
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
-            evaluation.
-
-            auto: every 10 minutes.'
+            evaluation. auto: every 10 minutes.'
           isOptional: true
           parameterType: STRING
         compare_published:
@@ -226,9 +214,7 @@ components:
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start:
-
-            true or false.'
+            a check at the start: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -239,16 +225,13 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false.
-
-            auto: if their shards would not fit the GPUs.'
+            true or false. auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         dataset:
           description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-            s3://bucket/key,
-
-            hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
           parameterType: STRING
         dataset_split:
           defaultValue: train
@@ -268,17 +251,14 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s.
-
-            auto: as found, which on a cluster is only once the job has its GPUs.'
+            the machine''s. auto: as found, which on a cluster is only once the job
+            has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it,
-
-            otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         encoding:
@@ -288,10 +268,8 @@ components:
           parameterType: STRING
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         epochs:
@@ -331,9 +309,7 @@ components:
         export:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
-            One of: both, merged,
-
-            adapter.'
+            One of: both, merged, adapter.'
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -344,10 +320,8 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -358,7 +332,6 @@ components:
         gate_metric:
           defaultValue: loss
           description: 'What that comparison is by: loss, exact_match, or module:function
-
             (min:module:function if lower is better). It must also beat the base.'
           isOptional: true
           parameterType: STRING
@@ -386,9 +359,7 @@ components:
         header:
           defaultValue: auto
           description: 'Whether a table has a header: true or false. Without one,
-            its columns are 1, 2 and
-
-            so on.'
+            its columns are 1, 2 and so on.'
           isOptional: true
           parameterType: STRING
         hf_secret:
@@ -408,29 +379,22 @@ components:
           parameterType: STRING
         init_adapter:
           defaultValue: ''
-          description: 'A PEFT adapter to continue from, at any model location. It
-            keeps its shape;
-
-            under method=full it is merged in first.'
+          description: A PEFT adapter to continue from, at any model location. It
+            keeps its shape; under method=full it is merged in first.
           isOptional: true
           parameterType: STRING
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         keep_versions:
           defaultValue: 5.0
           description: 'Newest versions to keep, beside the current and the served
-            ones. 0: delete
-
-            nothing from the store.'
+            ones. 0: delete nothing from the store.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         labels:
@@ -442,9 +406,7 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate,
-
-            mpirun, deepspeed.'
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -476,9 +438,7 @@ components:
         lr_schedule:
           defaultValue: cosine
           description: 'How the learning rate falls after its warm-up. One of: cosine,
-            linear,
-
-            constant.'
+            linear, constant.'
           isOptional: true
           parameterType: STRING
         max_failed_trials:
@@ -506,9 +466,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest
-
-            reference, and at least 32.'
+            the longest reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -535,17 +493,13 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every
-
-            weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the
-
-            same. auto: as many as fit.'
+            stay the same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         min_delta:
@@ -556,9 +510,7 @@ components:
         min_improvement:
           defaultValue: 0.0
           description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5
-
-            percent). 0: any drop will do.'
+            (0.05 is 5 percent). 0: any drop will do.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         mlflow_experiment:
@@ -568,9 +520,8 @@ components:
           parameterType: STRING
         mlflow_secret:
           defaultValue: kfp-finetune-mlflow
-          description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
           isOptional: true
           parameterType: STRING
         mlflow_uri:
@@ -580,7 +531,6 @@ components:
           parameterType: STRING
         model:
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
-
             pvc://claim/path or a folder.'
           parameterType: STRING
         model_cache:
@@ -597,9 +547,7 @@ components:
         name:
           defaultValue: ''
           description: 'The line of versions that the model is compared with and published
-            into. Empty: one
-
-            named after the model and the dataset.'
+            into. Empty: one named after the model and the dataset.'
           isOptional: true
           parameterType: STRING
         node_selector:
@@ -611,9 +559,8 @@ components:
         notify:
           defaultValue: ''
           description: 'Post each run''s outcome to a webhook. This names what holds
-            its URL: on a cluster a
-
-            Secret with the key url, elsewhere an environment variable.'
+            its URL: on a cluster a Secret with the key url, elsewhere an environment
+            variable.'
           isOptional: true
           parameterType: STRING
         num_nodes:
@@ -624,9 +571,7 @@ components:
         objective:
           defaultValue: loss
           description: 'What decides: loss, exact_match, or module:function (min:module:function
-            if lower
-
-            is better).'
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         on_bad_row:
@@ -649,9 +594,8 @@ components:
         output:
           defaultValue: ''
           description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-            the model and the
-
-            report. Empty: a folder in the store, called as the run''s name is.'
+            the model and the report. Empty: a folder in the store, called as the
+            run''s name is.'
           isOptional: true
           parameterType: STRING
         parallel_trials:
@@ -662,9 +606,7 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits.
-
-            One of: auto, ddp, fsdp.'
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -675,10 +617,8 @@ components:
           parameterType: NUMBER_INTEGER
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -741,17 +681,13 @@ components:
         retrain:
           defaultValue: false
           description: 'Train anew with the best settings, in full, in place of exporting
-            the best trial:
-
-            true or false.'
+            the best trial: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -761,19 +697,15 @@ components:
           parameterType: STRING
         s3_secret:
           defaultValue: kfp-finetune-s3
-          description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-            It
-
-            need not exist.'
+          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It need not exist.
           isOptional: true
           parameterType: STRING
         search:
           defaultValue: ''
-          description: 'The settings to vary, as name=values with commas between,
-            or as JSON. Values are
-
-            log(low,high), uniform(low,high), int(low,high), or values with commas
-            between.'
+          description: The settings to vary, as name=values with commas between, or
+            as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+            values with commas between.
           isOptional: true
           parameterType: STRING
         search_engine:
@@ -800,10 +732,8 @@ components:
         serve_cpu:
           defaultValue: ''
           description: 'CPUs of each replica, as its request and its limit, such as
-            8 or 500m. Empty:
-
-            what the service has, at first its runtime''s, which is 1 in KServe''s
-            own.'
+            8 or 500m. Empty: what the service has, at first its runtime''s, which
+            is 1 in KServe''s own.'
           isOptional: true
           parameterType: STRING
         serve_gpus:
@@ -855,10 +785,8 @@ components:
           parameterType: NUMBER_DOUBLE
         step_env:
           defaultValue: ''
-          description: 'Environment variables, such as HF_ENDPOINT or HTTPS_PROXY.
-            As name=value with
-
-            commas between, or as JSON.'
+          description: Environment variables, such as HF_ENDPOINT or HTTPS_PROXY.
+            As name=value with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         step_labels:
@@ -874,21 +802,15 @@ components:
           parameterType: STRING
         step_node_selector:
           defaultValue: ''
-          description: 'Labels that a node must have. As name=value with commas between,
-            or as
-
-            JSON.'
+          description: Labels that a node must have. As name=value with commas between,
+            or as JSON.
           isOptional: true
           parameterType: STRING
         step_retry_policy:
           defaultValue: auto
           description: 'Which endings of a step''s pod Argo retries. auto: as the
-            server is set
-
-            up. KFP 2.17 and earlier refuse a pipeline with any other value. One of:
-            auto, Always,
-
-            OnFailure, OnError.'
+            server is set up. KFP 2.17 and earlier refuse a pipeline with any other
+            value. One of: auto, Always, OnFailure, OnError.'
           isOptional: true
           parameterType: STRING
         step_tolerations:
@@ -921,9 +843,7 @@ components:
         text_unit:
           defaultValue: auto
           description: 'What makes a row of a plain text file. auto: paragraphs if
-            it has any. One of:
-
-            auto, paragraph, line, file.'
+            it has any. One of: auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
         tolerations:
@@ -1290,9 +1210,7 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or
-
-          false. auto: if they would not fit.'
+          or false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       adam_beta1:
@@ -1313,9 +1231,7 @@ root:
       algorithm:
         defaultValue: tpe
         description: 'How the next trial''s values are chosen. One of: random, grid,
-          tpe, cmaes,
-
-          bayesian.'
+          tpe, cmaes, bayesian.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -1327,9 +1243,7 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto,
-
-          torchtune, transformers.'
+          One of: auto, torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       batch_size:
@@ -1339,26 +1253,20 @@ root:
         parameterType: NUMBER_INTEGER
       ca_bundle:
         defaultValue: ''
-        description: 'A ConfigMap whose key ca-bundle.crt holds all the certificates
-          that steps and
-
-          jobs are to trust.'
+        description: A ConfigMap whose key ca-bundle.crt holds all the certificates
+          that steps and jobs are to trust.
         isOptional: true
         parameterType: STRING
       chat_template:
         defaultValue: model
         description: 'The model''s own template, or ours, which can write tools and
-          system messages.
-
-          One of: model, default.'
+          system messages. One of: model, default.'
         isOptional: true
         parameterType: STRING
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
-          evaluation.
-
-          auto: every 10 minutes.'
+          evaluation. auto: every 10 minutes.'
         isOptional: true
         parameterType: STRING
       compare_published:
@@ -1370,9 +1278,7 @@ root:
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start:
-
-          true or false.'
+          check at the start: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -1383,16 +1289,13 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false.
-
-          auto: if their shards would not fit the GPUs.'
+          true or false. auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       dataset:
         description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-          s3://bucket/key,
-
-          hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
+          or a glob.'
         parameterType: STRING
       dataset_split:
         defaultValue: train
@@ -1412,17 +1315,14 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s.
-
-          auto: as found, which on a cluster is only once the job has its GPUs.'
+          machine''s. auto: as found, which on a cluster is only once the job has
+          its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it,
-
-          otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       encoding:
@@ -1432,10 +1332,8 @@ root:
         parameterType: STRING
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       epochs:
@@ -1474,9 +1372,7 @@ root:
       export:
         defaultValue: both
         description: 'Write the merged model, the adapter, or all the method has.
-          One of: both, merged,
-
-          adapter.'
+          One of: both, merged, adapter.'
         isOptional: true
         parameterType: STRING
       extra_metrics:
@@ -1486,10 +1382,8 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -1500,7 +1394,6 @@ root:
       gate_metric:
         defaultValue: loss
         description: 'What that comparison is by: loss, exact_match, or module:function
-
           (min:module:function if lower is better). It must also beat the base.'
         isOptional: true
         parameterType: STRING
@@ -1528,9 +1421,7 @@ root:
       header:
         defaultValue: auto
         description: 'Whether a table has a header: true or false. Without one, its
-          columns are 1, 2 and
-
-          so on.'
+          columns are 1, 2 and so on.'
         isOptional: true
         parameterType: STRING
       hf_secret:
@@ -1550,29 +1441,21 @@ root:
         parameterType: STRING
       init_adapter:
         defaultValue: ''
-        description: 'A PEFT adapter to continue from, at any model location. It keeps
-          its shape;
-
-          under method=full it is merged in first.'
+        description: A PEFT adapter to continue from, at any model location. It keeps
+          its shape; under method=full it is merged in first.
         isOptional: true
         parameterType: STRING
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       keep_versions:
         defaultValue: 5.0
         description: 'Newest versions to keep, beside the current and the served ones.
-          0: delete
-
-          nothing from the store.'
+          0: delete nothing from the store.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       labels:
@@ -1584,9 +1467,7 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate,
-
-          mpirun, deepspeed.'
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -1618,9 +1499,7 @@ root:
       lr_schedule:
         defaultValue: cosine
         description: 'How the learning rate falls after its warm-up. One of: cosine,
-          linear,
-
-          constant.'
+          linear, constant.'
         isOptional: true
         parameterType: STRING
       max_failed_trials:
@@ -1648,9 +1527,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest
-
-          reference, and at least 32.'
+          the longest reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1677,17 +1554,13 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every
-
-          weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the
-
-          same. auto: as many as fit.'
+          stay the same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       min_delta:
@@ -1698,9 +1571,7 @@ root:
       min_improvement:
         defaultValue: 0.0
         description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5
-
-          percent). 0: any drop will do.'
+          (0.05 is 5 percent). 0: any drop will do.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       mlflow_experiment:
@@ -1710,9 +1581,8 @@ root:
         parameterType: STRING
       mlflow_secret:
         defaultValue: kfp-finetune-mlflow
-        description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
         isOptional: true
         parameterType: STRING
       mlflow_uri:
@@ -1722,7 +1592,6 @@ root:
         parameterType: STRING
       model:
         description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
-
           pvc://claim/path or a folder.'
         parameterType: STRING
       model_cache:
@@ -1739,9 +1608,7 @@ root:
       name:
         defaultValue: ''
         description: 'The line of versions that the model is compared with and published
-          into. Empty: one
-
-          named after the model and the dataset.'
+          into. Empty: one named after the model and the dataset.'
         isOptional: true
         parameterType: STRING
       node_selector:
@@ -1753,9 +1620,8 @@ root:
       notify:
         defaultValue: ''
         description: 'Post each run''s outcome to a webhook. This names what holds
-          its URL: on a cluster a
-
-          Secret with the key url, elsewhere an environment variable.'
+          its URL: on a cluster a Secret with the key url, elsewhere an environment
+          variable.'
         isOptional: true
         parameterType: STRING
       num_nodes:
@@ -1766,9 +1632,7 @@ root:
       objective:
         defaultValue: loss
         description: 'What decides: loss, exact_match, or module:function (min:module:function
-          if lower
-
-          is better).'
+          if lower is better).'
         isOptional: true
         parameterType: STRING
       on_bad_row:
@@ -1791,9 +1655,8 @@ root:
       output:
         defaultValue: ''
         description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
-          the model and the
-
-          report. Empty: a folder in the store, called as the run''s name is.'
+          the model and the report. Empty: a folder in the store, called as the run''s
+          name is.'
         isOptional: true
         parameterType: STRING
       parallel_trials:
@@ -1804,9 +1667,7 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits.
-
-          One of: auto, ddp, fsdp.'
+          ddp if it fits. One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1817,10 +1678,8 @@ root:
         parameterType: NUMBER_INTEGER
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -1883,17 +1742,13 @@ root:
       retrain:
         defaultValue: false
         description: 'Train anew with the best settings, in full, in place of exporting
-          the best trial:
-
-          true or false.'
+          the best trial: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -1903,18 +1758,15 @@ root:
         parameterType: STRING
       s3_secret:
         defaultValue: kfp-finetune-s3
-        description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It
-
-          need not exist.'
+        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It need not exist.
         isOptional: true
         parameterType: STRING
       search:
         defaultValue: ''
-        description: 'The settings to vary, as name=values with commas between, or
-          as JSON. Values are
-
-          log(low,high), uniform(low,high), int(low,high), or values with commas between.'
+        description: The settings to vary, as name=values with commas between, or
+          as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+          values with commas between.
         isOptional: true
         parameterType: STRING
       search_engine:
@@ -1941,9 +1793,8 @@ root:
       serve_cpu:
         defaultValue: ''
         description: 'CPUs of each replica, as its request and its limit, such as
-          8 or 500m. Empty:
-
-          what the service has, at first its runtime''s, which is 1 in KServe''s own.'
+          8 or 500m. Empty: what the service has, at first its runtime''s, which is
+          1 in KServe''s own.'
         isOptional: true
         parameterType: STRING
       serve_gpus:
@@ -1995,10 +1846,8 @@ root:
         parameterType: NUMBER_DOUBLE
       step_env:
         defaultValue: ''
-        description: 'Environment variables, such as HF_ENDPOINT or HTTPS_PROXY. As
-          name=value with
-
-          commas between, or as JSON.'
+        description: Environment variables, such as HF_ENDPOINT or HTTPS_PROXY. As
+          name=value with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       step_labels:
@@ -2013,21 +1862,15 @@ root:
         parameterType: STRING
       step_node_selector:
         defaultValue: ''
-        description: 'Labels that a node must have. As name=value with commas between,
-          or as
-
-          JSON.'
+        description: Labels that a node must have. As name=value with commas between,
+          or as JSON.
         isOptional: true
         parameterType: STRING
       step_retry_policy:
         defaultValue: auto
         description: 'Which endings of a step''s pod Argo retries. auto: as the server
-          is set
-
-          up. KFP 2.17 and earlier refuse a pipeline with any other value. One of:
-          auto, Always,
-
-          OnFailure, OnError.'
+          is set up. KFP 2.17 and earlier refuse a pipeline with any other value.
+          One of: auto, Always, OnFailure, OnError.'
         isOptional: true
         parameterType: STRING
       step_tolerations:
@@ -2059,9 +1902,7 @@ root:
       text_unit:
         defaultValue: auto
         description: 'What makes a row of a plain text file. auto: paragraphs if it
-          has any. One of:
-
-          auto, paragraph, line, file.'
+          has any. One of: auto, paragraph, line, file.'
         isOptional: true
         parameterType: STRING
       tolerations:

@@ -38,9 +38,8 @@ components:
         dataset:
           defaultValue: ''
           description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-            s3://bucket/key,
-
-            hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+            s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a
+            folder or a glob.'
           isOptional: true
           parameterType: STRING
         dataset_split:
@@ -84,9 +83,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -195,9 +192,8 @@ root:
       dataset:
         defaultValue: ''
         description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
-          s3://bucket/key,
-
-          hf://org/name[@revision], pvc://claim/path, a file, a folder or a glob.'
+          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
+          or a glob.'
         isOptional: true
         parameterType: STRING
       dataset_split:
@@ -240,9 +236,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

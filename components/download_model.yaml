@@ -28,15 +28,12 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto,
-
-            torchtune, transformers.'
+            One of: auto, torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         model:
           defaultValue: ''
           description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
-
             pvc://claim/path or a folder.'
           isOptional: true
           parameterType: STRING
@@ -60,9 +57,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -157,15 +152,12 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto,
-
-          torchtune, transformers.'
+          One of: auto, torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       model:
         defaultValue: ''
         description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
-
           pvc://claim/path or a folder.'
         isOptional: true
         parameterType: STRING
@@ -189,9 +181,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

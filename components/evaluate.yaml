@@ -69,9 +69,7 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or
-
-            false. auto: if they would not fit.'
+            true or false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -83,17 +81,13 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto,
-
-            torchtune, transformers.'
+            One of: auto, torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start:
-
-            true or false.'
+            a check at the start: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -104,9 +98,7 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false.
-
-            auto: if their shards would not fit the GPUs.'
+            true or false. auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         data:
@@ -120,33 +112,26 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s.
-
-            auto: as found, which on a cluster is only once the job has its GPUs.'
+            the machine''s. auto: as found, which on a cluster is only once the job
+            has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it,
-
-            otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -183,12 +168,9 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -200,17 +182,13 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate,
-
-            mpirun, deepspeed.'
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest
-
-            reference, and at least 32.'
+            the longest reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -226,9 +204,7 @@ components:
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the
-
-            same. auto: as many as fit.'
+            stay the same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         model:
@@ -255,17 +231,13 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits.
-
-            One of: auto, ddp, fsdp.'
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -302,9 +274,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -532,9 +502,7 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or
-
-          false. auto: if they would not fit.'
+          or false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -546,17 +514,13 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto,
-
-          torchtune, transformers.'
+          One of: auto, torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start:
-
-          true or false.'
+          check at the start: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -567,9 +531,7 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false.
-
-          auto: if their shards would not fit the GPUs.'
+          true or false. auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       data:
@@ -583,33 +545,26 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s.
-
-          auto: as found, which on a cluster is only once the job has its GPUs.'
+          machine''s. auto: as found, which on a cluster is only once the job has
+          its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it,
-
-          otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -646,12 +601,8 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -663,17 +614,13 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate,
-
-          mpirun, deepspeed.'
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest
-
-          reference, and at least 32.'
+          the longest reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -689,9 +636,7 @@ root:
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the
-
-          same. auto: as many as fit.'
+          stay the same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       model:
@@ -717,17 +662,13 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits.
-
-          One of: auto, ddp, fsdp.'
+          ddp if it fits. One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -764,9 +705,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

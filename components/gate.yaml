@@ -80,10 +80,8 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         evaluation:
@@ -97,10 +95,8 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -111,7 +107,6 @@ components:
         gate_metric:
           defaultValue: loss
           description: 'What that comparison is by: loss, exact_match, or module:function
-
             (min:module:function if lower is better). It must also beat the base.'
           isOptional: true
           parameterType: STRING
@@ -144,12 +139,9 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -161,9 +153,7 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate,
-
-            mpirun, deepspeed.'
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         max_forgetting:
@@ -207,10 +197,8 @@ components:
           parameterType: NUMBER_DOUBLE
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -247,9 +235,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -463,10 +449,8 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       evaluation:
@@ -479,10 +463,8 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -493,7 +475,6 @@ root:
       gate_metric:
         defaultValue: loss
         description: 'What that comparison is by: loss, exact_match, or module:function
-
           (min:module:function if lower is better). It must also beat the base.'
         isOptional: true
         parameterType: STRING
@@ -526,12 +507,8 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -543,9 +520,7 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate,
-
-          mpirun, deepspeed.'
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       max_forgetting:
@@ -589,10 +564,8 @@ root:
         parameterType: NUMBER_DOUBLE
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -629,9 +602,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

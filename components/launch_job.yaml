@@ -73,18 +73,14 @@ components:
           parameterType: NUMBER_DOUBLE
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -121,12 +117,9 @@ components:
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -175,10 +168,8 @@ components:
           parameterType: STRING
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -209,9 +200,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -221,10 +210,8 @@ components:
           parameterType: STRING
         s3_secret:
           defaultValue: kfp-finetune-s3
-          description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-            It
-
-            need not exist.'
+          description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+            It need not exist.
           isOptional: true
           parameterType: STRING
         service_account:
@@ -417,18 +404,14 @@ root:
         parameterType: NUMBER_DOUBLE
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -465,12 +448,8 @@ root:
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -519,10 +498,8 @@ root:
         parameterType: STRING
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -553,9 +530,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -565,10 +540,8 @@ root:
         parameterType: STRING
       s3_secret:
         defaultValue: kfp-finetune-s3
-        description: 'Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
-          It
-
-          need not exist.'
+        description: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+          It need not exist.
         isOptional: true
         parameterType: STRING
       service_account:

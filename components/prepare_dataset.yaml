@@ -51,9 +51,7 @@ components:
         chat_template:
           defaultValue: model
           description: 'The model''s own template, or ours, which can write tools
-            and system messages.
-
-            One of: model, default.'
+            and system messages. One of: model, default.'
           isOptional: true
           parameterType: STRING
         dataset:
@@ -81,9 +79,7 @@ components:
         header:
           defaultValue: auto
           description: 'Whether a table has a header: true or false. Without one,
-            its columns are 1, 2 and
-
-            so on.'
+            its columns are 1, 2 and so on.'
           isOptional: true
           parameterType: STRING
         max_length:
@@ -137,9 +133,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -156,9 +150,7 @@ components:
         shard_index:
           defaultValue: -1.0
           description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
-            joining the
-
-            shares that exist.'
+            joining the shares that exist.'
           isOptional: true
           parameterType: NUMBER_INTEGER
         sheet:
@@ -180,9 +172,7 @@ components:
         text_unit:
           defaultValue: auto
           description: 'What makes a row of a plain text file. auto: paragraphs if
-            it has any. One of:
-
-            auto, paragraph, line, file.'
+            it has any. One of: auto, paragraph, line, file.'
           isOptional: true
           parameterType: STRING
     outputDefinitions:
@@ -316,9 +306,7 @@ root:
       chat_template:
         defaultValue: model
         description: 'The model''s own template, or ours, which can write tools and
-          system messages.
-
-          One of: model, default.'
+          system messages. One of: model, default.'
         isOptional: true
         parameterType: STRING
       dataset:
@@ -345,9 +333,7 @@ root:
       header:
         defaultValue: auto
         description: 'Whether a table has a header: true or false. Without one, its
-          columns are 1, 2 and
-
-          so on.'
+          columns are 1, 2 and so on.'
         isOptional: true
         parameterType: STRING
       max_length:
@@ -401,9 +387,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -420,9 +404,7 @@ root:
       shard_index:
         defaultValue: -1.0
         description: 'Tokenise only this share of shard_count, from 0. -1: all rows,
-          joining the
-
-          shares that exist.'
+          joining the shares that exist.'
         isOptional: true
         parameterType: NUMBER_INTEGER
       sheet:
@@ -443,9 +425,7 @@ root:
       text_unit:
         defaultValue: auto
         description: 'What makes a row of a plain text file. auto: paragraphs if it
-          has any. One of:
-
-          auto, paragraph, line, file.'
+          has any. One of: auto, paragraph, line, file.'
         isOptional: true
         parameterType: STRING
   outputDefinitions:

@@ -30,9 +30,7 @@ components:
         min_improvement:
           defaultValue: 0.0
           description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5
-
-            percent). 0: any drop will do.'
+            (0.05 is 5 percent). 0: any drop will do.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         pvc_name:
@@ -49,9 +47,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -159,9 +155,7 @@ root:
       min_improvement:
         defaultValue: 0.0
         description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5
-
-          percent). 0: any drop will do.'
+          (0.05 is 5 percent). 0: any drop will do.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       pvc_name:
@@ -178,9 +172,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

@@ -138,6 +138,8 @@ def _open_record(form: Form, key: str, run_id: str) -> "tuple[RunRecord, Store |
         store = Store(StorageSettings.picked_from(form.values))
         name = line_name(_identity(form))
     record = RunRecord(store, key, run_id)
+    if record.outcome.name not in ("", name):  # Another fine-tune, earlier in the same KFP run.
+        record = RunRecord(store, f"{run_id}.{digest(name)[:8]}", run_id)
     record.outcome = record.outcome.model_copy(update={"name": name})
     return record, store
 
@@ -174,7 +176,7 @@ def check(
                 webhook_url(chosen.notify)
             output = start_run(chosen)
         given = chosen.model_dump(mode="json", exclude_defaults=True)
-        progress = Progress(run_id=run_id, record=key, settings=given, output=str(output))
+        progress = Progress(run_id=run_id, record=record.key, settings=given, output=str(output))
         return parameters.protected_json(progress.model_dump(exclude_defaults=True))
 
 

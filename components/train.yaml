@@ -88,9 +88,7 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or
-
-            false. auto: if they would not fit.'
+            true or false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         adam_beta1:
@@ -117,9 +115,7 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto,
-
-            torchtune, transformers.'
+            One of: auto, torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         batch_size:
@@ -130,17 +126,13 @@ components:
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
-            evaluation.
-
-            auto: every 10 minutes.'
+            evaluation. auto: every 10 minutes.'
           isOptional: true
           parameterType: STRING
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start:
-
-            true or false.'
+            a check at the start: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -151,9 +143,7 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false.
-
-            auto: if their shards would not fit the GPUs.'
+            true or false. auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         data:
@@ -167,25 +157,20 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s.
-
-            auto: as found, which on a cluster is only once the job has its GPUs.'
+            the machine''s. auto: as found, which on a cluster is only once the job
+            has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it,
-
-            otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         epochs:
@@ -202,17 +187,13 @@ components:
         export:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
-            One of: both, merged,
-
-            adapter.'
+            One of: both, merged, adapter.'
           isOptional: true
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -243,21 +224,16 @@ components:
           parameterType: STRING
         init_adapter:
           defaultValue: ''
-          description: 'A PEFT adapter to continue from, at any model location. It
-            keeps its shape;
-
-            under method=full it is merged in first.'
+          description: A PEFT adapter to continue from, at any model location. It
+            keeps its shape; under method=full it is merged in first.
           isOptional: true
           parameterType: STRING
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -269,9 +245,7 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate,
-
-            mpirun, deepspeed.'
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -303,9 +277,7 @@ components:
         lr_schedule:
           defaultValue: cosine
           description: 'How the learning rate falls after its warm-up. One of: cosine,
-            linear,
-
-            constant.'
+            linear, constant.'
           isOptional: true
           parameterType: STRING
         max_grad_norm:
@@ -332,17 +304,13 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every
-
-            weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the
-
-            same. auto: as many as fit.'
+            stay the same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         min_delta:
@@ -357,9 +325,8 @@ components:
           parameterType: STRING
         mlflow_secret:
           defaultValue: kfp-finetune-mlflow
-          description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
           isOptional: true
           parameterType: STRING
         mlflow_uri:
@@ -406,9 +373,7 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits.
-
-            One of: auto, ddp, fsdp.'
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -419,10 +384,8 @@ components:
           parameterType: NUMBER_INTEGER
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -459,9 +422,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -749,9 +710,7 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or
-
-          false. auto: if they would not fit.'
+          or false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       adam_beta1:
@@ -778,9 +737,7 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto,
-
-          torchtune, transformers.'
+          One of: auto, torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       batch_size:
@@ -791,17 +748,13 @@ root:
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
-          evaluation.
-
-          auto: every 10 minutes.'
+          evaluation. auto: every 10 minutes.'
         isOptional: true
         parameterType: STRING
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start:
-
-          true or false.'
+          check at the start: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -812,9 +765,7 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false.
-
-          auto: if their shards would not fit the GPUs.'
+          true or false. auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       data:
@@ -828,25 +779,20 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s.
-
-          auto: as found, which on a cluster is only once the job has its GPUs.'
+          machine''s. auto: as found, which on a cluster is only once the job has
+          its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it,
-
-          otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       epochs:
@@ -863,17 +809,13 @@ root:
       export:
         defaultValue: both
         description: 'Write the merged model, the adapter, or all the method has.
-          One of: both, merged,
-
-          adapter.'
+          One of: both, merged, adapter.'
         isOptional: true
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -904,21 +846,15 @@ root:
         parameterType: STRING
       init_adapter:
         defaultValue: ''
-        description: 'A PEFT adapter to continue from, at any model location. It keeps
-          its shape;
-
-          under method=full it is merged in first.'
+        description: A PEFT adapter to continue from, at any model location. It keeps
+          its shape; under method=full it is merged in first.
         isOptional: true
         parameterType: STRING
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -930,9 +866,7 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate,
-
-          mpirun, deepspeed.'
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -964,9 +898,7 @@ root:
       lr_schedule:
         defaultValue: cosine
         description: 'How the learning rate falls after its warm-up. One of: cosine,
-          linear,
-
-          constant.'
+          linear, constant.'
         isOptional: true
         parameterType: STRING
       max_grad_norm:
@@ -993,17 +925,13 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every
-
-          weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the
-
-          same. auto: as many as fit.'
+          stay the same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       min_delta:
@@ -1018,9 +946,8 @@ root:
         parameterType: STRING
       mlflow_secret:
         defaultValue: kfp-finetune-mlflow
-        description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
         isOptional: true
         parameterType: STRING
       mlflow_uri:
@@ -1066,9 +993,7 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits.
-
-          One of: auto, ddp, fsdp.'
+          ddp if it fits. One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1079,10 +1004,8 @@ root:
         parameterType: NUMBER_INTEGER
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -1119,9 +1042,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:

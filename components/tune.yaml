@@ -105,9 +105,7 @@ components:
         activation_checkpointing:
           defaultValue: auto
           description: 'Run each layer twice in place of keeping its activations:
-            true or
-
-            false. auto: if they would not fit.'
+            true or false. auto: if they would not fit.'
           isOptional: true
           parameterType: STRING
         adam_beta1:
@@ -128,9 +126,7 @@ components:
         algorithm:
           defaultValue: tpe
           description: 'How the next trial''s values are chosen. One of: random, grid,
-            tpe, cmaes,
-
-            bayesian.'
+            tpe, cmaes, bayesian.'
           isOptional: true
           parameterType: STRING
         annotations:
@@ -142,9 +138,7 @@ components:
         backend:
           defaultValue: auto
           description: 'What builds the network. auto: torchtune if it can do so exactly.
-            One of: auto,
-
-            torchtune, transformers.'
+            One of: auto, torchtune, transformers.'
           isOptional: true
           parameterType: STRING
         batch_size:
@@ -155,17 +149,13 @@ components:
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
-            evaluation.
-
-            auto: every 10 minutes.'
+            evaluation. auto: every 10 minutes.'
           isOptional: true
           parameterType: STRING
         compile:
           defaultValue: true
           description: 'On a GPU, use FlexAttention and torch.compile if they pass
-            a check at the start:
-
-            true or false.'
+            a check at the start: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         cpu:
@@ -176,9 +166,7 @@ components:
         cpu_offload:
           defaultValue: auto
           description: 'Keep the weights and the optimiser in main memory, under fsdp:
-            true or false.
-
-            auto: if their shards would not fit the GPUs.'
+            true or false. auto: if their shards would not fit the GPUs.'
           isOptional: true
           parameterType: STRING
         data:
@@ -198,25 +186,20 @@ components:
         device_memory:
           defaultValue: auto
           description: 'GB of memory for each process: its GPU''s, or its share of
-            the machine''s.
-
-            auto: as found, which on a cluster is only once the job has its GPUs.'
+            the machine''s. auto: as found, which on a cluster is only once the job
+            has its GPUs.'
           isOptional: true
           parameterType: STRING
         dtype:
           defaultValue: auto
           description: 'Precision of the computation and the export. auto: bf16 on
-            a GPU that has it,
-
-            otherwise fp32. One of: auto, bf16, fp32.'
+            a GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
           isOptional: true
           parameterType: STRING
         env:
           defaultValue: ''
-          description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-            with commas between, or
-
-            as JSON.'
+          description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         epochs:
@@ -238,9 +221,7 @@ components:
         export:
           defaultValue: both
           description: 'Write the merged model, the adapter, or all the method has.
-            One of: both, merged,
-
-            adapter.'
+            One of: both, merged, adapter.'
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -251,10 +232,8 @@ components:
           parameterType: STRING
         extra_resources:
           defaultValue: ''
-          description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-            with
-
-            commas between, or as JSON.'
+          description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+            with commas between, or as JSON.
           isOptional: true
           parameterType: STRING
         fs_group:
@@ -290,21 +269,16 @@ components:
           parameterType: STRING
         init_adapter:
           defaultValue: ''
-          description: 'A PEFT adapter to continue from, at any model location. It
-            keeps its shape;
-
-            under method=full it is merged in first.'
+          description: A PEFT adapter to continue from, at any model location. It
+            keeps its shape; under method=full it is merged in first.
           isOptional: true
           parameterType: STRING
         job_kind:
           defaultValue: auto
           description: 'What runs the processes. job is an Indexed Job, which needs
-            no operator; local is
-
-            the step''s own pod or machine. auto: the first that the cluster can run.
-            One of: auto,
-
-            trainjob, pytorchjob, mpijob, job, local.'
+            no operator; local is the step''s own pod or machine. auto: the first
+            that the cluster can run. One of: auto, trainjob, pytorchjob, mpijob,
+            job, local.'
           isOptional: true
           parameterType: STRING
         labels:
@@ -316,9 +290,7 @@ components:
         launcher:
           defaultValue: torchrun
           description: 'What starts the processes. The training is the same. One of:
-            torchrun, accelerate,
-
-            mpirun, deepspeed.'
+            torchrun, accelerate, mpirun, deepspeed.'
           isOptional: true
           parameterType: STRING
         learning_rate:
@@ -350,9 +322,7 @@ components:
         lr_schedule:
           defaultValue: cosine
           description: 'How the learning rate falls after its warm-up. One of: cosine,
-            linear,
-
-            constant.'
+            linear, constant.'
           isOptional: true
           parameterType: STRING
         max_failed_trials:
@@ -368,9 +338,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest
-
-            reference, and at least 32.'
+            the longest reference, and at least 32.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -397,17 +365,13 @@ components:
         method:
           defaultValue: lora
           description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-            (q), or every
-
-            weight. One of: lora, qlora, dora, qdora, full.'
+            (q), or every weight. One of: lora, qlora, dora, qdora, full.'
           isOptional: true
           parameterType: STRING
         micro_batch_tokens:
           defaultValue: auto
           description: 'Most tokens computed at once. Lower it to save memory; results
-            stay the
-
-            same. auto: as many as fit.'
+            stay the same. auto: as many as fit.'
           isOptional: true
           parameterType: STRING
         min_delta:
@@ -422,9 +386,8 @@ components:
           parameterType: STRING
         mlflow_secret:
           defaultValue: kfp-finetune-mlflow
-          description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+          description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+            MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
           isOptional: true
           parameterType: STRING
         mlflow_uri:
@@ -454,9 +417,7 @@ components:
         objective:
           defaultValue: loss
           description: 'What decides: loss, exact_match, or module:function (min:module:function
-            if lower
-
-            is better).'
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         optimizer:
@@ -483,9 +444,7 @@ components:
         parallelism:
           defaultValue: auto
           description: 'ddp gives every process the whole model, fsdp a shard. auto:
-            ddp if it fits.
-
-            One of: auto, ddp, fsdp.'
+            ddp if it fits. One of: auto, ddp, fsdp.'
           isOptional: true
           parameterType: STRING
         patience:
@@ -496,10 +455,8 @@ components:
           parameterType: NUMBER_INTEGER
         pod_patch:
           defaultValue: ''
-          description: 'JSON or YAML merged into the pod template, for anything else.
-            List items merge by
-
-            name; the container is named node.'
+          description: JSON or YAML merged into the pod template, for anything else.
+            List items merge by name; the container is named node.
           isOptional: true
           parameterType: STRING
         priority_class:
@@ -525,9 +482,7 @@ components:
         retrain:
           defaultValue: false
           description: 'Train anew with the best settings, in full, in place of exporting
-            the best trial:
-
-            true or false.'
+            the best trial: true or false.'
           isOptional: true
           parameterType: BOOLEAN
         run_id:
@@ -544,9 +499,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -556,11 +509,9 @@ components:
           parameterType: STRING
         search:
           defaultValue: ''
-          description: 'The settings to vary, as name=values with commas between,
-            or as JSON. Values are
-
-            log(low,high), uniform(low,high), int(low,high), or values with commas
-            between.'
+          description: The settings to vary, as name=values with commas between, or
+            as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+            values with commas between.
           isOptional: true
           parameterType: STRING
         search_engine:
@@ -901,9 +852,7 @@ root:
       activation_checkpointing:
         defaultValue: auto
         description: 'Run each layer twice in place of keeping its activations: true
-          or
-
-          false. auto: if they would not fit.'
+          or false. auto: if they would not fit.'
         isOptional: true
         parameterType: STRING
       adam_beta1:
@@ -924,9 +873,7 @@ root:
       algorithm:
         defaultValue: tpe
         description: 'How the next trial''s values are chosen. One of: random, grid,
-          tpe, cmaes,
-
-          bayesian.'
+          tpe, cmaes, bayesian.'
         isOptional: true
         parameterType: STRING
       annotations:
@@ -938,9 +885,7 @@ root:
       backend:
         defaultValue: auto
         description: 'What builds the network. auto: torchtune if it can do so exactly.
-          One of: auto,
-
-          torchtune, transformers.'
+          One of: auto, torchtune, transformers.'
         isOptional: true
         parameterType: STRING
       batch_size:
@@ -951,17 +896,13 @@ root:
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
-          evaluation.
-
-          auto: every 10 minutes.'
+          evaluation. auto: every 10 minutes.'
         isOptional: true
         parameterType: STRING
       compile:
         defaultValue: true
         description: 'On a GPU, use FlexAttention and torch.compile if they pass a
-          check at the start:
-
-          true or false.'
+          check at the start: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       cpu:
@@ -972,9 +913,7 @@ root:
       cpu_offload:
         defaultValue: auto
         description: 'Keep the weights and the optimiser in main memory, under fsdp:
-          true or false.
-
-          auto: if their shards would not fit the GPUs.'
+          true or false. auto: if their shards would not fit the GPUs.'
         isOptional: true
         parameterType: STRING
       data:
@@ -994,25 +933,20 @@ root:
       device_memory:
         defaultValue: auto
         description: 'GB of memory for each process: its GPU''s, or its share of the
-          machine''s.
-
-          auto: as found, which on a cluster is only once the job has its GPUs.'
+          machine''s. auto: as found, which on a cluster is only once the job has
+          its GPUs.'
         isOptional: true
         parameterType: STRING
       dtype:
         defaultValue: auto
         description: 'Precision of the computation and the export. auto: bf16 on a
-          GPU that has it,
-
-          otherwise fp32. One of: auto, bf16, fp32.'
+          GPU that has it, otherwise fp32. One of: auto, bf16, fp32.'
         isOptional: true
         parameterType: STRING
       env:
         defaultValue: ''
-        description: 'Environment variables, such as NCCL_DEBUG=INFO. As name=value
-          with commas between, or
-
-          as JSON.'
+        description: Environment variables, such as NCCL_DEBUG=INFO. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       epochs:
@@ -1034,9 +968,7 @@ root:
       export:
         defaultValue: both
         description: 'Write the merged model, the adapter, or all the method has.
-          One of: both, merged,
-
-          adapter.'
+          One of: both, merged, adapter.'
         isOptional: true
         parameterType: STRING
       extra_metrics:
@@ -1046,10 +978,8 @@ root:
         parameterType: STRING
       extra_resources:
         defaultValue: ''
-        description: 'More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
-          with
-
-          commas between, or as JSON.'
+        description: More for each pod, such as vpc.amazonaws.com/efa=4. As name=value
+          with commas between, or as JSON.
         isOptional: true
         parameterType: STRING
       fs_group:
@@ -1085,21 +1015,15 @@ root:
         parameterType: STRING
       init_adapter:
         defaultValue: ''
-        description: 'A PEFT adapter to continue from, at any model location. It keeps
-          its shape;
-
-          under method=full it is merged in first.'
+        description: A PEFT adapter to continue from, at any model location. It keeps
+          its shape; under method=full it is merged in first.
         isOptional: true
         parameterType: STRING
       job_kind:
         defaultValue: auto
         description: 'What runs the processes. job is an Indexed Job, which needs
-          no operator; local is
-
-          the step''s own pod or machine. auto: the first that the cluster can run.
-          One of: auto,
-
-          trainjob, pytorchjob, mpijob, job, local.'
+          no operator; local is the step''s own pod or machine. auto: the first that
+          the cluster can run. One of: auto, trainjob, pytorchjob, mpijob, job, local.'
         isOptional: true
         parameterType: STRING
       labels:
@@ -1111,9 +1035,7 @@ root:
       launcher:
         defaultValue: torchrun
         description: 'What starts the processes. The training is the same. One of:
-          torchrun, accelerate,
-
-          mpirun, deepspeed.'
+          torchrun, accelerate, mpirun, deepspeed.'
         isOptional: true
         parameterType: STRING
       learning_rate:
@@ -1145,9 +1067,7 @@ root:
       lr_schedule:
         defaultValue: cosine
         description: 'How the learning rate falls after its warm-up. One of: cosine,
-          linear,
-
-          constant.'
+          linear, constant.'
         isOptional: true
         parameterType: STRING
       max_failed_trials:
@@ -1163,9 +1083,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest
-
-          reference, and at least 32.'
+          the longest reference, and at least 32.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1192,17 +1110,13 @@ root:
       method:
         defaultValue: lora
         description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
-          (q), or every
-
-          weight. One of: lora, qlora, dora, qdora, full.'
+          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
         isOptional: true
         parameterType: STRING
       micro_batch_tokens:
         defaultValue: auto
         description: 'Most tokens computed at once. Lower it to save memory; results
-          stay the
-
-          same. auto: as many as fit.'
+          stay the same. auto: as many as fit.'
         isOptional: true
         parameterType: STRING
       min_delta:
@@ -1217,9 +1131,8 @@ root:
         parameterType: STRING
       mlflow_secret:
         defaultValue: kfp-finetune-mlflow
-        description: 'On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
-
-          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.'
+        description: On a cluster, the Secret with MLFLOW_TRACKING_TOKEN, or with
+          MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD. It need not exist.
         isOptional: true
         parameterType: STRING
       mlflow_uri:
@@ -1249,9 +1162,7 @@ root:
       objective:
         defaultValue: loss
         description: 'What decides: loss, exact_match, or module:function (min:module:function
-          if lower
-
-          is better).'
+          if lower is better).'
         isOptional: true
         parameterType: STRING
       optimizer:
@@ -1278,9 +1189,7 @@ root:
       parallelism:
         defaultValue: auto
         description: 'ddp gives every process the whole model, fsdp a shard. auto:
-          ddp if it fits.
-
-          One of: auto, ddp, fsdp.'
+          ddp if it fits. One of: auto, ddp, fsdp.'
         isOptional: true
         parameterType: STRING
       patience:
@@ -1291,10 +1200,8 @@ root:
         parameterType: NUMBER_INTEGER
       pod_patch:
         defaultValue: ''
-        description: 'JSON or YAML merged into the pod template, for anything else.
-          List items merge by
-
-          name; the container is named node.'
+        description: JSON or YAML merged into the pod template, for anything else.
+          List items merge by name; the container is named node.
         isOptional: true
         parameterType: STRING
       priority_class:
@@ -1320,9 +1227,7 @@ root:
       retrain:
         defaultValue: false
         description: 'Train anew with the best settings, in full, in place of exporting
-          the best trial:
-
-          true or false.'
+          the best trial: true or false.'
         isOptional: true
         parameterType: BOOLEAN
       run_id:
@@ -1339,9 +1244,7 @@ root:
       s3_endpoint:
         defaultValue: ''
         description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-          or else
-
-          AWS.'
+          or else AWS.'
         isOptional: true
         parameterType: STRING
       s3_region:
@@ -1351,10 +1254,9 @@ root:
         parameterType: STRING
       search:
         defaultValue: ''
-        description: 'The settings to vary, as name=values with commas between, or
-          as JSON. Values are
-
-          log(low,high), uniform(low,high), int(low,high), or values with commas between.'
+        description: The settings to vary, as name=values with commas between, or
+          as JSON. Values are log(low,high), uniform(low,high), int(low,high), or
+          values with commas between.
         isOptional: true
         parameterType: STRING
       search_engine:

@@ -13,7 +13,14 @@ from kfp.dsl.pipeline_context import Pipeline
 
 from kfp_finetune import components
 from kfp_finetune.components._cluster import Task
-from kfp_finetune.components._component import IMAGE, Component, is_constant, taking_python_values
+from kfp_finetune.components._component import (
+    IMAGE,
+    Arguments,
+    Component,
+    is_constant,
+    numbers_for_text,
+    taking_python_values,
+)
 from kfp_finetune.settings import Settings, StepSettings, parameters
 from kfp_finetune.settings.form import chosen_boxes, site_defaults
 from kfp_finetune.settings.site import NEVER_BOXES
@@ -46,15 +53,19 @@ class Graph:
         default = self.site.defaults.get(name, Settings.model_fields[name].default)
         return self.inputs.get(name, default)
 
-    def place(self, task: Task, label: str, *, hub: bool = False, s3: bool = False) -> Task:
-        """Name a task, and give its pod the store. ``hub`` and ``s3``: the credentials it needs."""
+    def place(self, task: Task, label: str, *, outside: bool = False, **changes: object) -> Task:
+        """Name a task, and give its pod the store and the site's settings, with some ``changes``.
+
+        A task that reaches ``outside`` the store gets the credentials, the proxy's among them.
+        """
         if self.site.store:
             components.use_bucket(task, self.site.store, self.setting("s3_secret"))
         else:
             components.use_store(task, self.setting("pvc_name"))
-        hf_secret, s3_secret = map(self.setting, ("hf_secret", "s3_secret"))
-        components.use_secrets(task, hf_secret if hub else None, s3_secret if s3 else None)
-        components.use_site(task, **{n: self.setting(n) for n in StepSettings.model_fields})
+        if outside:
+            components.use_secrets(task, self.setting("hf_secret"), self.setting("s3_secret"))
+        site = {name: self.setting(name) for name in StepSettings.model_fields}
+        components.use_site(task, **site | changes)
         return task.set_display_name(label)
 
 
@@ -65,24 +76,35 @@ def pipeline(
     *,
     has_settings: bool = True,
     outputs: object = inspect.Signature.empty,
+    types: Mapping[str, type] | None = None,
 ) -> Component:
-    """Make a pipeline whose form has some boxes, the site's further ones, and ``settings``."""
+    """Make a pipeline whose form has some boxes, the site's further ones, and ``settings``.
+
+    ``types`` has the boxes that take a number from another task, and not their usual text.
+    """
     checked = dataclasses.replace(site, defaults=site_defaults(site.defaults))
     names = list(dict.fromkeys([*boxes, *chosen_boxes(site.fields)]))
-    inputs = parameters.signature_of(names, checked.defaults)
+    inputs = [
+        p.replace(annotation=types[p.name], default=p.empty) if types and p.name in types else p
+        for p in parameters.signature_of(names, checked.defaults)
+    ]
     helps = {name: parameters.parameter_help(name) for name in names}
     if has_settings:
         inputs.append(inputs[0].replace(name="settings", annotation=dict, default={}))
         helps["settings"] = _SETTINGS_HELP
 
-    def widened(arguments: dict[str, object]) -> Component:
+    def fitted(arguments: Arguments) -> Component:
         fixed = {n: x for n, x in arguments.items() if n in NEVER_BOXES and is_constant(x)}
-        fields = [*site.fields, *(name for name in arguments if name not in fixed)]
-        wider = Site(site.store, {**site.defaults, **fixed}, fields)
-        return pipeline(draw, wider, boxes, outputs=outputs)
+        fields = [*site.fields, *(name for name in arguments if name not in (*fixed, "settings"))]
+        wider, numbers = (
+            Site(site.store, {**site.defaults, **fixed}, fields),
+            numbers_for_text(arguments),
+        )
+        return pipeline(
+            draw, wider, boxes, has_settings=has_settings, outputs=outputs, types=numbers
+        )
 
-    made = drawn(draw, checked, inputs, helps, outputs)
-    return taking_python_values(made, widened if has_settings else None)
+    return taking_python_values(drawn(draw, checked, inputs, helps, outputs), fitted)
 
 
 def drawn(

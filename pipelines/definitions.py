@@ -69,21 +69,20 @@ def _shards(graph: Graph, run: object) -> Task:
 
 
 def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDER) -> Outputs:
-    outside = {"hub": True, "s3": True}
     checked = _reading_the_form(graph, stages.check, kind=kind, run_id=run_id)
     components.use_notify(
-        graph.place(checked, "Check settings", **outside), graph.setting("notify")
+        graph.place(checked, "Check settings", outside=True), graph.setting("notify")
     )
-    fetched = graph.place(stages.download(run=checked.output), "Download data and model", **outside)
+    fetched = graph.place(stages.download(run=checked.output), "Download", outside=True)
     prepared = graph.place(stages.prepare(run=fetched.output), "Prepare data")
     # A branch that is not taken would still cost pods, and KFP's UI shows it as running for ever.
     if "shard_count" in graph.inputs or graph.setting("shard_count") > 1:
         prepared.after(_shards(graph, fetched.output))
     label = "Search and train" if kind == "tune_and_finetune" else "Train"
-    trained = graph.place(stages.train(run=prepared.outputs["Output"]), label, **outside)
+    trained = graph.place(stages.train(run=prepared.outputs["Output"]), label, outside=True)
     components.use_tracking(trained, graph.setting("mlflow_secret"))
-    judged = graph.place(stages.evaluate(run=trained.output), "Evaluate and gate", **outside)
-    published = graph.place(stages.publish(run=judged.outputs["Output"]), "Publish", **outside)
+    judged = graph.place(stages.evaluate(run=trained.output), "Evaluate and gate", outside=True)
+    published = graph.place(stages.publish(run=judged.outputs["Output"]), "Publish", outside=True)
     for task in (fetched, prepared, trained, judged, published):
         _retried(graph, task)
         kubernetes.add_pod_annotation(
@@ -93,7 +92,7 @@ def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDE
     delivered = stages.deliver(
         run=published.outputs["Output"], fail_if_rejected=kind != "finetune_steps"
     )
-    graph.place(delivered, "Deliver", s3=True)
+    graph.place(delivered, "Deliver", outside=True)
     return Outputs(model_artifact=published.outputs["model"], **delivered.outputs)
 
 
@@ -101,7 +100,8 @@ def _whole_run(graph: Graph, kind: str) -> None:
     # Terminating a run kills a step before it can delete its job; an exit handler still runs.
     last = _reading_the_form(graph, stages.clean_up, stages.IDENTITY)
     components.use_notify(
-        graph.place(last, "Clean up and record", s3=True), graph.setting("notify")
+        graph.place(last, "Clean up and record", outside=True, model_cache=""),
+        graph.setting("notify"),
     )
     with dsl.ExitHandler(last, name="Fine-tune") as group:
         group.name = "fine-tune"  # The UI shows this one too, which is otherwise exit-handler-1.
@@ -162,7 +162,7 @@ def serve_published_on(site: Site) -> Component:
         inputs = {name: graph.setting(name) for name in (*boxes, "pvc_name")}
         graph.place(components.serve(**inputs), "Serve")
 
-    fields = [name for name in ("pvc_name", "s3_secret") if {name, ALL} & {*site.fields}]
+    fields = [name for name in ("pvc_name", "s3_secret") if name in chosen_boxes(site.fields)]
     return pipeline(
         serve_published, dataclasses.replace(site, fields=fields), boxes, has_settings=False
     )

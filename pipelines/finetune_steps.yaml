@@ -522,7 +522,7 @@ root:
           backoffMaxDuration: 2592000s
           maxRetryCount: 3
         taskInfo:
-          name: Download data and model
+          name: Download
       evaluate:
         cachingOptions: {}
         componentRef:
@@ -720,6 +720,12 @@ platforms:
               runtimeValue:
                 constant: kfp-finetune
           secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
           - mountPath: /etc/kfp-finetune/secrets/s3
             optional: true
             secretName: kfp-finetune-s3

@@ -33,9 +33,7 @@ components:
         s3_endpoint:
           defaultValue: ''
           description: 'URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL,
-            or else
-
-            AWS.'
+            or else AWS.'
           isOptional: true
           parameterType: STRING
         s3_region:
@@ -56,10 +54,8 @@ components:
         serve_cpu:
           defaultValue: ''
           description: 'CPUs of each replica, as its request and its limit, such as
-            8 or 500m. Empty:
-
-            what the service has, at first its runtime''s, which is 1 in KServe''s
-            own.'
+            8 or 500m. Empty: what the service has, at first its runtime''s, which
+            is 1 in KServe''s own.'
           isOptional: true
           parameterType: STRING
         serve_gpus:

@@ -162,6 +162,19 @@ def test_a_run_whose_pods_and_logs_are_gone_says_where_its_record_is(server):
         _ = run.result
 
 
+@either_host
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_log_that_cannot_be_had_for_a_moment_is_asked_for_again(server, status):
+    run = Client(server.url).train(**INPUTS)
+    server.end(server.all("runs")[0], "rejected")
+    recorded, server.replayed = server.replayed, defaultdict(lambda: (status, ""))
+
+    assert run.state == "running"
+    server.replayed = recorded
+
+    assert run.wait().state == "rejected"
+
+
 def test_a_submission_that_loses_a_race_takes_what_the_winner_has_made(server, monkeypatch):
     Client(server.url).train(**INPUTS)
     look_too_early((loser := Client(server.url))._server._client, monkeypatch)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import Settings, parameters
-from kfp_finetune.settings.form import BOXES, Form, compiled_in, filled_in
+from kfp_finetune.settings.form import BOXES, Form, compiled_in, filled_in, site_defaults
 
 INPUTS = {"model": "hf://org/m", "dataset": "hf://org/d"}
 EDITED = re.compile(r"\$\$|\$\(|\{\{|\[\[[A-Z]|python3|/kfp-workspace")
@@ -56,6 +56,23 @@ def test_settings_refuses_an_unknown_name_and_what_must_be_compiled_in():
         read(None, {"lora_rnak": 4})
     with pytest.raises(SettingsError, match="kfp-finetune compile --pvc-name"):
         read(None, {"pvc_name": "team"})
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"learning_rate": [1e-4, 1e-3]}, {"system_prompt": ["a"]}, {"system_prompt": {"a": 1}}],
+)
+def test_a_list_or_a_mapping_where_one_value_belongs_is_refused(wrong):
+    with pytest.raises(SettingsError, match=f"{min(wrong)} is "):
+        read(None, wrong)
+
+
+def test_a_sites_defaults_that_a_run_has_no_use_for_do_not_stand_in_its_way():
+    site = site_defaults({"lora_rank": "32", "max_trials": "20"})
+
+    assert read(site, method="full").is_default("lora_rank")
+    assert read(site).is_default("max_trials")
+    assert read(site, {"search": "seed=0,1"}).max_trials == 20
 
 
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 from kfp import dsl
@@ -192,6 +193,19 @@ def test_a_form_with_a_mistake_is_recorded_under_its_name_and_sets_the_old_resul
     assert [printed] == outcomes(store)
     assert (printed.name, printed.status, printed.exit_status) == ("colours", "failed", 2)
     assert not (tmp_path / "result.json").exists()
+
+
+def test_two_fine_tunes_of_one_kfp_run_each_have_their_record(
+    in_this_process, model, dataset, store
+):
+    for name in ("first", "second"):
+        form = {"run_id": "r", "defaults": "{}", "settings": {}, "name": name}
+        form |= {"model": str(model), "dataset": str(dataset)}
+        stages.check(**form, kind="finetune")
+        stages.clean_up(**form)
+
+    found = [(each.name, each.status, Path(each.output).name) for each in outcomes(store)]
+    assert found == [("first", "failed", "first"), ("second", "failed", "second")]
 
 
 def test_notify_without_a_url_fails_the_first_step(in_this_process, model, dataset):

@@ -7,7 +7,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from kfp import compiler, dsl, local
+from kfp import dsl, local
 from support import own_pipeline
 from support.nights import night
 from support.processes import ROOT
@@ -131,17 +131,34 @@ def test_exactly_one_of_a_location_and_its_artifact_is_given():
         ft.download_model(model="m", model_artifact=dsl.Model())
 
 
-def test_a_loop_over_numbers_reaches_settings_that_are_text_in_kfp(tmp_path):
+def test_a_loop_over_numbers_reaches_settings_that_are_text_in_kfp_as_whole_inputs():
     @dsl.pipeline
     def loops(model: str, data: str):
-        with dsl.ParallelFor([1e-3, 1e-2]) as rate, dsl.ParallelFor([10, 20]) as steps:
+        with (
+            dsl.ExitHandler(ft.clean_up()),
+            dsl.ParallelFor([1e-3, 1e-2]) as rate,
+            dsl.ParallelFor([10, 20]) as steps,
+        ):
             ft.train(model=model, data=data, learning_rate=rate, max_steps=steps)
+            pipelines.finetune_steps(
+                model=model, dataset=data, learning_rate=rate, settings={"max_steps": steps}
+            )
 
-    compiler.Compiler().compile(loops, str(tmp_path / "loops.yaml"))
+    spec = loops.pipeline_spec
+    assert len(spec.root.dag.tasks["exit-handler-1"].inputs.parameters) == 2
+    for task in spec.components["comp-for-loop-5"].dag.tasks.values():
+        for name in ("learning_rate", "max_steps"):
+            assert "loop-item" in task.inputs.parameters[name].component_input_parameter
+    assert len(spec.components["comp-for-loop-5"].dag.tasks) == 2
+    assert ft.train.component_spec.inputs["learning_rate"].type == "String"
 
-    task = loops.pipeline_spec.components["comp-for-loop-4"].dag.tasks["train"]
-    for name in ("learning_rate", "max_steps"):
-        assert "loop-item" in task.inputs.parameters[name].runtime_value.constant.string_value
+
+def test_text_that_kfp_would_not_fill_in_for_a_nested_pipeline_is_refused():
+    with pytest.raises(SettingsError, match="Have a step of yours give the whole value"):
+
+        @dsl.pipeline
+        def own(team: str):
+            pipelines.finetune_steps(model="m", dataset="d", system_prompt=f"You help {team}.")
 
 
 def test_a_loop_that_kfps_local_runner_gets_wrong_is_explained(runner, model, capsys):

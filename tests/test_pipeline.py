@@ -162,9 +162,11 @@ def test_secrets_are_optional_files_and_only_in_the_steps_that_reach_outside():
         for name, pod in pods.items()
     }
 
+    outside = ["hf", "s3"]
     assert mounted == {
-        **{name: ["hf", "s3"] for name in ("check", "download", "evaluate", "publish")},
-        **{"train": ["hf", "mlflow", "s3"], "prepare": [], "deliver": ["s3"], "clean-up": ["s3"]},
+        **dict.fromkeys(("check", "download", "evaluate", "publish"), outside),
+        **dict.fromkeys(("deliver", "clean-up"), outside),
+        **{"train": ["hf", "mlflow", "s3"], "prepare": []},
     }
     assert all(s["optional"] for pod in pods.values() for s in pod.get("secretAsVolume", []))
     assert "secretAsEnv" not in COMMITTED.read_text()
@@ -188,7 +190,8 @@ def test_a_sites_config_gives_the_defaults_and_shapes_every_steps_pod(tmp_path):
         assert pod["tolerations"] == [{"key": "team", "operator": "Exists"}]
         assert pod["nodeSelector"] == {"labels": {"pool": "small"}}
         assert [each["configMapName"] for each in pod["configMapAsVolume"]] == ["company-ca"]
-        assert [m["constant"] for m in pod["pvcMount"]] == ["team-store", "shared-models"]
+        claims = ["team-store"] if name == "exec-clean-up" else ["team-store", "shared-models"]
+        assert [mount["constant"] for mount in pod["pvcMount"]] == claims
         hooks = [s for s in pod.get("secretAsVolume", []) if s["secretName"] == "team-hook"]
         assert len(hooks) == (name in ("exec-check", "exec-clean-up"))
 
@@ -218,6 +221,8 @@ def test_every_setting_can_have_a_box_and_a_claims_name_then_reaches_every_pod(t
         ("--step-env=HF_TOKEN=sesame", "step_env cannot hold HF_TOKEN"),
         ("--step-env=HTTPS_PROXY=http://me:sesame@proxy", "as the key HTTPS_PROXY"),
         ("--step-env=A=$(HF_TOKEN)", "would replace"),
+        ("--step-labels=team=a b", "is no Kubernetes label"),
+        ("--step-tolerations=[{operator: exists}]", "Equal or Exists"),
         ("--notify=https://hooks.example.org/sesame", "never the URL itself"),
     ],
 )

@@ -30,6 +30,12 @@ def tagged(text: str, level: str) -> list[str]:
     return [line["text"] for line in lines if line and line["level"] == level]
 
 
+def failure_in(text: str) -> tuple[str, int] | None:
+    """The message and exit status with which a step's log ends, if it explains a failure."""
+    errors = tagged(text, "error")
+    return ("\n".join(errors), int(next(iter(tagged(text, "exit")), 1))) if errors else None
+
+
 def label(level: str, text: str) -> str:
     """A message as a terminal shows it."""
     return text if level == "info" else f"{level}: {text}"

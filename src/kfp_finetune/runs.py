@@ -12,7 +12,7 @@ from kfp_finetune.evaluation.gate import read_guard
 from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.launchers import missing_launcher
-from kfp_finetune.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.locations import CA_BUNDLE, HubLocation, S3Location, in_step_pod, parse_location
 from kfp_finetune.models.backend import choose_backend
 from kfp_finetune.records import Result
 from kfp_finetune.settings import DataSettings, Settings
@@ -55,6 +55,11 @@ def start_run(settings: Settings, store: Store | None = None) -> Output:
     """Check all that can be checked without a download, and claim the output folder."""
     store = store or Store(settings)
     folder = take_output(settings, store)
+    if settings.ca_bundle and in_step_pod() and not CA_BUNDLE.is_file():
+        raise SettingsError(
+            f"ca_bundle is {settings.ca_bundle}, but this pod has no such ConfigMap with the key "
+            f"{CA_BUNDLE.name}. Create it with kubectl create configmap --from-file."
+        )
     _check_launch(settings, store)
     for name in ("model", "dataset", "eval_dataset"):
         text = getattr(settings, name)

@@ -421,6 +421,7 @@ def test_following_rides_out_an_api_outage_with_the_same_job(
         ({"gpus_per_node": 1, "image": "cuda"}, 0, "can run this as a Job."),
         ({"account": "default"}, 2, "may not get pods, list pods"),
         ({"pvc_name": "absent"}, 2, "no PersistentVolumeClaim absent"),
+        ({"model_cache": "absent"}, 2, "has no such claim"),
         ({"pvc_name": "single"}, 0, "runs on its step's node"),
         ({"pvc_name": "single", "num_nodes": 2}, 2, "Set pvc_name to a ReadWriteMany claim"),
         ({"pvc_name": "frozen"}, 2, "cannot both write"),

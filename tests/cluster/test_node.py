@@ -261,28 +261,41 @@ def test_a_volume_that_the_steps_cannot_write_to_fails_the_first_step(volume):
 
 def test_text_typed_into_the_form_cannot_expand_into_a_secret_that_the_step_does_get(volume):
     token = "hf_must-stay-hidden"
-    volume.space.create("Secret", "kfp-finetune-hf", stringData={"HF_TOKEN": token})
+    volume.space.create(
+        "Secret",
+        "kfp-finetune-hf",
+        stringData={"HF_TOKEN": token, "HTTPS_PROXY": "http://me:pw@proxy"},
+    )
+    volume.space.create("ConfigMap", "company-ca", data={"ca-bundle.crt": "certificates"})
     typed = {"settings": {"system_prompt": "Say $(HF_TOKEN)"}, "prompt_column": "$(HF_TOKEN)"}
     inputs = {"model": "hf://org/m", "dataset": "hf://org/d", "response_column": "b"}
     run = Run(volume, finetune, typed | inputs)
 
     @dsl.container_component
     def echo(text: str):
-        script = 'echo "$0|$HF_TOKEN|$HF_ENDPOINT" > /mnt/kfp-finetune/seen; echo {} > $1'
+        seen = "$0|$HF_TOKEN|$HF_ENDPOINT|$HTTPS_PROXY|`cat $SSL_CERT_FILE`"
+        script = f'echo "{seen}" > {MOUNT}/seen; echo {{}} > $1'
         arguments = ["$(HF_TOKEN)", "/tmp/outputs.json"]
         return dsl.ContainerSpec(volume.image, ["sh", "-c", script], arguments)
 
     @dsl.pipeline
     def own():
         task = components.use_secrets(components.use_store(echo(text="")))
-        components.use_site(task, step_env={"HF_ENDPOINT": "http://mirror"})
+        components.use_site(
+            task,
+            step_env={"HF_ENDPOINT": "http://mirror", "HTTPS_PROXY": "http://proxy"},
+            ca_bundle="company-ca",
+        )
 
     log = run.step("check")
     Run(volume, own).step("echo")
 
     assert run.made("check")["settings"]["system_prompt"] == "Say $(HF_TOKEN)"
     assert token not in log + json.dumps(run.outputs) + volume.shell("cat runs/*/*")
-    assert volume.shell("cat seen") == f"$(HF_TOKEN)|{token}|http://mirror\n"
+    assert (
+        volume.shell("cat seen")
+        == f"$(HF_TOKEN)|{token}|http://mirror|http://me:pw@proxy|certificates\n"
+    )
 
 
 def test_components_loaded_from_yaml_label_and_delete_only_their_own_runs_jobs(volume):

@@ -28,11 +28,16 @@ def check(model: dsl.Input[dsl.Model], status: str = "succeeded") -> int:
     return len(load_file(f"{model.metadata['location']}/model.safetensors"))
 
 
+@own_step
+def name_for(rate: float) -> str:
+    return f"rate-{rate}"
+
+
 def with_artifacts(pvc_name="kfp-finetune", **launch):
     storage = {"pvc_name": pvc_name}
 
     @dsl.pipeline
-    def cleaned_and_checked(model: str, dataset: str):
+    def cleaned_and_checked(model: str, dataset: str, steps: int = 4):
         with dsl.ExitHandler(ft.clean_up().set_caching_options(False)):
             cleaned = clean(dataset=dataset, rows=40)
             prepared = ft.prepare_dataset(
@@ -41,7 +46,7 @@ def with_artifacts(pvc_name="kfp-finetune", **launch):
             trained = ft.train(
                 model=model,
                 data=prepared.outputs["data"],
-                max_steps=4,
+                max_steps=steps,
                 learning_rate=1e-2,
                 **storage | launch,
             )
@@ -60,7 +65,7 @@ def over_learning_rates(rates, pvc_name="kfp-finetune", **settings):
             tuned = pipelines.finetune_steps(
                 model=model,
                 dataset=dataset,
-                name=f"rate-{rate}",
+                name=name_for(rate=rate).set_caching_options(False).output,
                 learning_rate=rate,
                 pvc_name=pvc_name,
                 settings=settings,

@@ -20,6 +20,7 @@ from kfp_finetune.settings import (
     LaunchSettings,
     SearchSettings,
     Settings,
+    StepSettings,
     StorageSettings,
 )
 from kfp_finetune.settings.site import COMPILED_IN
@@ -96,7 +97,7 @@ def build_parser() -> Parser:
         help="The ServiceAccount of KFP's steps: pipeline-runner, or default-editor on the full "
         "Kubeflow platform. Empty: yourself.",
     )
-    add_settings(doctor, {*LaunchSettings.model_fields, "pvc_name"})
+    add_settings(doctor, {*LaunchSettings.model_fields, "pvc_name", "model_cache"})
 
     compile_ = add(commands, "compile", _compile)
     compile_.add_argument(
@@ -225,7 +226,8 @@ def _doctor(arguments: argparse.Namespace) -> None:
     settings, storage = LaunchSettings.picked_from(given), StorageSettings.picked_from(given)
     from kfp_finetune.cli.doctor import examine
 
-    print(examine(settings, storage, arguments.namespace, arguments.account, arguments.store))
+    where = arguments.namespace, arguments.account, arguments.store
+    print(examine(settings, storage, *where, StepSettings.picked_from(given).model_cache))
 
 
 def _compile(arguments: argparse.Namespace) -> None:

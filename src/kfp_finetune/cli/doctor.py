@@ -1,5 +1,6 @@
 """``kfp-finetune doctor``: a run's checks of the cluster, without a run."""
 
+from kfp_finetune.errors import SettingsError
 from kfp_finetune.launch.api import CLAIMS, Api
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.inherited import Inherited
@@ -17,9 +18,15 @@ def examine(
     namespace: str,
     account: str,
     store: str = "",
+    model_cache: str = "",
 ) -> str:
     """Say what a run would launch, or raise what would stop it."""
     api = Api(namespace, account="" if in_step_pod() else account, patience=0)
+    if model_cache and not api.get(CLAIMS, model_cache):
+        raise SettingsError(
+            f"model_cache is {model_cache}, but {api.namespace} has no such claim, so every step "
+            "would stay pending. Create it; manifests/model-cache.yaml shows how."
+        )
     if settings.job_kind == "local":
         return "job_kind is local, so no job would be started, and nothing is checked."
     needs_cuda_step = settings.gpus_per_node and not settings.image

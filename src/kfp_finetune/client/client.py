@@ -11,7 +11,6 @@ from kfp_finetune.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
 from kfp_finetune.settings import ServeSettings, Settings, StorageSettings
 from kfp_finetune.settings.form import compiled_in, filled_in
 from kfp_finetune.settings.groups import line_name
-from kfp_finetune.settings.site import VOLUME_NAME
 
 if TYPE_CHECKING:
     from kfp_finetune.client.server import Server
@@ -148,7 +147,7 @@ def _pipeline_for(settings: Settings) -> str:
                 f"{name} is a path on this machine, which the cluster cannot see. "
                 "Use s3://, pvc:// or hf://."
             )
-    if settings.notify and not VOLUME_NAME.fullmatch(settings.notify):
+    if settings.notify and not settings.notify_names_a_secret:
         raise SettingsError(f"notify is {settings.notify}, but on a cluster it names a Secret.")
     return "tune_and_finetune" if settings.search else "finetune"
 

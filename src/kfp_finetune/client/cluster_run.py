@@ -18,6 +18,8 @@ from kfp_finetune.settings.groups import line_name
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _STEPS = ("check", "download", "prepare", "train", "evaluate", "publish", "deliver", "serve")
+_READINGS = 3
+"""A server that cannot give a log just now answers as it does for one that is gone."""
 _LAST_TASKS = ("clean-up", "serve")
 """The one that ends each of our pipelines. Neither has a retry policy or an annotation."""
 
@@ -31,7 +33,7 @@ class ClusterRun(Run):
     def __init__(self, server: Server, id: str, settings: Settings) -> None:
         super().__init__(id, settings)
         self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
-        self._name = line_name(settings)
+        self._name, self._readings = line_name(settings), 0
         # Argo names a pod after its template, and KFP names that after the number of its labels.
         labels = len(settings.step_labels)
         self._template = f"{f'metadata-0-{labels}-' if labels else ''}system-container-impl"
@@ -59,9 +61,12 @@ class ClusterRun(Run):
                 self._steps[name] = task.state
                 logs.log.info("%s: %s", name, task.state.lower())
 
-    def _outcome_of(self, run: Any) -> Outcome:
+    def _outcome_of(self, run: Any) -> Outcome | None:
         texts = (self._server.log(run, node, self._template) for node in _last_nodes(run))
         text = next((text for text in texts if "[kfp-finetune " in text), "")
+        self._readings += 1
+        if not text and self._readings < _READINGS:
+            return None
         printed = logs.tagged(text, "outcome")
         outcome = (
             Outcome.parse(printed[-1].encode(), f"The outcome of {self.id}") if printed else None
@@ -73,13 +78,12 @@ class ClusterRun(Run):
         if outcome:
             return outcome
         gone = (
-            "The log of its last step cannot be read; KFP may have deleted it. The store has the "
-            f"run's record: see kfp-finetune runs {self._name}."
+            "The log of its last step cannot be read: KFP has deleted it, or does not let you see "
+            f"it. The store has the run's record: see kfp-finetune runs {self._name}."
         )
         if run.state == "SUCCEEDED":
             return self._unrecorded("succeeded", "" if text else gone)
-        cause = "\n".join(logs.tagged(text, "error")) or gone
-        return self._unrecorded("failed", cause, int(next(iter(logs.tagged(text, "exit")), 1)))
+        return self._unrecorded("failed", *logs.failure_in(text) or (gone, 1))
 
 
 def _tasks(run: Any) -> list[Any]:

@@ -145,8 +145,12 @@ class Server:
             query["podnamespace"] = self._pod_namespace
             routes = [f"/k8s/pod/logs?{urlencode(query)}"]
         for route in routes:
-            with self._explained(), contextlib.suppress(kfp_server_api.ApiException):
-                return self._text(route)
+            with self._explained():
+                try:
+                    return self._text(route)
+                except kfp_server_api.ApiException as error:
+                    if error.status in (429, 502, 503, 504):  # Either host says 500 for no log.
+                        raise
         return ""
 
     def _text(self, path: str) -> str:

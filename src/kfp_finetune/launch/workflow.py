@@ -52,8 +52,8 @@ class Workflow:
         pod = max(failed, key=lambda pod: pod["metadata"]["creationTimestamp"])
         name, status = pod["metadata"]["name"], pod["status"]
         text = self._api.log(name, container="main", tailLines=200) or ""
-        if errors := logs.tagged(text, "error"):
-            return "\n".join(errors), int(next(iter(logs.tagged(text, "exit")), 1))
+        if explained := logs.failure_in(text):
+            return explained
         ends = (each["state"].get("terminated", {}) for each in status.get("containerStatuses", []))
         if any(end.get("reason") == "OOMKilled" for end in ends):
             return f"The pod {name} was OOMKilled. Raise step_memory.", 1

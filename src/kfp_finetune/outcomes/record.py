@@ -24,12 +24,12 @@ class RunRecord:
     """One run's outcome so far. A store that cannot be written costs the record, never the run."""
 
     def __init__(self, store: Store | None, key: str, run_id: str = "") -> None:
-        self._store, self._key, self._lock = store, key, threading.RLock()
+        self._store, self.key, self._lock = store, key, threading.RLock()
         self.outcome = _load(store, key) or Outcome(run_id=run_id or key, started=datetime.now(UTC))
 
     def reload(self) -> None:
         """Take over what other processes have recorded."""
-        self.outcome = _load(self._store, self._key) or self.outcome
+        self.outcome = _load(self._store, self.key) or self.outcome
 
     def update(self, **changes: object) -> None:
         """Change the record, and its copy in the output folder."""
@@ -39,7 +39,7 @@ class RunRecord:
             if not (store := self._store):
                 return
             try:
-                store.place(store.root / RUNS / self._key).save(self.outcome)
+                store.place(store.root / RUNS / self.key).save(self.outcome)
                 if self.outcome.output:
                     open_output(named_output(self.outcome.output, store), store).save(self.outcome)
             except (OSError, FinetuneError) as error:

@@ -12,7 +12,9 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import parameters
 from kfp_finetune.settings.base import unknown_setting
 from kfp_finetune.settings.groups import Settings
+from kfp_finetune.settings.search import SearchSettings
 from kfp_finetune.settings.site import COMPILED_IN, NEVER_BOXES, SiteSettings
+from kfp_finetune.settings.training import unused_prefixes
 
 BOXES = (
     "model", "dataset", "prompt_column", "response_column", "name", "output", "method",
@@ -40,7 +42,8 @@ def chosen_boxes(fields: Iterable[str]) -> list[str]:
 
 def site_defaults(values: Mapping[str, Any]) -> dict[str, object]:
     """Check the defaults that are to be compiled in, and keep those that are not ours anyway."""
-    settings = Settings(**{"model": "hf://any/model", "dataset": "hf://any/dataset", **values})
+    stand_ins = {"model": "hf://any/model", "dataset": "hf://any/dataset", "search": "seed=0,1"}
+    settings = Settings(**{**stand_ins, **values})
     return {name: getattr(settings, name) for name in values if not settings.is_default(name)}
 
 
@@ -82,16 +85,18 @@ class Form:
             for name, value in boxes.items()
             if value != parameters.default_of(name, site)
         }
-        others = {
-            name: parameters.encode(name, _whole(value)) if name in Settings.model_fields else value
-            for name, value in parameters.restore_all(settings).items()
-        }
-        return cls(site, parameters.restore_all(changed), parameters.restore_all(others))
+        return cls(site, parameters.received(changed), parameters.received(settings))
 
     @property
     def values(self) -> dict[str, Any]:
-        """Every value that is set, unchecked."""
-        return {**self.defaults, **self.others, **self.boxes}
+        """Every value that is set, unchecked, less the defaults that this run has no use for."""
+        values = {**self.defaults, **self.others, **self.boxes}
+        unused = (
+            *unused_prefixes(values),
+            *(() if values.get("search") else SearchSettings.model_fields),
+        )
+        defaults = {name: x for name, x in self.defaults.items() if not name.startswith(unused)}
+        return {**defaults, **self.others, **self.boxes}
 
     def settings(self) -> Settings:
         """The run's settings."""
@@ -109,12 +114,3 @@ class Form:
                     f"it in: kfp-finetune compile --{name.replace('_', '-')}=VALUE."
                 )
         return chosen
-
-
-def _whole(value: object) -> object:
-    """KFP carries every number in a dict as a float, and 1.0 is not the text that was meant."""
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_whole(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -13,7 +13,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
 from kfp_finetune.settings.base import AUTO, SettingsGroup, choices, is_automatic, is_structured
@@ -49,9 +49,9 @@ def restore(value: object) -> object:
     return value
 
 
-def restore_all(values: Mapping[str, object]) -> dict[str, object]:
-    """Undo :func:`protect` for each of some arguments."""
-    return {name: restore(value) for name, value in values.items()}
+def received(arguments: Mapping[str, object]) -> dict[str, Any]:
+    """A step's arguments as the settings read them."""
+    return {name: _as_sent(name, restore(value)) for name, value in arguments.items()}
 
 
 def parameter_type(name: str) -> type:
@@ -102,7 +102,22 @@ def encode(name: str, value: object) -> object:
         return AUTO if is_automatic(field) or field.default == AUTO else ""
     if is_structured(Settings.model_fields[name]) and not isinstance(value, str):
         return protect(json.dumps(value)) if value else ""
-    return protect(",".join(value) if isinstance(value, list | tuple) else str(value))
+    return protect(",".join(map(str, value)) if isinstance(value, list | tuple) else str(value))
+
+
+def _as_sent(name: str, value: object) -> object:
+    """A number that has come through KFP for a setting that is text becomes that text."""
+    is_number = type(value) in (int, float) and name in Settings.model_fields
+    return encode(name, _whole(value)) if is_number else _whole(value)
+
+
+def _whole(value: object) -> object:
+    """KFP carries every number as a float, and 1.0 is not the text that was meant."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def to_parameters(settings: SettingsGroup) -> dict[str, object]:
@@ -112,4 +127,4 @@ def to_parameters(settings: SettingsGroup) -> dict[str, object]:
 
 def from_parameters(group: type[Group], parameters: Mapping[str, object]) -> Group:
     """One group of settings out of a step's arguments."""
-    return group.picked_from(restore_all(parameters))
+    return group.picked_from(received(parameters))

@@ -11,9 +11,10 @@ from kfp_finetune.settings.jobs import PodSettings, check_quantity
 from kfp_finetune.settings.places import SecretSettings, StorageSettings
 from kfp_finetune.settings.publishing import TrackingSettings
 
-VOLUME_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_VOLUME_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 """KFP names a pod's volume after the claim, Secret or ConfigMap, so those can have no dots."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _PAIRS = "As name=value with commas between, or as JSON."
 _TOLERATION_KEYS = {"key", "operator", "value", "effect", "tolerationSeconds"}
 
@@ -74,11 +75,19 @@ class StepSettings(SettingsGroup):
                     f"step_env has $$, $( or {{{{ in {name}, which Kubernetes or KFP would "
                     "replace. Set that variable in the image."
                 )
-        for toleration in self.step_tolerations:
-            if unknown := toleration.keys() - _TOLERATION_KEYS:
+        # Kubernetes would refuse the first pod, and no step would be there to say why.
+        for key, value in (*self.step_labels.items(), *self.step_node_selector.items()):
+            if not re.fullmatch(rf"([a-z0-9.-]+/)?{_LABEL}=({_LABEL})?", f"{key}={value}"):
                 raise SettingsError(
-                    f"step_tolerations has the key {min(unknown)}, but a toleration has only "
-                    f"{', '.join(sorted(_TOLERATION_KEYS))}."
+                    f"{key}={value} is no Kubernetes label. Use up to 63 letters, digits, dots, "
+                    "dashes and underscores on each side."
+                )
+        for toleration in self.step_tolerations:
+            wrong = toleration.keys() - _TOLERATION_KEYS
+            if wrong or toleration.get("operator", "Equal") not in ("Equal", "Exists"):
+                raise SettingsError(
+                    f"step_tolerations has a wrong {min(wrong, default='operator')}. A toleration "
+                    f"has {', '.join(sorted(_TOLERATION_KEYS))}, and its operator is Equal or Exists."
                 )
         return self
 
@@ -96,12 +105,17 @@ class NotifySettings(SettingsGroup):
     @classmethod
     def _check_notify(cls, value: str) -> str:
         # The value is not repeated, because a webhook's URL is its password.
-        if value and not (VOLUME_NAME.fullmatch(value) or _VARIABLE.fullmatch(value)):
+        if value and not (_VOLUME_NAME.fullmatch(value) or _VARIABLE.fullmatch(value)):
             raise SettingsError(
                 "notify must be the name of a Secret (without dots) or of an environment variable "
                 "that holds the webhook's URL, and never the URL itself."
             )
         return value
+
+    @property
+    def notify_names_a_secret(self) -> bool:
+        """Whether ``notify`` could be a Secret's name, and not only a variable's."""
+        return bool(_VOLUME_NAME.fullmatch(self.notify))
 
 
 class SiteSettings(NotifySettings, StepSettings, SecretSettings, StorageSettings, TrackingSettings):
@@ -116,7 +130,7 @@ COMPILED_IN = ("pvc_name", "hf_secret", "s3_secret", "mlflow_secret", *NEVER_BOX
 
 def volume_name(name: str, setting: str) -> str:
     """Refuse a name that KFP could not give to a volume."""
-    if not VOLUME_NAME.fullmatch(name):
+    if not _VOLUME_NAME.fullmatch(name):
         raise SettingsError(
             f"{setting} must have up to 63 lower-case letters, digits and dashes, and no dot, "
             "because KFP names a volume after it. Create the object under such a name."

@@ -254,11 +254,16 @@ class EvaluationSettings(ComputeSettings, GenerationSettings):
 def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> TrainingSettings:
     """Settings with a trial's values in their place, less those that its method has no use for."""
     merged = {**own, **values}
-    unused = ["lora_"] * (merged.get("method") == "full")
-    unused += ["adam_" if merged.get("optimizer") == "sgd" else "momentum"]
+    unused = unused_prefixes(merged)
     return TrainingSettings.picked_from(
-        {name: value for name, value in merged.items() if not name.startswith(tuple(unused))}
+        {name: value for name, value in merged.items() if not name.startswith(unused)}
     )
+
+
+def unused_prefixes(values: Mapping[str, object]) -> tuple[str, ...]:
+    """How the names of the settings begin that have no effect under a method and an optimiser."""
+    of_optimizer = "adam_" if values.get("optimizer") == "sgd" else "momentum"
+    return (of_optimizer, "lora_") if values.get("method") == "full" else (of_optimizer,)
 
 
 def result_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, object]:
