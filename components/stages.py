@@ -94,8 +94,24 @@ class _Stage:
 def _stage(name: str, run: str, *, torch: bool = True) -> Iterator[_Stage]:
     with step_process(torch=torch):
         stage = _Stage(run)
-        with stage.record.step(name):
+        with _recorded(name, stage.record):
             yield stage
+
+
+@contextlib.contextmanager
+def _recorded(name: str, record: "RunRecord") -> Iterator[None]:
+    # After the UI's Retry, Argo does not run the exit task again, so any step may be the last.
+    try:
+        with record.step(name):
+            yield
+    finally:
+        if record.outcome.status != "running":
+            _print_outcome(record)
+
+
+def _print_outcome(record: "RunRecord") -> None:
+    """KFP's API gives no output of a task, so a client reads this line in the last pod's log."""
+    print(logs.tag("outcome", json.dumps(record.outcome.model_dump(mode="json"))), flush=True)
 
 
 def _taking_boxes(
@@ -166,7 +182,7 @@ def check(
         # A KFP run may hold several of these fine-tunes, as in a loop.
         key = f"{run_id}.{digest(form.values)[:8]}" if kind == "finetune_steps" else run_id
         record, store = _open_record(form, key, run_id)
-        with record.step("check"):
+        with _recorded("check", record):
             with contextlib.suppress(FinetuneError):  # start_run says what is wrong.
                 record.update(output=str(take_output(_identity(form), store)) if store else "")
             chosen = form.settings()
@@ -267,17 +283,22 @@ def deliver(run: str, fail_if_rejected: bool) -> Delivered:
     with _stage("deliver", run, torch=False) as stage:
         result = Result.read(stage.store.folder(stage.so_far.report, "report"))
         stage.record.update(result=result)
+        rejection = None
         try:
             stage.call("deliver", **stage.locations("training", "report", "output"))
-        except RejectedError as rejection:
-            stage.record.succeed(result)
-            if fail_if_rejected:
-                raise
+        except RejectedError as error:
+            rejection = error
+        if stage.settings.serve_as and not rejection:
+            stage.call("serve", name=result.name)
+        stage.record.succeed(result)
+        if stage.record.outcome.was_concluded and stage.settings.notify:
+            from kfp_finetune.outcomes.notify import post
+
+            post(stage.record.outcome, stage.settings.notify)
+        if rejection and fail_if_rejected:
+            raise rejection
+        if rejection:
             logs.log.warning("%s", rejection)
-        else:
-            if stage.settings.serve_as:
-                stage.call("serve", name=result.name)
-            stage.record.succeed(result)
         return Delivered(*map(output_text, (result.status, result.published, stage.so_far.report)))
 
 
@@ -299,5 +320,4 @@ def clean_up(
             form = Form.filled(defaults, boxes, settings)
             record, _ = _open_record(form, run_id, run_id)
             conclude(record, str(form.defaults.get("notify", "")))
-            # KFP's API gives no output of a task, so this line is what a client reads.
-            print(logs.tag("outcome", json.dumps(record.outcome.model_dump(mode="json"))))
+            _print_outcome(record)

@@ -92,7 +92,7 @@ def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDE
     delivered = stages.deliver(
         run=published.outputs["Output"], fail_if_rejected=kind != "finetune_steps"
     )
-    graph.place(delivered, "Deliver", outside=True)
+    components.use_notify(graph.place(delivered, "Deliver", outside=True), graph.setting("notify"))
     return Outputs(model_artifact=published.outputs["model"], **delivered.outputs)
 
 

@@ -163,6 +163,15 @@ def test_a_run_whose_pods_and_logs_are_gone_says_where_its_record_is(server):
 
 
 @either_host
+def test_a_run_that_was_retried_in_the_ui_gives_its_second_outcome(server):
+    run = Client(server.url).train(**INPUTS, step_labels="team=search")
+
+    server.end(server.all("runs")[0], "retried")
+
+    assert run.wait().result.status == "succeeded"
+
+
+@either_host
 @pytest.mark.parametrize("status", [500, 503])
 def test_a_log_that_cannot_be_had_for_a_moment_is_asked_for_again(server, status):
     run = Client(server.url).train(**INPUTS)

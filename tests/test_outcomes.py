@@ -11,7 +11,7 @@ from kfp import dsl
 from support.nights import night
 from support.processes import flags, free_port, run_command, wait_until
 
-from kfp_finetune import training
+from kfp_finetune import logs, training
 from kfp_finetune.cli import main
 from kfp_finetune.components import stages
 from kfp_finetune.errors import DataError, SettingsError
@@ -189,7 +189,7 @@ def test_a_form_with_a_mistake_is_recorded_under_its_name_and_sets_the_old_resul
         stages.check(**form, kind="finetune")
     stages.clean_up(**form)
 
-    printed = Outcome.parse(capsys.readouterr().out.partition("outcome] ")[2].encode(), "")
+    printed = Outcome.parse(logs.tagged(capsys.readouterr().out, "outcome")[-1].encode(), "")
     assert [printed] == outcomes(store)
     assert (printed.name, printed.status, printed.exit_status) == ("colours", "failed", 2)
     assert not (tmp_path / "result.json").exists()

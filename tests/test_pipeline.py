@@ -193,7 +193,7 @@ def test_a_sites_config_gives_the_defaults_and_shapes_every_steps_pod(tmp_path):
         claims = ["team-store"] if name == "exec-clean-up" else ["team-store", "shared-models"]
         assert [mount["constant"] for mount in pod["pvcMount"]] == claims
         hooks = [s for s in pod.get("secretAsVolume", []) if s["secretName"] == "team-hook"]
-        assert len(hooks) == (name in ("exec-check", "exec-clean-up"))
+        assert len(hooks) == (name in ("exec-check", "exec-deliver", "exec-clean-up"))
 
 
 def test_every_setting_can_have_a_box_and_a_claims_name_then_reaches_every_pod(tmp_path):

@@ -301,4 +301,6 @@ class Outcome(Record):
     step_seconds: dict[str, float] = {}
     gpu_hours: float = 0
     output: str = ""
+    was_concluded: bool = False
+    """Whether its exit task has run. That does not run again when the run is retried."""
     result: Result | None = None

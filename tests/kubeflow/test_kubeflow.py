@@ -103,7 +103,11 @@ def test_a_search_with_plain_jobs_as_trials_and_its_data_in_shards(kubeflow, tea
 def test_a_job_that_cannot_start_says_why_and_the_retry_button_works_once_it_can(
     kubeflow, team, outcome_of
 ):
-    settings = team.settings | {"job_kind": "job", "service_account": team.name}
+    settings = team.settings | {
+        "job_kind": "job",
+        "service_account": team.name,
+        "notify": team.webhook(),
+    }
     run = kubeflow.client().train(**settings, start_minutes=1, step_labels={"team": "search"})
 
     with pytest.raises(JobError, match=f'serviceaccount "{team.name}" not found'):
@@ -117,6 +121,7 @@ def test_a_job_that_cannot_start_says_why_and_the_retry_button_works_once_it_can
     wait_until(lambda: team.outcomes()[0]["status"] == "running", 600, pause=3)
     assert kubeflow.ended(run.id) == "SUCCEEDED"
     assert outcome_of(run, "retried").status == "succeeded"
+    assert [each["status"] for each in team.posted()] == ["failed", "succeeded"]
 
 
 @pytest.mark.parametrize("kind", ["trainjob", "pytorchjob", "mpijob"])

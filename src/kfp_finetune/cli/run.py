@@ -161,7 +161,7 @@ def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[bool
         has_explained |= bool(own and own["level"] == "error")
         if verbose:
             print(line, end="", file=sys.stderr)
-        elif own and own["level"] not in ("exit", "debug"):
+        elif own and own["level"] not in ("exit", "debug", "outcome"):
             print(logs.label(own["level"], own["text"]), file=sys.stderr)
     return has_explained, "".join(last_lines).rstrip()
 

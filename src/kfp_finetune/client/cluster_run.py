@@ -1,11 +1,10 @@
 """A run on a KFP server.
 
-KFP's API gives no output of a task. So the run's exit task prints its record as one line, and this
-reads that pod's log.
+KFP's API gives no output of a task. So the task that ends a run prints its record as one line, and
+this reads that pod's log.
 """
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 from kfp_finetune import logs
@@ -20,8 +19,8 @@ _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _STEPS = ("check", "download", "prepare", "train", "evaluate", "publish", "deliver", "serve")
 _READINGS = 3
 """A server that cannot give a log just now answers as it does for one that is gone."""
-_LAST_TASKS = ("clean-up", "serve")
-"""The one that ends each of our pipelines. Neither has a retry policy or an annotation."""
+_RETRIED = ("download", "prepare", "train", "evaluate", "publish")
+"""The steps that have a retry policy and an annotation."""
 
 
 class ClusterRun(Run):
@@ -34,9 +33,7 @@ class ClusterRun(Run):
         super().__init__(id, settings)
         self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
         self._name, self._readings = line_name(settings), 0
-        # Argo names a pod after its template, and KFP names that after the number of its labels.
-        labels = len(settings.step_labels)
-        self._template = f"{f'metadata-0-{labels}-' if labels else ''}system-container-impl"
+        self._labels = len(settings.step_labels)
 
     def cancel(self) -> None:
         self._server.terminate(self.id)
@@ -62,7 +59,11 @@ class ClusterRun(Run):
                 logs.log.info("%s: %s", name, task.state.lower())
 
     def _outcome_of(self, run: Any) -> Outcome | None:
-        texts = (self._server.log(run, node, self._template) for node in _last_nodes(run))
+        step, nodes = _last_nodes(run)
+        # Argo names a pod after its template, and KFP names that after what the task has.
+        metadata = f"metadata-0-{self._labels}-" if self._labels else ""
+        prefix = f"metadata-1-{self._labels}-retry-" if step in _RETRIED else metadata
+        texts = (self._server.log(run, node, f"{prefix}system-container-impl") for node in nodes)
         text = next((text for text in texts if "[kfp-finetune " in text), "")
         self._readings += 1
         if not text and self._readings < _READINGS:
@@ -71,7 +72,9 @@ class ClusterRun(Run):
         outcome = (
             Outcome.parse(printed[-1].encode(), f"The outcome of {self.id}") if printed else None
         )
-        was_terminated = any(each.state == "CANCELING" for each in run.state_history or [])
+        earlier = [each.state for each in run.state_history or []][-2::-1]
+        # A run that was retried in the UI also has the states of its first ending.
+        was_terminated = "CANCELING" in itertools.takewhile(lambda s: s not in _ENDED, earlier)
         if was_terminated and run.state != "SUCCEEDED" and not (outcome and outcome.result):
             known = outcome if outcome and outcome.status == "terminated" else None
             return known or self._unrecorded("terminated")
@@ -91,21 +94,19 @@ def _tasks(run: Any) -> list[Any]:
     return sorted(tasks, key=lambda task: task.start_time.timestamp() if task.start_time else 0)
 
 
-def _last_nodes(run: Any) -> Iterator[str]:
-    """The ids of the Argo nodes that may be the pod of the last task, the likeliest first.
+def _last_nodes(run: Any) -> tuple[str, list[str]]:
+    """The last step to start, and the ids of the Argo nodes that may be its pod, likeliest first.
 
-    A task names its children but not itself, so the tree cannot be followed down. The pod is the
-    child of the task itself up to KFP 2.16, and since 2.17 that of a later node called executor.
+    A task names its children but not itself, so the tree cannot be followed down. The pod is a
+    child of a later node called executor, or, where nothing is retried, of the step itself.
     """
     tasks = _tasks(run)
-    began = [task.start_time for task in tasks if task.display_name in _LAST_TASKS]
-    parents = [
-        task
-        for task in reversed(tasks)
-        if began
-        and task.start_time >= began[-1]
-        and task.display_name in (*_LAST_TASKS, "executor")
+    steps = [task for task in tasks if task.display_name in (*_STEPS, "clean-up")]
+    if not (started := [task for task in steps if task.state not in ("SKIPPED", None)]):
+        return "", []
+    last = started[-1]
+    executors = [
+        t for t in tasks if t.display_name == "executor" and t.start_time >= last.start_time
     ]
-    parents.sort(key=lambda task: task.display_name != "executor")
-    children = itertools.chain.from_iterable(task.child_tasks or [] for task in parents)
-    return (child.pod_name for child in children if child.pod_name)
+    children = (child for task in (*executors, last) for child in reversed(task.child_tasks or []))
+    return last.display_name, [child.pod_name for child in children if child.pod_name]

@@ -35,6 +35,7 @@ def conclude(record: RunRecord, notify: str = "") -> None:
     if record.outcome.status == "running":
         step = record.outcome.step
         record.fail(f"{f'The step {step}, or the next,' if step else 'The first step'} {_NO_WORD}")
+    record.update(was_concluded=True)
     if notify:
         post(record.outcome, notify)
 

@@ -58,7 +58,7 @@ def _body(outcome: Outcome) -> bytes:
         f"{outcome.name or outcome.run_id}: {outcome.status} after {duration(outcome.seconds)}. "
         f"{outcome.message:.1500}"
     )
-    fields = outcome.model_dump(mode="json", exclude={"result"})
+    fields = outcome.model_dump(mode="json", exclude={"result", "was_concluded"})
     version = outcome.result.published_version if outcome.result else None
     # Slack reads <...> as a link or a mention, and asks for exactly this escaping.
     extras = {"text": html.escape(text, quote=False), "published_version": version}

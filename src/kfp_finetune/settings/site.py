@@ -87,7 +87,8 @@ class StepSettings(SettingsGroup):
             if wrong or toleration.get("operator", "Equal") not in ("Equal", "Exists"):
                 raise SettingsError(
                     f"step_tolerations has a wrong {min(wrong, default='operator')}. A toleration "
-                    f"has {', '.join(sorted(_TOLERATION_KEYS))}, and its operator is Equal or Exists."
+                    f"has {', '.join(sorted(_TOLERATION_KEYS))}. "
+                    "Its operator is Equal or Exists."
                 )
         return self
 
