@@ -22,7 +22,8 @@ test-cluster: .venv/dev.installed
 
 # On an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.
 test-kubeflow: .venv/dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kubeflow --verbose --numprocesses 3 --durations 0
+	@PYTHONPATH=tests $(BIN)/python -m support.kubeflow
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kubeflow --verbose --numprocesses 4 --dist worksteal
 
 test-gpu: .venv/dev.installed
 	$(BIN)/pytest -m gpu

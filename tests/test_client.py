@@ -28,6 +28,7 @@ TOKEN = "token-of-the-team"
 @pytest.fixture
 def server(monkeypatch, request):
     monkeypatch.setattr(ClusterRun, "poll_seconds", 0.01)
+    monkeypatch.setattr(ClusterRun, "outage_seconds", 0.05)
     with KfpServer(**getattr(request, "param", {})) as running:
         yield running
         running.shutdown()

@@ -5,7 +5,7 @@ from pathlib import Path
 import kfp_server_api
 import pytest
 from support.kfp_server import RECORDINGS
-from support.kubeflow import NEEDS, Kubeflow, Team
+from support.kubeflow import Kubeflow, Team
 from support.processes import ROOT
 
 from kfp_finetune.client.cluster_run import ClusterRun
@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def kubeflow():
     if not (found := Kubeflow.from_environment()):
-        pytest.fail(NEEDS, pytrace=False)
+        pytest.skip("no Kubeflow is named; make test-kubeflow says how")
     files = ["base/rbac.yaml", *["trainer/runtime.yaml"] * found.serves("trainingruntimes")]
     for name in files:
         found.space.kubectl(

@@ -130,3 +130,7 @@ class Team:
         names = [f"{kind}/{self.name}" for kind in ("pod", "pvc", "serviceaccount", "configmap")]
         names += [f"secret/{self.name}-hf", f"secret/{self.name}-hook", f"pv/{self.volume.name}"]
         self.space.kubectl("delete", "--wait=false", "--ignore-not-found", *names)
+
+
+if __name__ == "__main__" and not Kubeflow.from_environment():
+    raise SystemExit(NEEDS)
