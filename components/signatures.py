@@ -1,5 +1,6 @@
 """The public components. `make generate` writes this from bodies/ and the settings."""
 
+# mypy: allow-any-generics
 from typing import NamedTuple
 
 from kfp import dsl
@@ -729,7 +730,7 @@ class LaunchJobOutputs(NamedTuple):
 
 @component
 def launch_job(
-    command: list[str],
+    command: list,
     num_nodes: int = 1,
     gpus_per_node: str = "auto",
     procs_per_node: str = "auto",

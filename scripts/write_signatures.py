@@ -17,6 +17,7 @@ COMPONENTS = Path(__file__).parents[1] / "components"
 TARGET = COMPONENTS / "signatures.py"
 HEAD = '''"""The public components. `make generate` writes this from bodies/ and the settings."""
 
+# mypy: allow-any-generics
 from typing import NamedTuple
 
 from kfp import dsl
@@ -53,7 +54,7 @@ def inputs_of(name: str) -> Iterator[inspect.Parameter]:
 
 def declaration(parameter: inspect.Parameter) -> str:
     kind = parameter.annotation
-    text = str(kind) if get_origin(kind) else kind.__name__
+    text = kind.__name__
     if is_artifact(kind):
         text = f"dsl.Output[dsl.{get_args(kind)[0].__name__}]"
     if parameter.default is parameter.empty:

@@ -9,12 +9,11 @@ from support.processes import ROOT
 
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
-from kfp_finetune.client.cluster_run import ClusterRun
+from kfp_finetune.client.server import Server
 from kfp_finetune.evaluation.metrics import Metric
 from kfp_finetune.models.stock_config import CONFIGS
 from kfp_finetune.outcomes.notify import URL_FILE
 from kfp_finetune.pipelines import Site, compile_pipeline, finetune_on
-from kfp_finetune.records import Result
 from kfp_finetune.settings import Settings, read_config
 
 PAGES = [
@@ -74,11 +73,15 @@ def test_the_other_snippets_run(monkeypatch, tmp_path, store):
     client, metric = (source for source in blocks("python") if "@dsl.pipeline" not in source)
     (tmp_path / "mine.py").write_text(metric)
     own = Metric(f"{tmp_path}/mine.py:contains_label", store)
-    monkeypatch.setattr(ClusterRun, "state", "succeeded")
-    result = Result.read(next(ROOT.glob("tests/formats/1/store/reports/*")))
-    monkeypatch.setattr(ClusterRun, "result", result)
 
     with KfpServer() as server:
+        get = Server.get
+
+        def get_ended(self, run_id):
+            server.end(server.objects["runs"][run_id], "succeeded")
+            return get(self, run_id)
+
+        monkeypatch.setattr(Server, "get", get_ended)
         exec(client.replace("http://localhost:8080", server.url), {})
         server.shutdown()
 
