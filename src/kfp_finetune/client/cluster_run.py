@@ -85,7 +85,7 @@ class ClusterRun(Run):
             f"it. The store has the run's record: see kfp-finetune runs {self._name}."
         )
         if run.state == "SUCCEEDED":
-            return self._unrecorded("succeeded", "" if text else gone)
+            return self._unrecorded("succeeded", "" if step == "serve" else gone)
         return self._unrecorded("failed", *logs.failure_in(text) or (gone, 1))
 
 
