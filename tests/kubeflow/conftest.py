@@ -77,7 +77,12 @@ def creations(answers):
         }
 
     yield found
-    record("creations", found())
+    # A refusal's details are a Go stack, with the paths of the machine that built the server.
+    kept = {
+        key: {k: v for k, v in body.items() if k != "error_details"}
+        for key, body in found().items()
+    }
+    record("creations", kept)
 
 
 @pytest.fixture
