@@ -73,6 +73,7 @@ def test_the_pipeline_runs_on_two_ranks_from_bucket_to_bucket(
         "evaluations",
         "gates",
         "reports",
+        "runs",
         "published",
         "used",
     }

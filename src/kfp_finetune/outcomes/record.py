@@ -1,6 +1,7 @@
 """``runs/<run id>/outcome.json`` in the store, which every step of a run keeps up to date."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -102,13 +103,14 @@ def record_keys(store: Store, run_id: str = "") -> list[str]:
 
 def outcomes(store: Store) -> list[Outcome]:
     """Every run, oldest first."""
-    found = filter(None, (_load(store, key) for key in record_keys(store)))
+    found = filter(None, (_load(store, key, logging.WARNING) for key in record_keys(store)))
     return sorted(found, key=lambda outcome: outcome.started)
 
 
-def _load(store: Store | None, key: str) -> Outcome | None:
+def _load(store: Store | None, key: str, level: int = logging.DEBUG) -> Outcome | None:
+    """A run that cannot reach its store fails with a message of its own, and needs no warning."""
     try:
         return store.place(store.root / RUNS / key).load(Outcome) if store else None
     except (OSError, ValueError, KeyError, FinetuneError) as error:
-        logs.log.warning("Cannot read the record of the run %s: %s", key, error)
+        logs.log.log(level, "Cannot read the record of the run %s: %s", key, error)
         return None
