@@ -101,13 +101,13 @@ def use_site(task: Task, **settings: Any) -> Task:
     if site.ca_bundle:
         name = _volume(task, site.ca_bundle, "ca_bundle")
         kubernetes.use_config_map_as_volume(task, name, str(CA_BUNDLE.parent), optional=True)
-        if not _has_prelude(task):
+        if not _ensure_prelude(task):
             variables |= dict.fromkeys(CA_VARIABLES, str(CA_BUNDLE))
     if site.model_cache:
         folder = str(OTHER_CLAIMS / site.model_cache)
         kubernetes.mount_pvc(task, _volume(task, site.model_cache, "model_cache"), folder)
         task.set_env_variable(MODEL_CACHE_VARIABLE, folder)
-    if variables and _has_prelude(task):
+    if variables and _ensure_prelude(task):
         words = ["env", *(f"{name}={value}" for name, value in variables.items())]
         task.container_spec.command[:0] = words  # First, so that a Secret's own value wins.
     else:
@@ -126,7 +126,7 @@ def use_site(task: Task, **settings: Any) -> Task:
 def _use_secret(task: Task, role: str, secret: str) -> Task:
     from kfp import kubernetes
 
-    if _has_prelude(task):
+    if _ensure_prelude(task):
         return _mount_secret(task, role, secret)
     keys = {key: key for key in _SECRET_KEYS[role]}
     return kubernetes.use_secret_as_env(task, secret, keys, optional=True)
@@ -142,10 +142,10 @@ def _mount_secret(task: Task, role: str, secret: str) -> Task:
     return kubernetes.use_secret_as_volume(task, name, folder, optional=True)
 
 
-def _has_prelude(task: Task) -> bool:
+def _ensure_prelude(task: Task) -> bool:
     """Put the prelude before a task's command, if its image is known to have ``sh``.
 
-    That of every Python component has: KFP starts those through it.
+    Say whether the task has it now. Every Python component does: KFP starts those through ``sh``.
     """
     command = (task.container_spec and task.container_spec.command) or [""]
     if command[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and _PRELUDE[2] not in command:

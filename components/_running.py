@@ -88,7 +88,7 @@ def is_group(parameter: inspect.Parameter) -> bool:
 def _completed(given: dict[str, Any]) -> dict[str, Any]:
     """Fill in what artifacts, ``run_settings`` and the step's own pod have to give."""
     arguments = dict(given)
-    if "data" in given and given["data"] and given["data"] == given.get("model"):
+    if given.get("data") and given["data"] == given.get("model"):
         raise SettingsError(
             f"model and data are both {given['data']}. In a dsl.ParallelFor, KFP's local runner "
             "puts the loop's item in place of every output of an earlier task. Move the loop into "

@@ -19,6 +19,7 @@ from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds import KINDS, Kind, Unusable
 from kfp_finetune.launch.pods import job_metadata, pod_template
 from kfp_finetune.launch.status import is_suspended
+from kfp_finetune.locations import POD_NAME
 from kfp_finetune.machine import torch_is_cpu_only
 
 Rights = dict[Resource, tuple[str, ...]]
@@ -51,7 +52,7 @@ def plan_job(job: Job, api: Api, assumed: Inherited | None = None) -> Plan:
     """
     require_rights(api, _COMMON_RIGHTS)
     one_node_only = bool(job.claim) and _check_claim(job, api)
-    step = api.get(PODS, name) if (name := os.environ.get("KFP_POD_NAME")) else None
+    step = api.get(PODS, name) if (name := os.environ.get(POD_NAME)) else None
     inherited = assumed or Inherited()
     if step:
         inherited = Inherited.from_pod(step, same_node=one_node_only)

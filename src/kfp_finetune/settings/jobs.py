@@ -15,7 +15,7 @@ _RESERVED_ENV = re.compile(
 )
 _SECRET_ENV = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY(_ID)?)", re.IGNORECASE)
 _KUBERNETES_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
-_PAIRS = "As name=value with commas between, or as JSON."
+PAIRS = "As name=value with commas between, or as JSON."
 
 
 def kubernetes_name(value: str, info: ValidationInfo) -> str:
@@ -93,13 +93,13 @@ class PodSettings(SettingsGroup):
         default="nvidia.com/gpu", min_length=1, description="The resource name of a GPU."
     )
     extra_resources: dict[str, str] = Field(
-        default={}, description=f"More for each pod, such as vpc.amazonaws.com/efa=4. {_PAIRS}"
+        default={}, description=f"More for each pod, such as vpc.amazonaws.com/efa=4. {PAIRS}"
     )
     image_pull_secrets: list[str] = Field(
         default=[], description="Secrets to pull the image with. Empty: those of the step."
     )
     node_selector: dict[str, str] = Field(
-        default={}, description=f"Labels that a node must have. {_PAIRS}"
+        default={}, description=f"Labels that a node must have. {PAIRS}"
     )
     tolerations: list[dict[str, Any]] = Field(
         default=[], description="Kubernetes tolerations, as a JSON or YAML list."
@@ -107,12 +107,12 @@ class PodSettings(SettingsGroup):
     service_account: str = Field(
         default="", description="The pods' ServiceAccount. They need no rights."
     )
-    labels: dict[str, str] = Field(default={}, description=f"For the job and its pods. {_PAIRS}")
+    labels: dict[str, str] = Field(default={}, description=f"For the job and its pods. {PAIRS}")
     annotations: dict[str, str] = Field(
-        default={}, description=f"For the job and its pods. {_PAIRS}"
+        default={}, description=f"For the job and its pods. {PAIRS}"
     )
     env: dict[str, str] = Field(
-        default={}, description=f"Environment variables, such as NCCL_DEBUG=INFO. {_PAIRS}"
+        default={}, description=f"Environment variables, such as NCCL_DEBUG=INFO. {PAIRS}"
     )
     priority_class: str = Field(default="", description="The pods' PriorityClass.")
     fs_group: int | None = Field(

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings.base import SettingsGroup
-from kfp_finetune.settings.jobs import PodSettings, check_quantity
+from kfp_finetune.settings.jobs import PAIRS, PodSettings, check_quantity
 from kfp_finetune.settings.places import SecretSettings, StorageSettings
 from kfp_finetune.settings.publishing import TrackingSettings
 
@@ -15,7 +15,6 @@ _VOLUME_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 """KFP names a pod's volume after the claim, Secret or ConfigMap, so those can have no dots."""
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _LABEL = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_PAIRS = "As name=value with commas between, or as JSON."
 _TOLERATION_KEYS = {"key", "operator", "value", "effect", "tolerationSeconds"}
 
 
@@ -24,11 +23,11 @@ class StepSettings(SettingsGroup):
 
     step_env: dict[str, str] = Field(
         default={},
-        description=f"Environment variables, such as HF_ENDPOINT or HTTPS_PROXY. {_PAIRS}",
+        description=f"Environment variables, such as HF_ENDPOINT or HTTPS_PROXY. {PAIRS}",
     )
-    step_labels: dict[str, str] = Field(default={}, description=f"The pods' labels. {_PAIRS}")
+    step_labels: dict[str, str] = Field(default={}, description=f"The pods' labels. {PAIRS}")
     step_node_selector: dict[str, str] = Field(
-        default={}, description=f"Labels that a node must have. {_PAIRS}"
+        default={}, description=f"Labels that a node must have. {PAIRS}"
     )
     step_tolerations: list[dict[str, Any]] = Field(
         default=[], description="Kubernetes tolerations, as a JSON or YAML list."
