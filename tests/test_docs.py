@@ -63,7 +63,7 @@ def test_every_command_in_the_docs_is_accepted(monkeypatch):
 def test_an_example_pipeline_compiles(tmp_path, source):
     (tmp_path / "example.py").write_text(source)
 
-    pipeline = runpy.run_path(tmp_path / "example.py")[re.findall(r"def (\w+)", source)[-1]]
+    pipeline = runpy.run_path(str(tmp_path / "example.py"))[re.findall(r"def (\w+)", source)[-1]]
     compiler.Compiler().compile(pipeline, str(tmp_path / "example.yaml"))
 
     assert "mountPath: /mnt/kfp-finetune" in (tmp_path / "example.yaml").read_text()
