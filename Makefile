@@ -4,13 +4,17 @@ PEERS := .tools/peers-env
 # The tests' models are too small to use several threads, so each core takes a file of tests.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
+.PHONY: demo test test-unit test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
 
 test: check tools
 	$(PYTEST) -m "not slow and not cluster and not kubeflow"
+
+# The quickest part of `make test`. It needs no network, MinIO or browser.
+test-unit: .venv/dev.installed
+	$(PYTEST) -m "not integration and not slow and not cluster and not kubeflow"
 
 # The slow rest: clean installs, and every launcher.
 test-full: .venv/dev.installed tools .tools/mlflow/installed
@@ -59,6 +63,7 @@ check: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The files that are derived from the code. A test fails when one is stale.
 generate: .venv/dev.installed

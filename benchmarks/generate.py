@@ -9,11 +9,11 @@ import torch
 import workloads
 from transformers import AutoModelForCausalLM
 
-from kfp_finetune.evaluation.generation import generate
+from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.generation import generate
+from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage import download_model
-from kfp_finetune.training.compute import Compute
-from kfp_finetune.training.ranks import Ranks
 
 PROMPTS, NEW_TOKENS = 32, 32  # The defaults of a run.
 

@@ -10,9 +10,10 @@ import workloads
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
-from kfp_finetune.storage import Store, download_model
-from kfp_finetune.training import plan, recipe
-from kfp_finetune.training.sizing import size_run
+from kfp_finetune.storage import FolderStore, download_model
+from kfp_finetune.training import step
+from kfp_finetune.worker import train
+from kfp_finetune.worker.sizing import size_run
 
 LARGER, GPT2 = workloads.MODEL.replace("135M", "360M"), "hf://distilbert/distilgpt2"
 CASES = [
@@ -23,23 +24,23 @@ CASES = [
 
 
 def one(number: int, folder: Path) -> None:
-    (uri, chosen), store = CASES[number], Store(root=folder / "store")
+    (uri, chosen), store = CASES[number], FolderStore(root=folder / "store")
     model = download_model(uri).path
     lines = (workloads.DATA / "gsm8k/train.jsonl").read_text().splitlines(True)
     for name, part in (("train", lines[:16]), ("eval", lines[-4:])):
         (folder / name).write_text("".join(part))
     data = prepare_dataset(folder / "train", model, eval_dataset=folder / "eval", store=store)
-    settings = plan.resolve(TrainingSettings(max_steps=2, eval_steps=2, **chosen), data.report)
+    settings = step.resolve(TrainingSettings(max_steps=2, eval_steps=2, **chosen), data.report)
     planned, peaks = size_run(model, data.report, settings, LaunchSettings(), locally=True), {}
-    release = recipe.return_freed_memory
+    release = train.return_freed_memory
 
     def between_training_and_export() -> None:
         peaks["training"] = workloads.peak_bytes()
         release()
         workloads.reset_peak()
 
-    recipe.return_freed_memory = between_training_and_export
-    tuned = plan.train(model, data.folder, settings, store=store).model
+    train.return_freed_memory = between_training_and_export
+    tuned = step.train(model, data.folder, settings, store=store).model
     peaks["export"] = workloads.peak_bytes()
     release()
     workloads.reset_peak()

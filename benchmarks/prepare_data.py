@@ -29,10 +29,10 @@ CORES = len(os.sched_getaffinity(0))
 def ours(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:
     from kfp_finetune.data import prepare_dataset
     from kfp_finetune.data.tokenizer import load_tokenizer
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import FolderStore
 
     load_tokenizer(model)  # For its imports.
-    return lambda: prepare_dataset(rows, model, store=Store(root=scratch))
+    return lambda: prepare_dataset(rows, model, store=FolderStore(root=scratch))
 
 
 def trl(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:

@@ -19,14 +19,14 @@ STEPS = 4
 
 
 def rank(folder: Path) -> None:
-    from kfp_finetune.control import Control
     from kfp_finetune.data import PreparedData
+    from kfp_finetune.engine.compute import Compute
+    from kfp_finetune.engine.optimizer import Optimizer
+    from kfp_finetune.engine.ranks import join
+    from kfp_finetune.launch.control import Control
     from kfp_finetune.models.network import Lora
     from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
-    from kfp_finetune.training.compute import Compute
-    from kfp_finetune.training.optimizer import Optimizer
-    from kfp_finetune.training.ranks import join
-    from kfp_finetune.worker import adopt_mpi_variables
+    from kfp_finetune.worker.launched import adopt_mpi_variables
 
     adopt_mpi_variables()
     model, data, *label = (folder / "case").read_text().split("\n")

@@ -24,9 +24,9 @@ import workloads
 from trainers import RANK, ROWS
 
 from kfp_finetune.data.trie import build_trie
-from kfp_finetune.models import products
+from kfp_finetune.engine.passes import inputs
+from kfp_finetune.models import matmul
 from kfp_finetune.storage import download_model
-from kfp_finetune.training.passes import inputs
 
 WARM_UP_STEPS = 3
 """A compiler needs to see its sizes vary. All take as many, or their curves would part."""
@@ -132,7 +132,7 @@ class Bench:
             self.report(rounds := take_turns(""), settings)
             share = self.flops(rows[:size]) / sum(map(seconds, rounds["ours"])) / peak_flops
             print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
-            if products.prefers_onednn() and not self.gpu:
+            if matmul.prefers_onednn() and not self.gpu:
                 print("With oneDNN forced on the peers:")
                 self.report(take_turns("onednn"), settings)
 
@@ -185,7 +185,7 @@ def matrix_peak(gpu: bool) -> float:
     times = []
     for _ in range(20):
         started = time.perf_counter()
-        products.linear(x, x)[0, 0].item()
+        matmul.linear(x, x)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * len(x) ** 3 / min(times)
 

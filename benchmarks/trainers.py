@@ -62,11 +62,11 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
     import numpy as np
 
     from kfp_finetune.data import TokenRow
+    from kfp_finetune.engine.compute import Compute
+    from kfp_finetune.engine.optimizer import Optimizer
+    from kfp_finetune.engine.ranks import join
     from kfp_finetune.models.network import Lora
     from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
-    from kfp_finetune.training.compute import Compute
-    from kfp_finetune.training.optimizer import Optimizer
-    from kfp_finetune.training.ranks import join
 
     tokens = [TokenRow(np.array(r["tokens"], np.int32), np.array(r["labels"]) >= 0) for r in rows]
     size = job["setting"].get("rows", ROWS)

@@ -38,14 +38,14 @@ def conversations(name: str) -> list[list[str]]:
 def prepare(name: str, model: object, folder: Path):
     """A workload as prepared data, in a store under a folder."""
     from kfp_finetune.data import prepare_dataset
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import FolderStore
 
     with (folder / f"{name}.jsonl").open("w") as file:
         for texts in conversations(name):
             roles = ["system", *["user", "assistant"] * len(texts)]
             turns = [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False) if t]
             print(json.dumps({"messages": turns}), file=file)
-    return prepare_dataset(file.name, str(model), store=Store(root=folder / "store"))
+    return prepare_dataset(file.name, str(model), store=FolderStore(root=folder / "store"))
 
 
 def reset_peak() -> None:

@@ -27,12 +27,12 @@ def location_of(artifact: Artifact, name: str, storage: StorageSettings) -> str:
     """
     if "location" in artifact.metadata:
         return str(artifact.metadata["location"])
-    from kfp_finetune.storage import Store, fetch_dataset
-    from kfp_finetune.storage.remote import LocalFiles
-    from kfp_finetune.storage.sources import store_files
+    from kfp_finetune.storage import fetch_dataset, open_store
+    from kfp_finetune.storage.sources.local import LocalFiles
+    from kfp_finetune.storage.sources.source import store_files
 
     # Its own URI is new in each run, and would make the same content a new entry every night.
-    store, path, uri = Store(storage), Path(artifact.path), f"artifact://{name}"
+    store, path, uri = open_store(storage), Path(artifact.path), f"artifact://{name}"
     is_model = name.endswith("model")
     if not (path.is_dir() if is_model else path.exists()):
         raise SourceError(
@@ -56,7 +56,7 @@ def refer_to_model(artifact: Artifact, folder: Path | None, base: str, store: "S
         base: The location of the base model.
         store: The store that has the folder.
     """
-    from kfp_finetune.evaluation.plan import open_tuned
+    from kfp_finetune.evaluation.step import open_tuned
 
     tops = {name.partition("/")[0] for name in store.names(folder)} if folder else set()
     model, adapter = (

@@ -3,9 +3,8 @@
 from typing import Any
 
 from kfp_finetune.components._component import is_constant
-from kfp_finetune.credentials import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
-from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import (
+from kfp_finetune.core.credentials import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
+from kfp_finetune.core.locations import (
     CA_BUNDLE,
     CA_VARIABLES,
     MODEL_CACHE_VARIABLE,
@@ -16,6 +15,7 @@ from kfp_finetune.locations import (
     S3Location,
     parse_location,
 )
+from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import NotifySettings, Settings, StepSettings
 from kfp_finetune.settings.site import volume_name
 

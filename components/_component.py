@@ -11,7 +11,7 @@ from typing import Any
 
 from kfp import dsl
 
-from kfp_finetune import __version__
+from kfp_finetune.core.version import __version__
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings import Settings, parameters
 from kfp_finetune.settings.base import choices

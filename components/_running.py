@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kfp_finetune import logs
 from kfp_finetune.components._artifacts import location_of
 from kfp_finetune.components._component import TWIN
-from kfp_finetune.credentials import HF_SECRETS, S3_SECRETS
+from kfp_finetune.core import logs
+from kfp_finetune.core.credentials import HF_SECRETS, S3_SECRETS
+from kfp_finetune.core.locations import in_step_pod
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import in_step_pod
 from kfp_finetune.settings import Settings, SettingsGroup, StorageSettings, parameters
 
 _WITHOUT_TORCH = ("prepare_dataset", "deliver")
@@ -73,9 +73,9 @@ def body_of(name: str) -> Any:
 def output_text(value: object) -> Any:
     """A value as a step's output. A path becomes its address for other machines."""
     if isinstance(value, Path):
-        from kfp_finetune.storage import Store
+        from kfp_finetune.storage import open_store
 
-        value = Store().address(value)
+        value = open_store().address(value)
     return value if isinstance(value, list) else parameters.protect(str(value or ""))
 
 

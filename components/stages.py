@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
-from kfp_finetune import logs
 from kfp_finetune.components._component import Component, component
 from kfp_finetune.components._running import body_of, output_text, step_process
+from kfp_finetune.core import logs
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import FinetuneError, RejectedError, SettingsError
-from kfp_finetune.hashing import digest
 from kfp_finetune.records import Result, Value
 from kfp_finetune.settings import Settings, StepSettings, StorageSettings, parameters
 from kfp_finetune.settings.form import Form
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
 
 if TYPE_CHECKING:
     from kfp_finetune.outcomes.record import RunRecord
@@ -58,23 +58,23 @@ class _Stage:
 
     def __init__(self, run: str) -> None:
         from kfp_finetune.outcomes.record import RunRecord
-        from kfp_finetune.storage import Store
+        from kfp_finetune.storage import open_store
 
         self.so_far = Progress.model_validate_json(run)
         self.settings = Settings(**self.so_far.settings)
-        self.store = Store(self.settings)
+        self.store = open_store(self.settings)
         self.record = RunRecord(self.store, self.so_far.record, self.so_far.run_id)
 
     def call(self, body: str, /, **inputs: object) -> Any:
         """Run a public component's body, with the run's settings for every group that it takes."""
-        name = line_name(self.settings)[:63].rstrip("._-")
+        name = published_name(self.settings)[:63].rstrip("._-")
         labels = {NAME_LABEL: name} | self.settings.labels
         function, settings = body_of(body), self.settings.model_copy(update={"labels": labels})
         for parameter in inspect.signature(function).parameters.values():
             if parameter.name == "run_id":
                 inputs["run_id"] = self.so_far.run_id
             elif parameter.annotation in Settings.__mro__:
-                inputs[parameter.name] = parameter.annotation.taken_from(settings)
+                inputs[parameter.name] = settings
         return function(**inputs)
 
     def locations(self, *names: str) -> dict[str, str]:
@@ -147,12 +147,12 @@ def _any_boxes(function: Callable[..., object]) -> Callable[..., object]:
 def _open_record(form: Form, key: str, run_id: str) -> "tuple[RunRecord, Store | None]":
     """A run's record under its name, as far as a form that may be wrong tells where and which."""
     from kfp_finetune.outcomes.record import RunRecord
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
     store, name = None, str(form.values.get("name", ""))
     with contextlib.suppress(FinetuneError):
-        store = Store(StorageSettings.picked_from(form.values))
-        name = line_name(_identity(form))
+        store = open_store(StorageSettings.from_values(form.values))
+        name = published_name(_identity(form))
     record = RunRecord(store, key, run_id)
     if record.outcome.name not in ("", name):  # Another fine-tune, earlier in the same KFP run.
         record = RunRecord(store, f"{run_id}.{digest(name)[:8]}", run_id)
@@ -176,7 +176,7 @@ def check(
     """Read the form, and refuse what is wrong before any download."""
     with step_process():
         from kfp_finetune.outcomes.notify import webhook_url
-        from kfp_finetune.runs import start_run, take_output
+        from kfp_finetune.runs.start import start_run, take_output
 
         form = Form.filled(defaults, boxes, settings)
         # A KFP run may hold several of these fine-tunes, as in a loop.
@@ -251,7 +251,7 @@ def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.H
         stage.note(evaluation=stage.call("evaluate", **models, metrics=scores).evaluation)
         made = stage.locations("training", "evaluation")
         inputs = stage.locations("model", "data") | made
-        stage.note(gate=stage.call("gate", **inputs, name=line_name(settings)).gate)
+        stage.note(gate=stage.call("gate", **inputs, name=published_name(settings)).gate)
         written = stage.call(
             "report",
             **made,

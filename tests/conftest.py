@@ -18,13 +18,14 @@ from support import tiny
 from support.hub import Hub
 from support.processes import ROOT, free_port, program, wait_until
 
-from kfp_finetune import logs
 from kfp_finetune.cli import main
+from kfp_finetune.core import logs
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.models import products
+from kfp_finetune.engine.progress import Progress
+from kfp_finetune.models import matmul
 from kfp_finetune.settings import DataSettings
-from kfp_finetune.storage import Store, download_model, remote
-from kfp_finetune.training.progress import Progress
+from kfp_finetune.storage import FolderStore, download_model, open_store
+from kfp_finetune.storage.transfer import remote
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,11 +42,23 @@ os.environ.update(
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smollm", "minio", "chromium"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.integration)
+
+
+@pytest.fixture
+def chromium():
+    return program("chromium", "chromium-browser", "google-chrome")
+
+
 @pytest.fixture(autouse=True)
 def store(tmp_path_factory, monkeypatch):
     """Every test has a store of its own, and so have the processes that it starts."""
     monkeypatch.setenv("KFP_FINETUNE_STORE", str(tmp_path_factory.mktemp("store")))
-    return Store()
+    return open_store()
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +82,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def session_store(tmp_path_factory):
-    return Store(root=tmp_path_factory.mktemp("session-store"))
+    return FolderStore(root=tmp_path_factory.mktemp("session-store"))
 
 
 @pytest.fixture(scope="session")
@@ -179,14 +192,14 @@ def either_library(request):
     if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(products, "prefers_onednn", lambda: request.param == "onednn")
+        patch.setattr(matmul, "prefers_onednn", lambda: request.param == "onednn")
         yield request.param
 
 
 @pytest.fixture
 def other_store(tmp_path_factory):
     """For the undisturbed or single-process run that a test compares with."""
-    return Store(root=tmp_path_factory.mktemp("other-store"))
+    return FolderStore(root=tmp_path_factory.mktemp("other-store"))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 from typing import NamedTuple
 
 from kfp_finetune.settings import Settings, parameters
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
 
 
 class Outputs(NamedTuple):
@@ -18,7 +18,7 @@ def check_settings(settings: Settings) -> Outputs:
         run_settings: All the settings as JSON, for the input of that name of any later step.
         name: The line of versions, worked out if it was not given.
     """
-    from kfp_finetune.runs import start_run
+    from kfp_finetune.runs.start import start_run
 
     as_json = parameters.protected_json(settings.model_dump(mode="json"))
-    return Outputs(str(start_run(settings)), as_json, line_name(settings))
+    return Outputs(str(start_run(settings)), as_json, published_name(settings))

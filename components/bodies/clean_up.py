@@ -21,11 +21,11 @@ def clean_up(run_id: str = "", notify: str = "") -> Outputs:
     """
     from kfp_finetune.outcomes.ending import conclude, delete_jobs
     from kfp_finetune.outcomes.record import RunRecord, record_keys
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
     deleted = delete_jobs(run_id)
     with contextlib.nullcontext() if notify else contextlib.suppress(FinetuneError):
-        store = Store()
+        store = open_store()
         for key in record_keys(store, run_id) if run_id else ():
             conclude(RunRecord(store, key), notify)
     return Outputs(" ".join(deleted))

@@ -18,7 +18,7 @@ def deliver(training: str, report: str, output: str, storage: StorageSettings) -
     Returns:
         output: The folder with model/, adapter/, metrics.jsonl, result.json and report.html.
     """
-    from kfp_finetune.runs import deliver
-    from kfp_finetune.storage import Store
+    from kfp_finetune.runs.deliver import deliver
+    from kfp_finetune.storage import open_store
 
-    return Outputs(str(deliver(training, report, output, Store(storage))))
+    return Outputs(str(deliver(training, report, output, open_store(storage))))

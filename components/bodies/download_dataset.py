@@ -16,7 +16,7 @@ def download_dataset(settings: DatasetSettings, storage: StorageSettings) -> Out
         dataset: The folder of the training files; a file that needs no download stays a file.
         eval_dataset: The same for the evaluation set. Empty if there is none.
     """
-    from kfp_finetune.storage import Store, download_dataset
+    from kfp_finetune.storage import download_dataset, open_store
 
-    dataset, eval_dataset = download_dataset(settings, Store(storage))
+    dataset, eval_dataset = download_dataset(settings, open_store(storage))
     return Outputs(dataset.path, eval_dataset.path if eval_dataset else None)

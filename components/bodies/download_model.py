@@ -24,9 +24,9 @@ def download_model(
     Returns:
         model: The model's folder. To alter the model, write a copy elsewhere in the store.
     """
-    from kfp_finetune.models.backend import choose_backend
-    from kfp_finetune.storage import Store, download_model
+    from kfp_finetune.model_info.backend import choose_backend
+    from kfp_finetune.storage import download_model, open_store
 
     choose = partial(choose_backend, backend=backend, trust_remote_code=trust_remote_code)
     check = choose if only_if_trainable else None
-    return Outputs(download_model(settings.model, Store(storage), check=check).path)
+    return Outputs(download_model(settings.model, open_store(storage), check=check).path)

@@ -33,10 +33,10 @@ def evaluate(
     """
     from kfp_finetune.evaluation import evaluate
     from kfp_finetune.records import Evaluation
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
     folder = evaluate(
-        model, tuned_model, data, settings, launch=launch, run_id=run_id, store=Store(storage)
+        model, tuned_model, data, settings, launch=launch, run_id=run_id, store=open_store(storage)
     )
     evaluation = Evaluation.read(folder)
     for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):

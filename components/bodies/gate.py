@@ -32,7 +32,7 @@ def gate(
         gate: The folder with gate.json, from which report gives the verdict.
     """
     from kfp_finetune.evaluation.gate import gate
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
     given = (model, data, training, evaluation, name, settings)
-    return Outputs(gate(*given, launch=launch, run_id=run_id, store=Store(storage)))
+    return Outputs(gate(*given, launch=launch, run_id=run_id, store=open_store(storage)))

@@ -30,9 +30,9 @@ def launch_job(
         output: The folder that the command found in KFP_FINETUNE_OUTPUT.
     """
     from kfp_finetune.launch.custom import launch_job
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
-    store = Store(storage)
+    store = open_store(storage)
     return Outputs(
         launch_job(
             command,

@@ -33,11 +33,11 @@ def prepare_dataset(
         metrics: Counts of rows.
     """
     from kfp_finetune.data import prepare_dataset, prepare_shard
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
     options: dict[str, Any] = {
         "eval_dataset": eval_dataset,
-        "store": Store(storage),
+        "store": open_store(storage),
         **shards.model_dump(),
     }
     if shard_index >= 0:

@@ -34,9 +34,9 @@ def publish(
     """
     from kfp_finetune.publishing.publish import publish
     from kfp_finetune.records import Result
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
-    store = Store(storage)
+    store = open_store(storage)
     folder = publish(report, settings, launch=launch, run_id=run_id, store=store)
     refer_to_published(model_artifact, folder, store)
     result = Result.read(folder)

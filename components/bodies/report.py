@@ -36,7 +36,7 @@ def report(
         html: The page, for the Visualizations tab.
     """
     from kfp_finetune.report import write_report
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
     from kfp_finetune.storage.output import REPORT_FILE
 
     folder = write_report(
@@ -46,7 +46,7 @@ def report(
         run_settings=json.loads(run_settings),
         gate=gate,
         search=trials,
-        store=Store(storage),
+        store=open_store(storage),
     )
     shutil.copyfile(folder / REPORT_FILE, html.path)
     return Outputs(folder)

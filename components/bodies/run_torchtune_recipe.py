@@ -30,8 +30,8 @@ def run_torchtune_recipe(
     """
     import shlex
 
-    from kfp_finetune.storage import Store
-    from kfp_finetune.training.stock_recipe import run_torchtune_recipe
+    from kfp_finetune.storage import open_store
+    from kfp_finetune.trainers.torchtune.recipe import run_torchtune_recipe
 
     return Outputs(
         run_torchtune_recipe(
@@ -42,6 +42,6 @@ def run_torchtune_recipe(
             overrides=shlex.split(overrides),
             secrets=secrets,
             run_id=run_id,
-            store=Store(storage),
+            store=open_store(storage),
         )
     )

@@ -17,6 +17,6 @@ def serve(name: str, settings: ServeSettings, storage: StorageSettings) -> Outpu
         url: Where it answers. Empty if it is not waited for.
     """
     from kfp_finetune.publishing.serving import serve
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
-    return Outputs(serve(name, settings, Store(storage)))
+    return Outputs(serve(name, settings, open_store(storage)))

@@ -41,10 +41,10 @@ def train(
             checkpoint beat the base model.
         tuned_model_artifact: A reference to the same. Its metadata has the location.
     """
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
     from kfp_finetune.training import train
 
-    store = Store(storage)
+    store = open_store(storage)
     trained = train(
         model,
         data,

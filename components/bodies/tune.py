@@ -56,16 +56,16 @@ def tune(
     """
     from kfp_finetune.search import tune
     from kfp_finetune.settings import EvaluationSettings
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
-    store = Store(storage)
+    store = open_store(storage)
     tuned = tune(
         model,
         data,
         space,
         settings,
-        answering=EvaluationSettings.picked_from(settings.model_dump() | answering.model_dump()),
-        extra_metrics=GateSettings.picked_from({"extra_metrics": extra_metrics}).extra_metrics,
+        answering=EvaluationSettings.from_values(settings.model_dump() | answering.model_dump()),
+        extra_metrics=GateSettings.from_values({"extra_metrics": extra_metrics}).extra_metrics,
         dataset=dataset,
         eval_dataset=eval_dataset,
         output=output,

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import SourceError, StoreError
 
 
@@ -121,6 +122,10 @@ class DataReport(Record):
     prefix_share: float = 0.0
     """Of the tokens in steps of 8 random rows, those that common prefixes save."""
     examples: list[list[Piece]] = []
+
+    def fingerprint(self) -> str:
+        """Identify the prepared data that this report describes."""
+        return digest(self.model_dump())
 
 
 class Training(Record):

@@ -32,7 +32,7 @@ def step(cluster, model, data, monkeypatch):
     def arrange(*crds):
         space, api = cluster(*crds)
         monkeypatch.setenv("KFP_POD_NAME", "step")
-        monkeypatch.setattr("kfp_finetune.storage.sources.in_step_pod", lambda: False)
+        monkeypatch.setattr("kfp_finetune.storage.sources.source.in_step_pod", lambda: False)
         monkeypatch.setattr(katib, "Api", lambda: api)
         monkeypatch.setattr(katib.Experiment, "poll_seconds", 0.2)
 
@@ -267,7 +267,7 @@ def run_trial(trial):
 def test_rendered_trials_run_for_real_and_the_best_is_exported(step, data, monkeypatch):
     space, _, search = step("katib")
     # The export is a job too, and this cluster runs no pods.
-    monkeypatch.setattr("kfp_finetune.tasks.runs_locally", lambda settings: bool(ended))
+    monkeypatch.setattr("kfp_finetune.tasks.specs.runs_locally", lambda settings: bool(ended))
     ended = []
 
     def play_katib():

@@ -8,8 +8,8 @@ from support.processes import ROOT
 
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.publishing import serving
-from kfp_finetune.publishing.versions import Line
 from kfp_finetune.settings import ServeSettings
+from kfp_finetune.storage.versions import VersionHistory
 
 URL = "http://bot.example"
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
@@ -24,7 +24,7 @@ class Service:
     """The InferenceService `bot`, of a name that has the versions 1 and 2."""
 
     def __init__(self, space, api):
-        self.space, self.api, self.line = space, api, Line("colours")
+        self.space, self.api, self.line = space, api, VersionHistory("colours")
 
     def serve(self, version, **given):
         """With the default time, the cluster is asked once."""

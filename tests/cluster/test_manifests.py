@@ -21,12 +21,12 @@ from support.kube import ACCOUNT
 from support.processes import flags, free_port, wait_until
 
 from kfp_finetune.cli import main
-from kfp_finetune.control import Control
 from kfp_finetune.errors import ClusterError, JobError, StoppedError
 from kfp_finetune.launch import meter, run_job
 from kfp_finetune.launch.api import Api, Resource
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.cluster import ClusterBackend, delete_run_jobs
+from kfp_finetune.launch.control import Control
 from kfp_finetune.launch.inherited import Inherited
 from kfp_finetune.launch.kinds import KINDS, Unusable
 from kfp_finetune.launch.launchers import worker_job

@@ -14,8 +14,9 @@ from support.steps import Run
 from support.training import run as train_here
 from support.volume import MOUNT
 
-from kfp_finetune import components, logs
+from kfp_finetune import components
 from kfp_finetune.components._component import IMAGE
+from kfp_finetune.core import logs
 from kfp_finetune.pipelines import Site, finetune, finetune_on
 
 TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 
+from kfp_finetune.engine.batch import Tokens
+from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.models import nf4
-from kfp_finetune.models.linear import adapted_layers
+from kfp_finetune.models.lora import adapted_layers
 from kfp_finetune.models.network import Lora
 from kfp_finetune.settings.training import ComputeSettings
-from kfp_finetune.training.batch import Tokens
-from kfp_finetune.training.compute import Compute
-from kfp_finetune.training.ranks import Ranks
 from support import reference, tiny
 
 

@@ -9,9 +9,10 @@ from kfp_finetune.evaluation.gate import gate
 from kfp_finetune.publishing.publish import publish
 from kfp_finetune.records import Result
 from kfp_finetune.report import write_report
-from kfp_finetune.runs import deliver, start_run
+from kfp_finetune.runs.deliver import deliver
+from kfp_finetune.runs.start import start_run
 from kfp_finetune.settings import Settings
-from kfp_finetune.storage import Store
+from kfp_finetune.storage import open_store
 from kfp_finetune.training import train
 
 QUICK = {"name": "colours", "learning_rate": 1e-2, "eval_fraction": 0.2, "generate_samples": 0}
@@ -30,7 +31,7 @@ def up_to_the_report(model, dataset, **given):
 def finish(settings, trained, report):
     final = publish(report, settings)
     with contextlib.suppress(RejectedError):
-        deliver(trained.folder, final, settings.output or f"{Store()}/outputs/out")
+        deliver(trained.folder, final, settings.output or f"{open_store()}/outputs/out")
     return Result.read(final)
 
 

@@ -3,8 +3,8 @@
 import itertools
 
 from kfp_finetune.data.conversations import Conversation, read_turns
-from kfp_finetune.data.encoding import Encoder
 from kfp_finetune.data.templating import Renderer
+from kfp_finetune.data.tokenization import Encoder
 
 
 def encode(tokenizer, messages, tools=None):

@@ -11,7 +11,7 @@ from support.processes import read_jsonl
 
 
 def _split(group, settings):
-    launch = LaunchSettings.picked_from(settings)
+    launch = LaunchSettings.from_values(settings)
     return group(
         **{k: v for k, v in settings.items() if k not in LaunchSettings.model_fields}
     ), launch

@@ -10,9 +10,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kfp_finetune import __version__, logs
 from kfp_finetune.cli import remote, stored
 from kfp_finetune.cli.flags import Parser, add_settings, given_settings
+from kfp_finetune.core import logs
+from kfp_finetune.core.version import __version__
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import (
     DatasetSettings,
@@ -172,7 +173,7 @@ def _tune(arguments: argparse.Namespace) -> int:
 def _plan(arguments: argparse.Namespace) -> None:
     """Estimate a run's memory and store space, without its weights or a GPU."""
     settings = Settings(**given_settings(arguments))
-    from kfp_finetune.runs import plan_run
+    from kfp_finetune.runs.start import plan_run
 
     print(plan_run(settings))
 
@@ -182,13 +183,13 @@ def _show(arguments: argparse.Namespace) -> None:
     if arguments.limit is not None and arguments.limit < 0:
         raise SettingsError(f"--limit is {arguments.limit}, but it must be 0 or more.")
     given = given_settings(arguments)
-    source, settings = DatasetSettings.picked_from(given), DataSettings.picked_from(given)
-    storage = StorageSettings.picked_from(given)
+    source, settings = DatasetSettings.from_values(given), DataSettings.from_values(given)
+    storage = StorageSettings.from_values(given)
     from kfp_finetune.data.rows import RowReader
-    from kfp_finetune.storage import Store, download_dataset
+    from kfp_finetune.storage import download_dataset, open_store
 
     reader = RowReader(settings, lambda where, why: logs.log.warning("Skipped %s: %s.", where, why))
-    dataset, _ = download_dataset(source, Store(storage))
+    dataset, _ = download_dataset(source, open_store(storage))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale.
     for row in itertools.islice(reader.rows(dataset), arguments.limit):
@@ -203,10 +204,10 @@ def _prepare(arguments: argparse.Namespace) -> None:
     """Tokenise a dataset into Arrow shards, with report.json."""
     settings = Settings(**given_settings(arguments))
     from kfp_finetune.data import prepare_dataset
-    from kfp_finetune.storage import Store, download_dataset
+    from kfp_finetune.storage import download_dataset, open_store
     from kfp_finetune.storage.output import claim, output_folder, replace_contents
 
-    store = Store(settings)
+    store = open_store(settings)
     folder = output_folder(settings, store)
     claim(folder, "data", store)
     dataset, held_out = download_dataset(settings, store)
@@ -223,11 +224,11 @@ def _prepare(arguments: argparse.Namespace) -> None:
 def _doctor(arguments: argparse.Namespace) -> None:
     """Check that a cluster can run a job with these settings."""
     given = given_settings(arguments)
-    settings, storage = LaunchSettings.picked_from(given), StorageSettings.picked_from(given)
+    settings, storage = LaunchSettings.from_values(given), StorageSettings.from_values(given)
     from kfp_finetune.cli.doctor import examine
 
     where = arguments.namespace, arguments.account, arguments.store
-    print(examine(settings, storage, *where, StepSettings.picked_from(given).model_cache))
+    print(examine(settings, storage, *where, StepSettings.from_values(given).model_cache))
 
 
 def _compile(arguments: argparse.Namespace) -> None:

@@ -1,11 +1,11 @@
 """``kfp-finetune doctor``: a run's checks of the cluster, without a run."""
 
+from kfp_finetune.core.locations import STORE_MOUNT, in_step_pod
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.launch.api import CLAIMS, Api
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.inherited import Inherited
 from kfp_finetune.launch.launchers import worker_job
-from kfp_finetune.locations import STORE_MOUNT, in_step_pod
 from kfp_finetune.settings import LaunchSettings, StorageSettings
 
 # If a namespace is restricted, then any step that starts there has these.

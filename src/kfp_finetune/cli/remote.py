@@ -5,9 +5,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from kfp_finetune.cli.flags import given_settings
-from kfp_finetune.credentials import KFP_TOKEN
+from kfp_finetune.core.credentials import KFP_TOKEN
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import RejectedError
-from kfp_finetune.logs import log
 from kfp_finetune.settings import Settings
 
 if TYPE_CHECKING:

@@ -17,16 +17,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from kfp_finetune import logs
 from kfp_finetune.cli.summary import summary
-from kfp_finetune.credentials import redact
+from kfp_finetune.core import logs
+from kfp_finetune.core.credentials import redact
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.locations import STORE_VARIABLE
+from kfp_finetune.core.processes import on_termination
 from kfp_finetune.errors import FinetuneError
-from kfp_finetune.hashing import digest
-from kfp_finetune.locations import STORE_VARIABLE
-from kfp_finetune.processes import on_termination
 from kfp_finetune.records import Outcome
 from kfp_finetune.settings import Settings
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
 
 if TYPE_CHECKING:
     from kfp_finetune.storage import Store
@@ -45,11 +45,11 @@ def run_pipeline(
             raise ModuleNotFoundError(name=package)
     from kfp_finetune.outcomes.ending import conclude
     from kfp_finetune.outcomes.record import RunRecord
-    from kfp_finetune.storage import Store
+    from kfp_finetune.storage import open_store
 
-    store, run_id = Store(settings), run_id or str(uuid.uuid4())
+    store, run_id = open_store(settings), run_id or str(uuid.uuid4())
     record = RunRecord(store, run_id)
-    record.update(name=line_name(settings))
+    record.update(name=published_name(settings))
     try:
         signal_number = _run_in_output(settings, store, run_id, verbose)
     except Exception as error:

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from kfp_finetune.cli.flags import given_settings
+from kfp_finetune.core.logs import duration, log
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.logs import duration, log
 from kfp_finetune.settings import StorageSettings
 
 if TYPE_CHECKING:
@@ -57,13 +57,14 @@ def download(arguments: argparse.Namespace) -> None:
 
 def versions(arguments: argparse.Namespace) -> None:
     """List the published versions, of one name or of all. A star marks the current one."""
-    from kfp_finetune.publishing.versions import Line, line_names
+    from kfp_finetune.storage.versions import VersionHistory, published_names
 
     store = _store(arguments)
     if arguments.line:
-        Line(arguments.line, store).require_current()
+        VersionHistory(arguments.line, store).require_current()
     for line in (
-        Line(name, store) for name in ([arguments.line] if arguments.line else line_names(store))
+        VersionHistory(name, store)
+        for name in ([arguments.line] if arguments.line else published_names(store))
     ):
         current = line.current()
         for version in line.versions():
@@ -75,9 +76,9 @@ def versions(arguments: argparse.Namespace) -> None:
 
 def rollback(arguments: argparse.Namespace) -> None:
     """Make another version the current one."""
-    from kfp_finetune.publishing.versions import Line
+    from kfp_finetune.storage.versions import VersionHistory
 
-    version = Line(arguments.line, _store(arguments)).roll_back(arguments.version)
+    version = VersionHistory(arguments.line, _store(arguments)).roll_back(arguments.version)
     print(f"{arguments.line} v{version.number} is current.")
     log.info("A copy elsewhere follows at the next run. To move a service now, call Client.serve.")
 
@@ -98,10 +99,10 @@ def prune(arguments: argparse.Namespace) -> None:
 
 
 def _store(arguments: argparse.Namespace, *, may_be_new: bool = False) -> "Store":
-    from kfp_finetune.storage.store import Store, open_store
+    from kfp_finetune.storage.opening import open_store
 
-    settings = StorageSettings.picked_from(given_settings(arguments))
-    store = open_store(arguments.store, settings) if arguments.store else Store(settings)
+    settings = StorageSettings.from_values(given_settings(arguments))
+    store = open_store(settings, arguments.store or "")
     if store.is_folder and not may_be_new and not store.root.is_dir():
         raise SettingsError(f"There is no store at {store}. Name it with --store.")
     return store

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kfp_finetune.client.cron import kfp_cron
 from kfp_finetune.client.runs import LocalRun, Run
+from kfp_finetune.core.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
-from kfp_finetune.settings import ServeSettings, Settings, StorageSettings
+from kfp_finetune.settings import Settings
 from kfp_finetune.settings.form import compiled_in, filled_in
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
 
 if TYPE_CHECKING:
     from kfp_finetune.client.server import Server
@@ -79,7 +79,9 @@ class Client:
         """Start a run: a search if the settings have one."""
         if not self._server:
             return LocalRun(settings)
-        return self._start(self._server, _pipeline_for(settings), line_name(settings), settings)
+        return self._start(
+            self._server, _pipeline_for(settings), published_name(settings), settings
+        )
 
     def schedule(
         self, *, model: str | Path, dataset: str | Path, cron: str, **settings: object
@@ -92,7 +94,9 @@ class Client:
                 f"and add to your crontab: {cron} kfp-finetune run --config FILE"
             )
         version, parameters = self._upload(self._server, _pipeline_for(chosen), chosen)
-        return self._server.schedule(version, self._experiment, line_name(chosen), parameters, when)
+        return self._server.schedule(
+            version, self._experiment, published_name(chosen), parameters, when
+        )
 
     def serve(self, run: Run | str, **settings: object) -> Run | None:
         """Serve the current version of a name, or of a run's once it has ended, with KServe.
@@ -102,7 +106,7 @@ class Client:
         earlier = {}
         if isinstance(run, Run):
             assert run.wait().settings and run.settings  # noqa: PT018
-            earlier, name = run.settings.model_dump(), line_name(run.settings)
+            earlier, name = run.settings.model_dump(), published_name(run.settings)
         else:
             name = run
         service = "".join(c if c.isalnum() else "-" for c in name.lower())[-40:].lstrip(
@@ -112,9 +116,9 @@ class Client:
         whole = _settings(**{"model": "unused", "dataset": "unused"} | given | {"name": name})
         if not self._server:
             from kfp_finetune.publishing.serving import serve
-            from kfp_finetune.storage import Store
+            from kfp_finetune.storage import open_store
 
-            serve(name, ServeSettings.taken_from(whole), Store(StorageSettings.taken_from(whole)))
+            serve(name, whole, open_store(whole))
             return None
         return self._start(self._server, "serve_published", f"serve {name}", whole)
 

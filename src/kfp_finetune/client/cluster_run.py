@@ -7,13 +7,13 @@ this reads that pod's log.
 import itertools
 from typing import Any
 
-from kfp_finetune import logs
 from kfp_finetune.client.runs import Run
 from kfp_finetune.client.server import Server
+from kfp_finetune.core import logs
 from kfp_finetune.errors import ClusterError
 from kfp_finetune.records import Outcome
 from kfp_finetune.settings import Settings
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _STEPS = ("check", "download", "prepare", "train", "evaluate", "publish", "deliver", "serve")
@@ -32,7 +32,7 @@ class ClusterRun(Run):
     def __init__(self, server: Server, id: str, settings: Settings) -> None:
         super().__init__(id, settings)
         self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
-        self._name, self._readings = line_name(settings), 0
+        self._name, self._readings = published_name(settings), 0
         self._labels = len(settings.step_labels)
 
     def cancel(self) -> None:

@@ -16,10 +16,10 @@ import kfp
 import kfp_server_api
 import urllib3
 
-from kfp_finetune import __version__
-from kfp_finetune.credentials import KFP_TOKEN
+from kfp_finetune.core.credentials import KFP_TOKEN
+from kfp_finetune.core.hashing import sha256_of
+from kfp_finetune.core.version import __version__
 from kfp_finetune.errors import ClusterError, SettingsError
-from kfp_finetune.hashing import sha256_of
 from kfp_finetune.pipelines import compile_pipeline
 
 T = TypeVar("T")

@@ -14,15 +14,15 @@ from pathlib import Path
 import pyarrow as pa
 from pydantic import BaseModel
 
-from kfp_finetune.data.encoding import Encoder
+from kfp_finetune.core.machine import cores
+from kfp_finetune.core.processes import forked_map
 from kfp_finetune.data.files.source import BadRow, WrongColumns
 from kfp_finetune.data.rows import Row, RowReader
 from kfp_finetune.data.shards import SCHEMA, TokenRow, to_batch
 from kfp_finetune.data.templating import Renderer
+from kfp_finetune.data.tokenization import Encoder
 from kfp_finetune.data.tokenizer import Tokenizer
 from kfp_finetune.errors import DataError
-from kfp_finetune.machine import cores
-from kfp_finetune.processes import forked_map
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.files.json_values import parse_json, plain_json
 from kfp_finetune.data.files.source import ErrorCell
-from kfp_finetune.logs import log
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

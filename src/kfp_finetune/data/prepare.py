@@ -3,18 +3,19 @@
 from functools import cached_property
 from pathlib import Path
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.blocks import BlockMaker, merged_blocks, write_blocks
-from kfp_finetune.data.model_config import context_length, read_model_config
 from kfp_finetune.data.shards import PreparedData
 from kfp_finetune.data.split import REJECTS_FILE, Counts, Split
 from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, Tokenizer, load_tokenizer
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.logs import log
+from kfp_finetune.model_info.config import context_length, read_model_config
 from kfp_finetune.settings import DataSettings
-from kfp_finetune.storage import Source, Store, download_model, fetch_dataset
+from kfp_finetune.settings.keys import data_key
+from kfp_finetune.storage import Source, Store, download_model, fetch_dataset, open_store
 from kfp_finetune.storage.manifests import Manifest
-from kfp_finetune.storage.models import TOKENIZER_FILES
-from kfp_finetune.storage.sources import require_unchanged
+from kfp_finetune.storage.sources.models import TOKENIZER_FILES
+from kfp_finetune.storage.sources.source import require_unchanged
 
 RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other tokens."""
@@ -40,7 +41,7 @@ def prepare_dataset(
         store: The store; by default that of this machine or pod.
     """
     _require_shard(0, shard_count)
-    preparation = _Preparation(dataset, model, settings, eval_dataset, store or Store())
+    preparation = _Preparation(dataset, model, settings, eval_dataset, store or open_store())
     data = PreparedData(preparation.whole(shard_count))
     _log_report(data, preparation.limit)
     return data
@@ -58,7 +59,7 @@ def prepare_shard(
 ) -> None:
     """Tokenise one share of a dataset, for :func:`prepare_dataset` to join with the others."""
     _require_shard(shard_index, shard_count)
-    preparation = _Preparation(dataset, model, settings, eval_dataset, store or Store())
+    preparation = _Preparation(dataset, model, settings, eval_dataset, store or open_store())
     if shard_count == 1:
         preparation.whole(1)
     elif not preparation.store.has("prepared", preparation.key):
@@ -73,8 +74,8 @@ def prepare_held_out(dataset: str, model: Path, settings: DataSettings, store: S
 def settings_of(data: Path) -> DataSettings:
     """The settings that prepared data was asked for with. Its report has them worked out."""
     if (data / Manifest.file_name).is_file():
-        return DataSettings.picked_from(Manifest.read(data).key["settings"])
-    return DataSettings.picked_from(PreparedData(data).report.settings | {"max_length": None})
+        return DataSettings.from_values(Manifest.read(data).key["settings"])
+    return DataSettings.from_values(PreparedData(data).report.settings | {"max_length": None})
 
 
 def _require_shard(index: int, count: int) -> None:
@@ -95,7 +96,7 @@ class _Preparation:
         store: Store,
     ) -> None:
         self.store = store
-        self._settings = settings = DataSettings.taken_from(settings or DataSettings())
+        self._settings = settings = settings or DataSettings()
         if not eval_dataset:
             settings.require_held_out_rows()
         self._learned = fetch_dataset(dataset, store)
@@ -114,7 +115,7 @@ class _Preparation:
             "eval_dataset": self._held_out and self._held_out.origin.model_dump(),
             "tokenizer": {name: self._base.files.get(name) for name in TOKENIZER_FILES},
             "limit": self.limit,
-            "settings": settings.model_dump(),
+            "settings": data_key(settings),
         }
 
     def whole(self, count: int) -> Path:

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.conversations import Conversation
 from kfp_finetune.data.files import read_records
 from kfp_finetune.data.files.source import MAX_ROW_CHARACTERS, BadRow, RawRecord, WrongColumns
 from kfp_finetune.data.layouts import Layout, find_layout
 from kfp_finetune.errors import DataError
-from kfp_finetune.logs import log
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source
 

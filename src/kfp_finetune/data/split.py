@@ -20,6 +20,7 @@ from kfp_finetune.data.tokenizer import Tokenizer, tokenizer_fingerprint
 from kfp_finetune.errors import DataError
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import DataSettings
+from kfp_finetune.settings.keys import data_key
 from kfp_finetune.storage import Source
 
 REJECTS_FILE = "rejects.jsonl"
@@ -132,8 +133,7 @@ class Split:
             tokenizer_fingerprint=tokenizer_fingerprint(self.tokenizer),
             dataset=self.dataset.origin,
             eval_dataset=self.eval_dataset.origin if self.eval_dataset else None,
-            settings=self.settings.model_dump()
-            | {"max_length": self.settings.max_length or longest},
+            settings=data_key(self.settings) | {"max_length": self.settings.max_length or longest},
             **counts.totals,  # type: ignore[arg-type]
         )
         return report, counts

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from kfp_finetune.data.model_config import (
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.errors import ModelError
+from kfp_finetune.model_info.config import (
     context_length,
     read_generation_config,
     read_model_config,
     text_config,
 )
-from kfp_finetune.errors import ModelError
-from kfp_finetune.hashing import digest
 from kfp_finetune.records import DataReport, Value
 
 Tokenizer = Any

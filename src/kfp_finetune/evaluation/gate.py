@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.data.prepare import prepare_held_out, settings_of
 from kfp_finetune.errors import DataError, ModelError, SourceError, StoreError
-from kfp_finetune.evaluation.metrics import Metric, with_metrics
-from kfp_finetune.evaluation.plan import evaluate
-from kfp_finetune.hashing import digest
-from kfp_finetune.publishing.versions import HELD_OUT, Line, Version
+from kfp_finetune.evaluation.step import evaluate
+from kfp_finetune.metrics.metric import Metric, with_metrics
 from kfp_finetune.records import Evaluation, Gate, Scores
 from kfp_finetune.settings import DataSettings, EvaluationSettings, GateSettings, LaunchSettings
-from kfp_finetune.storage import Store, download_model
+from kfp_finetune.storage import Store, download_model, open_store
+from kfp_finetune.storage.versions import HELD_OUT, Version, VersionHistory
 from kfp_finetune.training import TrainedModel
 
 T = TypeVar("T")
@@ -54,14 +54,16 @@ def gate(
     Returns:
         A folder that :meth:`Gate.read` opens, for ``write_report``.
     """
-    store, chosen = store or Store(), GateSettings.taken_from(settings or GateSettings())
+    store, chosen = store or open_store(), settings or GateSettings()
     trained = TrainedModel(store.folder(str(training), "training"))
     scored = store.folder(str(evaluation), "evaluation")
     inputs = {"model": model, "data": data, "training": training, "evaluation": evaluation}
     judge = _Judge(
         str(model), str(data), trained, Evaluation.read(scored), chosen, launch, run_id, store
     )
-    record = judge.run(Line(name, store), {key: str(value) for key, value in inputs.items()})
+    record = judge.run(
+        VersionHistory(name, store), {key: str(value) for key, value in inputs.items()}
+    )
     needs = [trained.folder, scored, *judge.used]
     return store.entry("gates", {"content": digest(record.model_dump())}, record.write, needs=needs)
 
@@ -99,7 +101,7 @@ class _Judge:
             *(Metric(m, self.store) for m in self.settings.extra_metrics),
         ]
 
-    def run(self, line: Line, inputs: dict[str, str]) -> Gate:
+    def run(self, line: VersionHistory, inputs: dict[str, str]) -> Gate:
         base, tuned = (
             with_metrics(self.evaluation, side, self._metrics) for side in ("base", "tuned")
         )
@@ -126,10 +128,10 @@ class _Judge:
             guard=guard,
             objections=self._objections,
             inputs=inputs,
-            settings=self.settings.model_dump(),
+            settings=self.settings.values_of(GateSettings),
         )
 
-    def _compare(self, line: Line, current: Version, tuned: Scores) -> Scores | None:
+    def _compare(self, line: VersionHistory, current: Version, tuned: Scores) -> Scores | None:
         metric, label = self._metric, f"the published v{current.number}"
         try:
             folder = line.open(current.number)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kfp_finetune import __version__
+from kfp_finetune.core.version import __version__
 from kfp_finetune.records import Evaluation, Gate, Result, Training
 from kfp_finetune.settings import VerdictSettings
 

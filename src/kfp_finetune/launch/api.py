@@ -11,8 +11,8 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
+from kfp_finetune.core.logs import duration, log
 from kfp_finetune.errors import ClusterError
-from kfp_finetune.logs import duration, log
 
 Object = dict[str, Any]
 

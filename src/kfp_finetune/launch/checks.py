@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from kfp_finetune.core.locations import POD_NAME
+from kfp_finetune.core.machine import torch_is_cpu_only
 from kfp_finetune.launch.admission import check_admission
 from kfp_finetune.launch.api import (
     CLAIMS,
@@ -19,8 +21,6 @@ from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds import KINDS, Kind, Unusable
 from kfp_finetune.launch.pods import job_metadata, pod_template
 from kfp_finetune.launch.status import is_suspended
-from kfp_finetune.locations import POD_NAME
-from kfp_finetune.machine import torch_is_cpu_only
 
 Rights = dict[Resource, tuple[str, ...]]
 

@@ -4,7 +4,8 @@ import math
 import time
 from datetime import UTC, datetime
 
-from kfp_finetune.hashing import digest
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.logs import log
 from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.events import explain_start
@@ -13,7 +14,6 @@ from kfp_finetune.launch.kinds import KINDS
 from kfp_finetune.launch.pods import RUN_LABEL, run_label
 from kfp_finetune.launch.security import isolate
 from kfp_finetune.launch.status import read_status, running
-from kfp_finetune.logs import log
 
 SPEC_ANNOTATION = "kfp-finetune/spec"
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)

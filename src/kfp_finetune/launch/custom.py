@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kfp_finetune.credentials import HF_SECRETS, S3_KEYS
+from kfp_finetune.core.credentials import HF_SECRETS, S3_KEYS
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.hashing import digest
 from kfp_finetune.launch.follow import run_job
 from kfp_finetune.launch.job import Job, runs_locally
 from kfp_finetune.settings import JobSettings, SecretSettings
-from kfp_finetune.storage import Store
+from kfp_finetune.storage import Store, open_store
 from kfp_finetune.storage.locks import holding
 from kfp_finetune.storage.output import named_output
 
@@ -43,13 +43,13 @@ def launch_job(
     """
     if isinstance(command, str) or not command or not all(isinstance(w, str) for w in command):
         raise SettingsError('command must be a list of strings, such as ["torchrun", "train.py"].')
-    store, secrets = store or Store(), secrets or SecretSettings()
-    chosen = JobSettings.taken_from(settings or JobSettings())
+    store, secrets = store or open_store(), secrets or SecretSettings()
+    chosen = settings or JobSettings()
     inputs = {
         f"KFP_FINETUNE_{name.upper()}": str(store.folder(str(location), name)) if location else ""
         for name, location in (("model", model), ("data", data))
     }
-    identity = [run_id, list(command), inputs, str(output), chosen.model_dump()]
+    identity = [run_id, list(command), inputs, str(output), chosen.values_of(JobSettings)]
     name = f"ft-custom-{digest(identity)[:12]}"
     if not store.is_folder and not runs_locally(chosen):
         raise SettingsError(

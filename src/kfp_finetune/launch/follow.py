@@ -5,14 +5,14 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from kfp_finetune import logs
-from kfp_finetune.control import Control, Failure
+from kfp_finetune.core import logs
+from kfp_finetune.core.logs import duration, log
+from kfp_finetune.core.processes import on_termination
 from kfp_finetune.errors import ClusterError, JobError, StoppedError
+from kfp_finetune.launch.control import Control, Failure
 from kfp_finetune.launch.job import DEADLINE_PASSED, Backend, Job, Status, runs_locally
 from kfp_finetune.launch.local import LocalBackend
 from kfp_finetune.launch.meter import Gauge
-from kfp_finetune.logs import duration, log
-from kfp_finetune.processes import on_termination
 
 _SETTLE_SECONDS = 30
 """Time for a pod's status to say why its command ended."""

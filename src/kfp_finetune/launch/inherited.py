@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from kfp_finetune.credentials import S3_KEYS
+from kfp_finetune.core.credentials import S3_KEYS
+from kfp_finetune.core.locations import CA_BUNDLE, CA_VARIABLES, MODEL_CACHE_VARIABLE, SECRETS_MOUNT
 from kfp_finetune.launch.api import Object
-from kfp_finetune.locations import CA_BUNDLE, CA_VARIABLES, MODEL_CACHE_VARIABLE, SECRETS_MOUNT
 
 
 @dataclass(frozen=True, kw_only=True)

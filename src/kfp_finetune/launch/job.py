@@ -7,8 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
+from kfp_finetune.core.locations import in_step_pod
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import in_step_pod
 from kfp_finetune.settings import JobSettings
 
 RENDEZVOUS_VARIABLE = "KFP_FINETUNE_RENDEZVOUS"

@@ -11,10 +11,10 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from kfp_finetune import logs
-from kfp_finetune.control import Control, Failure
+from kfp_finetune.core import logs
+from kfp_finetune.core.machine import cores
+from kfp_finetune.launch.control import Control, Failure
 from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE, Job
-from kfp_finetune.machine import cores
 from kfp_finetune.settings import LaunchSettings
 
 HOST_FILE = Path("/etc/mpi/hostfile")

@@ -9,9 +9,9 @@ import tempfile
 import threading
 from collections import deque
 
+from kfp_finetune.core.machine import loopback_variables
 from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE, Backend, Job, Status
 from kfp_finetune.launch.meter import local_gpus
-from kfp_finetune.machine import loopback_variables
 
 
 class LocalBackend(Backend):

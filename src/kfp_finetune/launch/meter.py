@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from kfp_finetune import machine
+from kfp_finetune.core import machine
 from kfp_finetune.settings.jobs import ScaleSettings
 
 _lock = threading.Lock()

@@ -6,7 +6,7 @@ from typing import Any
 
 from kubernetes.utils import parse_quantity
 
-from kfp_finetune.hashing import digest
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.launch.api import Object
 from kfp_finetune.launch.inherited import Inherited, secret_variable
 from kfp_finetune.launch.job import Job

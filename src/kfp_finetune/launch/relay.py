@@ -9,10 +9,10 @@ import time
 import uuid
 from pathlib import Path
 
-from kfp_finetune import logs
-from kfp_finetune.control import Control, Failure
+from kfp_finetune.core import logs
+from kfp_finetune.core.processes import on_termination
 from kfp_finetune.errors import FinetuneError
-from kfp_finetune.processes import on_termination
+from kfp_finetune.launch.control import Control, Failure
 from kfp_finetune.storage.bucket_store import BucketStore
 
 PULL_SECONDS = 2.0

@@ -2,11 +2,11 @@
 
 import os
 
-from kfp_finetune import logs
-from kfp_finetune.credentials import redact
+from kfp_finetune.core import logs
+from kfp_finetune.core.credentials import redact
+from kfp_finetune.core.locations import POD_NAME
 from kfp_finetune.errors import ClusterError
 from kfp_finetune.launch.api import PODS, Api, Object, Refused, Resource
-from kfp_finetune.locations import POD_NAME
 
 WORKFLOWS = Resource("argoproj.io/v1alpha1", "workflows")
 _RUN_LABEL, _WORKFLOW_LABEL = "pipeline/runid", "workflows.argoproj.io/workflow"

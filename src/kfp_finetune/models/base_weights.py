@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import ModelError
-from kfp_finetune.logs import log
 from kfp_finetune.models.network import Network
 from kfp_finetune.models.weights import open_checkpoint
 
@@ -67,7 +67,7 @@ class BaseWeights(Mapping[str, Tensor]):
         """The model as Transformers loads it, in main memory."""
         from transformers import AutoModelForCausalLM
 
-        from kfp_finetune.models.pretrained import explaining
+        from kfp_finetune.models.transformers_backend import explaining
 
         if self._loaded is None:
             with explaining(self.folder):

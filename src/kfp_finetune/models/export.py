@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kfp_finetune.data.model_config import read_generation_config, read_model_config
-from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, TokenFacts
-from kfp_finetune.models.adapters import PEFT_PREFIX
+from kfp_finetune.model_info.adapters import PEFT_PREFIX
+from kfp_finetune.model_info.config import read_model_config
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.network import Lora
 from kfp_finetune.models.weights import tuned_weight
 from kfp_finetune.storage import Source
-from kfp_finetune.storage.models import (
+from kfp_finetune.storage.sources.models import (
     ADAPTER_FILES,
-    PROCESSOR_FILES,
-    TOKENIZER_FILES,
     WEIGHT_INDEX,
     WEIGHTS,
 )
@@ -124,19 +120,6 @@ def export_adapter(
     _save_tensors(
         {PEFT_PREFIX + name: trained[name] for name in trained}, folder / ADAPTER_FILES[1]
     )
-
-
-def export_tokenizer(folder: Path, base: Source, tokens: TokenFacts) -> None:
-    """Add the tokenizer, the template that was trained with, the tokens that end an answer, and
-    any code of the model's own."""
-    for name in base.files:
-        if name in (*TOKENIZER_FILES, *PROCESSOR_FILES) or name.endswith(".py"):
-            shutil.copyfile(base.path / name, folder / name)
-    if tokens.has_default_template:
-        (folder / "chat_template.jinja").write_text(DEFAULT_TEMPLATE, encoding="utf-8")
-    generation = read_generation_config(base.path) | {"eos_token_id": tokens.stops}
-    generation.pop("_from_model_config", None)
-    _write(folder / "generation_config.json", generation)
 
 
 def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

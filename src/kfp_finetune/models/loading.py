@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.model_info.architecture import read_architecture
+from kfp_finetune.model_info.backend import Backend
 from kfp_finetune.models import nf4
-from kfp_finetune.models.architecture import read_architecture
-from kfp_finetune.models.backend import Backend
 from kfp_finetune.models.base_weights import BaseWeights
-from kfp_finetune.models.linear import MAGNITUDE, adapt, adapted_layers
+from kfp_finetune.models.lora import MAGNITUDE, adapt, adapted_layers
 from kfp_finetune.models.network import Lora, Network, local_part, local_rows
 from kfp_finetune.models.weights import open_adapter, tuned_weight
 
@@ -21,10 +21,10 @@ def build_network(folder: Path, backend: Backend, dtype: torch.dtype = torch.flo
     """A model's network from its ``config.json``, on the meta device: it takes no memory yet."""
     # Each back end takes seconds to import.
     if backend.name == "torchtune":
-        from kfp_finetune.models.decoder import Decoder
+        from kfp_finetune.models.torchtune_backend import Decoder
 
         return Decoder(read_architecture(folder), dtype)
-    from kfp_finetune.models.pretrained import Pretrained
+    from kfp_finetune.models.transformers_backend import Pretrained
 
     return Pretrained(folder, backend, dtype)
 

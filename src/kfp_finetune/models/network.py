@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from kfp_finetune.models import products
+from kfp_finetune.models import matmul
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Head:
     def __call__(self, hidden: Tensor) -> Tensor:
         if self.weight is not None:
             bias = None if self.bias is None else self.bias.to(hidden.dtype)
-            hidden = products.linear(hidden, self.weight.to(hidden.dtype), bias)
+            hidden = matmul.linear(hidden, self.weight.to(hidden.dtype), bias)
         return capped(hidden.float() if self.scale == 1 else hidden.float() * self.scale, self.cap)
 
 

@@ -8,11 +8,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.model_info.adapters import PEFT_PREFIX, read_adapter
 from kfp_finetune.models import nf4
-from kfp_finetune.models.adapters import PEFT_PREFIX, read_adapter
-from kfp_finetune.models.linear import MAGNITUDE
+from kfp_finetune.models.lora import MAGNITUDE
 from kfp_finetune.models.network import Lora
-from kfp_finetune.storage.models import ADAPTER_FILES, weight_files
+from kfp_finetune.storage.sources.models import ADAPTER_FILES, weight_files
 
 
 class TensorFiles(Mapping[str, Tensor]):

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from kfp_finetune import logs
+from kfp_finetune.core import logs
+from kfp_finetune.core.locations import in_step_pod
 from kfp_finetune.errors import FinetuneError
-from kfp_finetune.locations import in_step_pod
 from kfp_finetune.outcomes.notify import post
 from kfp_finetune.outcomes.record import RunRecord
 

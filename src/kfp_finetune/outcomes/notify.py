@@ -10,9 +10,9 @@ import urllib.request
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from kfp_finetune.core.locations import SECRETS_MOUNT, in_step_pod
+from kfp_finetune.core.logs import duration, log
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import SECRETS_MOUNT, in_step_pod
-from kfp_finetune.logs import duration, log
 from kfp_finetune.records import Outcome
 
 URL_FILE = SECRETS_MOUNT / "notify" / "url"

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from kfp_finetune import logs
+from kfp_finetune.core import logs
+from kfp_finetune.core.processes import in_background
 from kfp_finetune.errors import FinetuneError, RejectedError, StoppedError
 from kfp_finetune.launch.meter import gpu_seconds
-from kfp_finetune.processes import in_background
 from kfp_finetune.records import Outcome, Result
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import named_output, open_output

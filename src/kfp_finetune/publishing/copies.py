@@ -1,16 +1,16 @@
 """Copying a version to a bucket or to the Hugging Face Hub. Held-out rows never go along."""
 
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import SourceError, TransferError
-from kfp_finetune.hashing import digest
-from kfp_finetune.locations import HubLocation, S3Location, parse_location
-from kfp_finetune.logs import log
-from kfp_finetune.publishing.versions import Line, Version
 from kfp_finetune.settings import PublishSettings
+from kfp_finetune.storage.versions import Version, VersionHistory
 
 _CARD = "README.md"
 
 
-def copy_version(line: Line, version: Version, settings: PublishSettings) -> None:
+def copy_version(line: VersionHistory, version: Version, settings: PublishSettings) -> None:
     """Make a version the one that ``publish_to`` has, unless it is that already."""
     place = parse_location(settings.publish_to, "publish_to")
     note, label = f"copies/{digest(str(place))[:24]}", f"v{version.number}"

@@ -3,18 +3,18 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.evaluation.gate import gate
-from kfp_finetune.logs import log
 from kfp_finetune.publishing.card import model_card
 from kfp_finetune.publishing.copies import copy_version
 from kfp_finetune.publishing.retention import forget_old_runs
-from kfp_finetune.publishing.versions import HELD_OUT, Line, Version
 from kfp_finetune.records import DataReport, Gate, Result
 from kfp_finetune.report.page import Subject, rewrite_report
 from kfp_finetune.settings import GateSettings, LaunchSettings, PublishSettings
-from kfp_finetune.storage import Store
+from kfp_finetune.storage import Store, open_store
 from kfp_finetune.storage.output import METRICS_FILE, REPORT_FILE
+from kfp_finetune.storage.versions import HELD_OUT, Version, VersionHistory
 from kfp_finetune.training import TrainedModel
 
 
@@ -37,10 +37,10 @@ def publish(
         run_id: The label by which ``clean_up`` finds those jobs.
         store: The store; by default that of this machine or pod.
     """
-    store, settings = store or Store(), settings or PublishSettings()
+    store, settings = store or open_store(), settings or PublishSettings()
     first = folder = store.folder(str(report), "report")
     seen = Gate.read(store.folder(Subject.read(folder).require_gate(), "gate"))
-    line = Line(seen.name, store)
+    line = VersionHistory(seen.name, store)
     with line.locked():
         if settings.publish and getattr(line.current(), "number", None) != seen.current:
             log.info("The current version of %s has changed; comparing again.", line.name)
@@ -65,7 +65,7 @@ def publish(
     return folder
 
 
-def _add(line: Line, number: int, seen: Gate, report: Path) -> None:
+def _add(line: VersionHistory, number: int, seen: Gate, report: Path) -> None:
     store, result = line.store, Result.read(report)
     trained = TrainedModel(store.folder(seen.inputs["training"], "training"))
     prepared = store.folder(seen.inputs["data"], "data")

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kfp_finetune.logs import log
-from kfp_finetune.publishing.versions import Line, line_names
+from kfp_finetune.core.logs import log
 from kfp_finetune.records import Record
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.usage import TRIALS, USED, Use, entry_names
+from kfp_finetune.storage.versions import VersionHistory, published_names
 
 DAY = 86400
 KEPT_RUNS = 2
@@ -32,7 +32,9 @@ class Runs(Record):
     runs: dict[str, tuple[float, list[str]]] = {}  # noqa: RUF012
 
 
-def forget_old_runs(line: Line, training: str, reports: list[Path], *, delete: bool = True) -> None:
+def forget_old_runs(
+    line: VersionHistory, training: str, reports: list[Path], *, delete: bool = True
+) -> None:
     """Note a run, and delete what only this name's earlier runs have used."""
     store = line.store
     runs = dict((line.place.load(Runs) or Runs()).runs)
@@ -104,7 +106,7 @@ def _delete(
     dry_run: bool = False,
 ) -> list[str]:
     kept = kept + [name for name in store.unfinished() if store.is_busy(store.root / name)]
-    for line in (Line(name, store) for name in line_names(store)):
+    for line in (VersionHistory(name, store) for name in published_names(store)):
         runs, current = (line.place.load(Runs) or Runs()).runs, line.current()
         for training in (*list(runs)[-KEPT_RUNS:], current.training if current else ""):
             kept += runs.get(training, (0, []))[1]

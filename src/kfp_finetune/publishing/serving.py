@@ -3,15 +3,15 @@
 import re
 import time
 
+from kfp_finetune.core.locations import STORE_MOUNT
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.launch.api import PODS, Api, Object
 from kfp_finetune.launch.checks import require_rights
-from kfp_finetune.locations import STORE_MOUNT
-from kfp_finetune.logs import log
 from kfp_finetune.publishing.rollout import REPLACES_ANNOTATION, SERVICES, Rollout
-from kfp_finetune.publishing.versions import PUBLISHED, Line
 from kfp_finetune.settings import ServeSettings
 from kfp_finetune.storage import Store
+from kfp_finetune.storage.versions import PUBLISHED, VersionHistory
 
 NAME_ANNOTATION = "kfp-finetune/name"
 POLL_SECONDS = 5.0
@@ -35,7 +35,7 @@ def serve(
     name: str, settings: ServeSettings, store: Store | None = None, api: Api | None = None
 ) -> str:
     """Create or update the service ``serve_as``, and give its URL if it is waited for."""
-    line, service = Line(name, store), settings.serve_as
+    line, service = VersionHistory(name, store), settings.serve_as
     if not service:
         raise SettingsError("serve_as is empty. Name the InferenceService.")
     api = check_serving(line.store, api)
@@ -64,13 +64,13 @@ def serve(
     return url
 
 
-def _storage_uri(line: Line, number: int) -> str:
+def _storage_uri(line: VersionHistory, number: int) -> str:
     store = line.store
     root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
     return f"{root}/{(line.folder(number) / 'model').relative_to(store.root).as_posix()}"
 
 
-def _versions_in_use(line: Line, service: str, rollout: Rollout | None) -> set[int]:
+def _versions_in_use(line: VersionHistory, service: str, rollout: Rollout | None) -> set[int]:
     """The versions that a service reads, or may read again."""
     if not rollout:
         return line.pinned(service)

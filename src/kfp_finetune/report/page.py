@@ -6,19 +6,19 @@ from typing import Any
 
 import jinja2
 
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.logs import duration
 from kfp_finetune.errors import SourceError
-from kfp_finetune.evaluation.plan import open_tuned
+from kfp_finetune.evaluation.step import open_tuned
 from kfp_finetune.evaluation.verdict import judge
-from kfp_finetune.hashing import digest
-from kfp_finetune.logs import duration
-from kfp_finetune.publishing.versions import Line
 from kfp_finetune.records import Evaluation, Gate, Record, Result, Search, Training
 from kfp_finetune.report import chart
 from kfp_finetune.settings import VerdictSettings
-from kfp_finetune.storage import Store
+from kfp_finetune.storage import Store, open_store
 from kfp_finetune.storage.output import METRICS_FILE, REPORT_FILE
-from kfp_finetune.tracking import read_records
+from kfp_finetune.storage.versions import VersionHistory
 from kfp_finetune.training import TrainedModel
+from kfp_finetune.training.tracking import read_records
 
 SHOWN_SAMPLES = 20
 
@@ -69,10 +69,10 @@ def write_report(
         evaluation=str(evaluation),
         gate=str(gate),
         search=str(search),
-        verdict=VerdictSettings.taken_from(settings or VerdictSettings()),
+        verdict=settings or VerdictSettings(),
         run_settings=dict(run_settings or {}),
     )
-    return _write(subject, store or Store())
+    return _write(subject, store or open_store())
 
 
 def rewrite_report(folder: Path, store: Store, **changes: object) -> Path:
@@ -92,7 +92,7 @@ def _write(subject: Subject, store: Store) -> Path:
         if path
     ]
     of = scores.subjects
-    expected = (record.model.fingerprint, digest(record.data.model_dump()))
+    expected = (record.model.fingerprint, record.data.fingerprint())
     if (of.base, of.data) != expected or (of.tuned not in exports if of.tuned else exports):
         raise SourceError(
             "The evaluation is not of this training. Give evaluate the model and data that train "
@@ -104,7 +104,7 @@ def _write(subject: Subject, store: Store) -> Path:
     search = Search.read(folders["search"]) if subject.search else None
     result = judge(record, scores, subject.verdict, subject.run_settings, gate)
     if gate and (number := subject.version or result.published_version):
-        where = f"{Line(gate.name, store).place}/v{number}"
+        where = f"{VersionHistory(gate.name, store).place}/v{number}"
         result = result.model_copy(update={"published_version": number, "published": where})
     if search:
         result = result.model_copy(update={"trials": search.trials})

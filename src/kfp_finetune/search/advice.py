@@ -3,10 +3,10 @@
 import math
 import shlex
 
-from kfp_finetune.logs import log
-from kfp_finetune.search.trials import Values
+from kfp_finetune.core.logs import log
 from kfp_finetune.settings import SearchSettings
 from kfp_finetune.settings.search import Dimension
+from kfp_finetune.tasks.trials import Values
 
 EDGE_SHARE = 0.1
 """A value in this outer part of a range counts as lying at its edge."""

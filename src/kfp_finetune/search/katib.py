@@ -13,27 +13,27 @@ import time
 from collections import Counter
 from typing import Any
 
-from kfp_finetune.control import Control
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.logs import log
+from kfp_finetune.dispatch.jobs import job_on
 from kfp_finetune.errors import FinetuneError
-from kfp_finetune.evaluation.metrics import Metric
-from kfp_finetune.hashing import digest
 from kfp_finetune.launch import run_job
 from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.canonical import canonical
 from kfp_finetune.launch.checks import plan_job, require_rights
 from kfp_finetune.launch.cluster import SPEC_ANNOTATION
+from kfp_finetune.launch.control import Control
 from kfp_finetune.launch.events import explain_start
 from kfp_finetune.launch.job import Backend, Status
 from kfp_finetune.launch.kinds import KINDS, Unusable
 from kfp_finetune.launch.pods import JOB_LABEL, job_metadata
 from kfp_finetune.launch.security import isolate
 from kfp_finetune.launch.status import running, true_conditions, why_pending
-from kfp_finetune.logs import log
-from kfp_finetune.search.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
+from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.settings import SearchSettings
 from kfp_finetune.settings.search import Dimension
 from kfp_finetune.storage import Store
-from kfp_finetune.tasks import job_on
+from kfp_finetune.tasks.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
 
 FOLDER_VARIABLE = "KFP_FINETUNE_SEARCH"
 _TRIAL = "${trialParameters.trial}"

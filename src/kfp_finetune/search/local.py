@@ -13,17 +13,18 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.machine import cores
+from kfp_finetune.core.processes import on_termination
+from kfp_finetune.dispatch.in_process import local_gpu_count
+from kfp_finetune.dispatch.jobs import run_task
 from kfp_finetune.errors import InputError, JobError, SettingsError, StoppedError, TrainingError
 from kfp_finetune.launch import runs_locally
-from kfp_finetune.logs import log
-from kfp_finetune.machine import cores
-from kfp_finetune.processes import on_termination
 from kfp_finetune.records import Trial
-from kfp_finetune.search.trials import Plan, Trials, Values
 from kfp_finetune.settings import LaunchSettings
 from kfp_finetune.settings.search import MAX_GRID, Dimension
 from kfp_finetune.storage import Store
-from kfp_finetune.tasks import run_task
+from kfp_finetune.tasks.trials import Plan, Trials, Values
 
 _CRASHES = 2
 _ASKS = 30
@@ -97,9 +98,7 @@ def _slots(launch: LaunchSettings, count: int) -> list[LaunchSettings]:
     """For trials that share this machine, each one's own cores and GPUs."""
     if count == 1 or not runs_locally(launch):
         return [launch] * count
-    import torch
-
-    found = torch.cuda.device_count() if launch.gpus_per_node != 0 else 0
+    found = local_gpu_count() if launch.gpus_per_node != 0 else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(found)))
     gpus, each = visible.split(","), launch.processes
     if 0 < found < count * each:

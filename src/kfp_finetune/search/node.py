@@ -10,14 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-from kfp_finetune import logs
-from kfp_finetune.control import Control
+from kfp_finetune.core import logs
+from kfp_finetune.dispatch.jobs import assign
 from kfp_finetune.errors import InputError, StoppedError
+from kfp_finetune.launch.control import Control
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.search.katib import FOLDER_VARIABLE, values_of
-from kfp_finetune.search.trials import Plan, Trials, print_metrics
-from kfp_finetune.storage import Store
-from kfp_finetune.tasks import assign
+from kfp_finetune.storage import open_store
+from kfp_finetune.tasks.trials import Plan, Trials, print_metrics
 
 _COLLECTOR_SECONDS = 300
 """The longest wait for Katib's metrics collector, whose image may have to be pulled first."""
@@ -32,7 +32,7 @@ def main(name: str, *assignments: str) -> int:
     if not search.is_dir() or Control(search).stop_reason():
         return logs.report_failure(StoppedError("The search has ended."))
     plan = Plan.read(search)
-    store = Store(plan.storage, search.parents[1])
+    store = open_store(plan.storage, str(search.parents[1]))
     values = values_of(dict(each.split("=", 1) for each in assignments), plan.search)
     folder, trials = plan.trial_folder(values), Trials(plan.folder, plan.search.objective, store)
     trial = trials.begin(folder, values)

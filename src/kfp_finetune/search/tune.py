@@ -5,35 +5,33 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData, prepare_dataset
 from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.errors import SettingsError, TrainingError
-from kfp_finetune.evaluation.metrics import Metric
-from kfp_finetune.hashing import digest
 from kfp_finetune.launch import runs_locally
-from kfp_finetune.logs import log
+from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.records import Search, Trial
 from kfp_finetune.search.advice import log_advice
-from kfp_finetune.search.trials import Plan, Trials, data_key
 from kfp_finetune.settings import (
     DataSettings,
     EvaluationSettings,
     GateSettings,
     LaunchSettings,
     SearchSettings,
-    StorageSettings,
     TrackingSettings,
     TrainingSettings,
 )
 from kfp_finetune.settings.groups import check_space
-from kfp_finetune.settings.training import result_key, with_values
-from kfp_finetune.storage import Store
+from kfp_finetune.settings.keys import evaluation_key, search_key, training_key
+from kfp_finetune.settings.training import with_values
+from kfp_finetune.storage import Store, open_store
 from kfp_finetune.storage.usage import TRIALS
-from kfp_finetune.tasks import CHECKPOINTS
+from kfp_finetune.tasks.specs import CHECKPOINTS
+from kfp_finetune.tasks.trials import Plan, Trials, data_variant
 from kfp_finetune.training import TrainedModel, train
-from kfp_finetune.training.plan import Start
-
-_ONLY_HOW = {"parallel_trials", "max_failed_trials", "search_engine", "retrain"}
+from kfp_finetune.training.step import Start
 
 
 @dataclass(frozen=True)
@@ -82,10 +80,10 @@ def tune(
         run_id: The label by which ``clean_up`` finds the jobs.
         store: The store; by default that of this machine or pod.
     """
-    store, search = store or Store(), SearchSettings.taken_from(search)
-    given = TrainingSettings.taken_from(settings or TrainingSettings())
-    where = LaunchSettings.taken_from(launch or LaunchSettings())
-    answering = EvaluationSettings.taken_from(answering or EvaluationSettings())
+    store, search = store or open_store(), search
+    given = settings or TrainingSettings()
+    where = launch or LaunchSettings()
+    answering = answering or EvaluationSettings()
     extras = GateSettings(extra_metrics=extra_metrics or []).extra_metrics
     prepared = PreparedData(store.folder(str(data), "data"))
     if not search.search:
@@ -103,7 +101,7 @@ def tune(
         steps = {} if search.retrain else search.shortened
         return train(
             model,
-            variants[data_key(values)].folder,
+            variants[data_variant(values)].folder,
             with_values(given.model_dump() | steps, values),
             output=output,
             launch=where,
@@ -121,7 +119,7 @@ def tune(
             extra_metrics=extras,
             answering=answering,
             launch=where,
-            storage=StorageSettings.taken_from(store.settings),
+            storage=store.settings,
         )
         trials = Trials(plan.folder, search.objective, store)
         trials.adopt(_earlier_trials(key, store), plan)
@@ -143,25 +141,25 @@ def tune(
     key = {
         "model": base.origin.model_dump(),
         "data": [store.hasher.hashes(v.folder) for v in variants.values()],
-        "settings": result_key(given, where),
+        "settings": training_key(given, where),
         "init_adapter": earlier and earlier.origin.fingerprint,
-        "search": search.model_dump(exclude=_ONLY_HOW),
+        "search": search_key(search),
         "metrics": [metric.fingerprint() for metric in metrics],
-        "answering": any(m.spec != "loss" for m in metrics) and result_key(answering, where),
+        "answering": any(m.spec != "loss" for m in metrics) and evaluation_key(answering, where),
     }
     folder = store.entry("searches", key, build, resume=True, needs=needs)
     store.remove(store.root / TRIALS / folder.name)
     record = Search.read(folder)
     values, trained = record.trials[record.best].values, finish(record)
     log_advice(search, values)
-    return Tuned(folder, record, trained, variants[data_key(values)].folder)
+    return Tuned(folder, record, trained, variants[data_variant(values)].folder)
 
 
 def _earlier_trials(key: dict[str, Any], store: Store) -> list[Trial]:
     """The trials of the finished searches that differ from this one only in ``max_trials``."""
 
-    def without_count(search_key: dict[str, Any]) -> str:
-        return digest(search_key | {"search": search_key["search"] | {"max_trials": None}})
+    def without_count(each: dict[str, Any]) -> str:
+        return digest(each | {"search": each["search"] | {"max_trials": None}})
 
     related = (each for each in store.keys("searches") if without_count(each) == without_count(key))
     folders = filter(None, (store.find("searches", each) for each in related))
@@ -180,14 +178,14 @@ def _variants(
     """The data for each combination of the data settings that are varied, prepared once."""
     varied = {n: each.points for n, each in search.space.items() if n in DataSettings.model_fields}
     if not varied:
-        return {data_key({}): prepared}
+        return {data_variant({}): prepared}
     if not dataset:
         raise SettingsError(f"search varies {min(varied)}, so tune needs dataset as well as data.")
     found = {}
     for point in itertools.product(*varied.values()):
         values = dict(zip(varied, point, strict=True))
-        settings = DataSettings.picked_from(settings_of(prepared.folder).model_dump() | values)
-        found[data_key(values)] = prepare_dataset(
+        settings = DataSettings.from_values(settings_of(prepared.folder).model_dump() | values)
+        found[data_variant(values)] = prepare_dataset(
             dataset, model, settings, eval_dataset=eval_dataset, store=store
         )
     return found

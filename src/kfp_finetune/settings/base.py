@@ -85,14 +85,14 @@ class SettingsGroup(BaseModel):
             raise SettingsError("\n".join(map(self._explain, error.errors()))) from None
 
     @classmethod
-    def taken_from(cls, settings: "SettingsGroup") -> Self:
-        """This group alone, out of settings that hold more."""
-        return cls.picked_from(settings.model_dump())
-
-    @classmethod
-    def picked_from(cls, values: Mapping[str, object]) -> Self:
-        """This group, out of values that are meant for other groups too."""
+    def from_values(cls, values: Mapping[str, object]) -> Self:
+        """Read this group from flags, KFP parameters or a record, and ignore the other names."""
         return cls(**{name: value for name, value in values.items() if name in cls.model_fields})
+
+    def values_of(self, group: type["SettingsGroup"]) -> dict[str, Any]:
+        """Give one group's values, for a record. A run's ``Settings`` are all groups at once."""
+        values = self.model_dump()
+        return {name: values[name] for name in group.model_fields}
 
     def is_default(self, name: str) -> bool:
         """Whether a setting has its default. KFP passes every value, so "given" is unknowable."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.logs import log
 from kfp_finetune.settings.base import is_structured, unknown_setting
 from kfp_finetune.settings.groups import Settings
 from kfp_finetune.settings.jobs import ScaleSettings
@@ -45,9 +45,9 @@ def read_config(
     if not theirs:
         return ours | flags
 
-    scale = ScaleSettings.picked_from(ours | flags)
+    scale = ScaleSettings.from_values(ours | flags)
     schedule, method = (
-        ScheduleSettings.picked_from(ours | flags),
+        ScheduleSettings.from_values(ours | flags),
         (ours | flags).get("method", "lora"),
     )
     theirs |= {"epochs": schedule.epochs} if "epochs" in ours | flags else {}

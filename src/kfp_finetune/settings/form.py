@@ -102,7 +102,7 @@ class Form:
         """The run's settings."""
         chosen = Settings(**self.values)
         otherwise = Settings(**{**self.values, **self.others})
-        compiled = SiteSettings.picked_from({**self.defaults, **self.boxes})
+        compiled = SiteSettings.from_values({**self.defaults, **self.boxes})
         for name in self.others:
             if getattr(chosen, name) != getattr(otherwise, name):
                 raise SettingsError(

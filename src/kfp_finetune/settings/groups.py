@@ -7,9 +7,9 @@ from typing import Self, get_args
 
 from pydantic import model_validator
 
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.locations import parse_location
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.hashing import digest
-from kfp_finetune.locations import parse_location
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.data import (
     DatasetSettings,
@@ -107,7 +107,7 @@ class Settings(
         return [self.objective, self.gate_metric, *self.extra_metrics]
 
 
-def line_name(settings: Settings) -> str:
+def published_name(settings: Settings) -> str:
     """``name``, or one that stands for the model and the dataset."""
     inputs = [str(parse_location(getattr(settings, name), name)) for name in ("model", "dataset")]
     words = (re.sub(r"[^a-z0-9]+", "-", Path(uri).name.lower())[:40].strip("-") for uri in inputs)
@@ -143,7 +143,7 @@ def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
             # Only its own rules: the other values of a trial are not known yet.
             base = {"optimizer": "sgd"} if name == "momentum" else {}
             group = DataSettings if is_data else TrainingSettings
-            group.picked_from({**(own if is_data else base), name: value})
+            group.from_values({**(own if is_data else base), name: value})
 
 
 GROUPS: tuple[type[SettingsGroup], ...] = (

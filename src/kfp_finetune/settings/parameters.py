@@ -127,4 +127,4 @@ def to_parameters(settings: SettingsGroup) -> dict[str, object]:
 
 def from_parameters(group: type[Group], parameters: Mapping[str, object]) -> Group:
     """One group of settings out of a step's arguments."""
-    return group.picked_from(received(parameters))
+    return group.from_values(received(parameters))

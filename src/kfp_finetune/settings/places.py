@@ -4,8 +4,8 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
+from kfp_finetune.core.locations import HubLocation, parse_location
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import HubLocation, parse_location
 from kfp_finetune.settings.base import SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
     kubernetes_name,

@@ -5,8 +5,8 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
+from kfp_finetune.core.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.settings.base import SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
     check_quantity,

@@ -5,12 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from kfp_finetune.core.locations import parse_location
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.locations import parse_location
 from kfp_finetune.settings.base import SettingsGroup
-from kfp_finetune.settings.jobs import (
-    LaunchSettings,
-)
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _OTHER_LAYERS = (
@@ -255,7 +252,7 @@ def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> Trai
     """Settings with a trial's values in their place, less those that its method has no use for."""
     merged = {**own, **values}
     unused = unused_prefixes(merged)
-    return TrainingSettings.picked_from(
+    return TrainingSettings.from_values(
         {name: value for name, value in merged.items() if not name.startswith(unused)}
     )
 
@@ -264,15 +261,3 @@ def unused_prefixes(values: Mapping[str, object]) -> tuple[str, ...]:
     """How the names of the settings begin that have no effect under a method and an optimiser."""
     of_optimizer = "adam_" if values.get("optimizer") == "sgd" else "momentum"
     return (of_optimizer, "lora_") if values.get("method") == "full" else (of_optimizer,)
-
-
-def result_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, object]:
-    """The settings that shape a result. The others may differ when it is continued or reused."""
-    key = settings.model_dump(exclude={*ComputeSettings.model_fields, "checkpoint_steps"})
-    # These count only when set, so that entries stored without them keep their keys.
-    for name in ("init_adapter", "trust_remote_code", *OptimizerSettings.model_fields):
-        key.pop(name, None)
-        if hasattr(settings, name) and not settings.is_default(name):
-            key[name] = getattr(settings, name)
-    on_gpus = settings.dtype == "auto" and launch.gpus_per_node
-    return key | {"dtype": "auto on GPUs" if on_gpus else settings.dtype}

@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 import s3fs
 from fsspec.asyn import sync
 
-from kfp_finetune.locations import S3Location
+from kfp_finetune.core.locations import S3Location
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.places import Place
-from kfp_finetune.storage.remote import PARALLEL_FILES, with_retries
-from kfp_finetune.storage.s3 import BLOCK_BYTES, client_options, explained
+from kfp_finetune.storage.transfer.remote import PARALLEL_FILES, with_retries
+from kfp_finetune.storage.transfer.s3 import BLOCK_BYTES, client_options, explained
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from kfp_finetune.locations import S3Location
+from kfp_finetune.core.locations import S3Location
 from kfp_finetune.records import Result
 from kfp_finetune.storage.bucket import Bucket
 from kfp_finetune.storage.store import Store

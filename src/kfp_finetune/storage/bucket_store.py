@@ -18,9 +18,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from kfp_finetune.errors import SourceError, StoreError
-from kfp_finetune.hashing import digest, list_files
-from kfp_finetune.locations import (
+from kfp_finetune.core.hashing import digest, list_files
+from kfp_finetune.core.locations import (
     STORE_MOUNT,
     STORE_VARIABLE,
     Location,
@@ -28,15 +27,16 @@ from kfp_finetune.locations import (
     VolumeLocation,
     in_step_pod,
 )
-from kfp_finetune.logs import log
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import SourceError, StoreError
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.bucket import Bucket
 from kfp_finetune.storage.lease import EXPIRY_SECONDS, Lease
 from kfp_finetune.storage.manifests import Manifest, Uploads
-from kfp_finetune.storage.remote import copy_files
 from kfp_finetune.storage.roots import cache_folder, named_bucket
-from kfp_finetune.storage.s3 import S3Objects
 from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.transfer.remote import copy_files
+from kfp_finetune.storage.transfer.s3 import S3Objects
 from kfp_finetune.storage.usage import ENTRY, KINDS, entry_names
 
 _IN_ENTRY = re.compile(rf"({ENTRY}|published/[\w.-]+/v\d+)(/.*)?")

@@ -10,9 +10,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.processes import in_background
 from kfp_finetune.errors import FinetuneError, StoreError
-from kfp_finetune.logs import log
-from kfp_finetune.processes import in_background
 from kfp_finetune.storage.bucket import Bucket
 
 EXPIRY_SECONDS = 30.0

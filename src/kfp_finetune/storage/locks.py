@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from kfp_finetune.logs import log
+from kfp_finetune.core.logs import log
 
 WAITING = "Waiting for another run that is making %s"
 

@@ -8,8 +8,7 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from kfp_finetune.errors import OutputError
-from kfp_finetune.locations import (
+from kfp_finetune.core.locations import (
     OTHER_CLAIMS,
     Location,
     S3Location,
@@ -17,9 +16,11 @@ from kfp_finetune.locations import (
     in_step_pod,
     parse_location,
 )
+from kfp_finetune.errors import OutputError
 from kfp_finetune.records import Outcome, Record, Result
 from kfp_finetune.settings import Settings
-from kfp_finetune.settings.groups import line_name
+from kfp_finetune.settings.groups import published_name
+from kfp_finetune.storage.opening import open_store
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.store import Store
 
@@ -44,7 +45,7 @@ class Marker(Record):
 
 def output_folder(settings: Settings, store: Store) -> Output:
     """The place that ``output`` names, or the one in the store that stands in for it."""
-    folder = named_output(settings.output or f"{store}/outputs/{line_name(settings)}", store)
+    folder = named_output(settings.output or f"{store}/outputs/{published_name(settings)}", store)
     _require_apart(folder, settings, store)
     return folder
 
@@ -106,7 +107,7 @@ def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | N
             place: Place = Folder(folder)
             names = {path.name for path in folder.iterdir()}
         else:
-            place = open_output(folder, store or Store())
+            place = open_output(folder, store or open_store())
             names = place.top_names()
         allowed = _CONTENTS[kind] if Marker.file_name in names else set()
         visible = {name for name in names if not name.startswith(".")}
@@ -155,7 +156,7 @@ def replace_contents(
 
     Everything is copied before anything is replaced, so a full disk costs no earlier result.
     """
-    store = store or Store()
+    store = store or open_store()
     if isinstance(folder, S3Location):
         from kfp_finetune.storage.bucket_output import replace_objects  # Slow to import.
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
-from kfp_finetune.hashing import list_files, sha256_of
+from kfp_finetune.core.hashing import list_files, sha256_of
 from kfp_finetune.records import Record, replace_file
 
 R = TypeVar("R", bound=Record)

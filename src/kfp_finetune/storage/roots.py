@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from kfp_finetune.errors import SourceError, StoreError
-from kfp_finetune.locations import (
+from kfp_finetune.core.locations import (
     STORE_MOUNT,
     STORE_VARIABLE,
     S3Location,
     in_step_pod,
     parse_location,
 )
+from kfp_finetune.errors import SourceError, StoreError
 
 
 def cache_folder() -> Path:

@@ -9,62 +9,52 @@ import os
 import shutil
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from filelock import FileLock, Timeout
-
-from kfp_finetune.errors import FinetuneError, SourceError, StoreError
-from kfp_finetune.hashing import FileHasher, digest, list_files
-from kfp_finetune.locations import (
+from kfp_finetune.core.hashing import FileHasher, digest, list_files
+from kfp_finetune.core.locations import (
     OTHER_CLAIMS,
     STORE_VARIABLE,
     Location,
-    S3Location,
     VolumeLocation,
     in_step_pod,
     parse_location,
 )
-from kfp_finetune.logs import log
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import SourceError, StoreError
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.locks import holding
 from kfp_finetune.storage.manifests import Manifest
-from kfp_finetune.storage.places import Folder, Place
-from kfp_finetune.storage.roots import default_root, named_bucket
-from kfp_finetune.storage.usage import KINDS, USED, Use, entry_names
+from kfp_finetune.storage.places import Place
+from kfp_finetune.storage.usage import USED, Use, entry_names
 
 
-class Store:
-    """A folder of entries, and the way to the other places that a location can name.
+class Store(ABC):
+    """What a store in a folder and one in a bucket have in common. ``open_store`` gives either.
 
-    Without a ``root``, this is a ``BucketStore`` if ``KFP_FINETUNE_STORE`` is an ``s3://`` prefix.
+    ``root`` is the folder on this machine where entries are built and read.
     """
 
-    is_folder = True
+    is_folder: ClassVar[bool]
+    """Whether every machine sees the files under ``root``, so that nothing has to be uploaded."""
 
-    def __new__(
-        cls, settings: object = None, root: Path | None = None, *_: object, **__: object
-    ) -> "Store":
-        if cls is Store and root is None and named_bucket():
-            from kfp_finetune.storage.bucket_store import BucketStore  # Slow to import.
-
-            return super().__new__(BucketStore)
-        return super().__new__(cls)
-
-    def __init__(self, settings: StorageSettings | None = None, root: Path | None = None) -> None:
+    def __init__(self, settings: StorageSettings | None, root: Path) -> None:
         self.settings = settings or StorageSettings()
-        self.root = (root or default_root()).absolute()
+        self.root = root.absolute()
         self.hasher = FileHasher(self.root / "hashes")
 
+    @abstractmethod
     def __str__(self) -> str:
-        return str(self.root)
+        """Give the location of the store."""
 
     @property
+    @abstractmethod
     def environment(self) -> dict[str, str]:
         """What a job's node needs to find the store, apart from its volume and credentials."""
-        return {}
 
     def require_writable(self) -> None:
         """Refuse a store that this process cannot write to."""
@@ -100,17 +90,17 @@ class Store:
         """Read a location. One that an earlier step made becomes a path on this machine."""
         return parse_location(text, setting)
 
+    @abstractmethod
     def address(self, path: Path) -> str:
         """What a step on another machine can :meth:`locate` a path by."""
-        return str(path)
 
     def folder(self, text: str, setting: str) -> Path:
         """The folder that an earlier step's output names."""
         return self.local_path(self.locate(text, setting))
 
+    @abstractmethod
     def place(self, path: Path) -> Place:
         """Where a path under :attr:`root` is kept for all machines."""
-        return Folder(path)
 
     def names(self, folder: Path) -> list[str]:
         """The files under a folder, also those that :meth:`complete` has yet to bring."""
@@ -120,6 +110,7 @@ class Store:
         """The SHA-256 of some of those."""
         return self.hasher.hashes(folder, names)
 
+    @abstractmethod
     def complete(self, path: Path) -> None:
         """Make sure that a folder is on this machine with its weights."""
 
@@ -135,19 +126,13 @@ class Store:
         self.note_use(entry)
         return entry if self.is_whole(entry) else None
 
+    @abstractmethod
     def sendable(self, path: Path) -> Any:
         """A file of the store, as ``Bucket.receive`` takes it."""
-        return path
 
+    @abstractmethod
     def link(self, folder: Path, files: Mapping[str, Path]) -> None:
         """Give files of the store a second place in it, where possible without copying them."""
-        for name, path in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).unlink(missing_ok=True)
-            try:
-                os.link(path, folder / name)
-            except OSError:  # Some shared volumes have no links.
-                shutil.copyfile(path, folder / name)
 
     def assemble(
         self, folder: Path, files: Mapping[str, Path], written: Mapping[str, bytes]
@@ -168,21 +153,17 @@ class Store:
         inside = [path.relative_to(self.root).as_posix()] if path.is_relative_to(self.root) else []
         return max(entry_names(inside), default="")
 
+    @abstractmethod
     def unfinished(self) -> set[str]:
         """The entries that are being built, or whose building was interrupted."""
-        return entry_names(self.listing(), ".partial")
 
+    @abstractmethod
     def is_busy(self, entry: Path) -> bool:
         """Whether a process is building an entry."""
-        try:
-            with FileLock(entry.with_suffix(".lock"), timeout=0):
-                return False
-        except Timeout:
-            return True
 
+    @abstractmethod
     def has(self, kind: str, key: dict[str, Any]) -> bool:
         """Whether an entry has been committed. Its files are not read."""
-        return (self._path(kind, key) / Manifest.file_name).is_file()
 
     def remove(self, entry: Path) -> None:
         """Delete an entry, or one under construction."""
@@ -235,21 +216,13 @@ class Store:
             self.note_use(entry, needs)
         return entry
 
+    @abstractmethod
     def keys(self, kind: str) -> list[dict[str, Any]]:
         """The keys of one kind of entry, newest first."""
-        manifests = (self.root / kind).glob(f"*[0-9a-f]/{Manifest.file_name}")
-        newest_first = sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True)
-        found = []
-        for path in newest_first:
-            with suppress(
-                FinetuneError, ValueError, KeyError
-            ):  # One damaged entry blocks no other.
-                found.append(Manifest.read(path.parent).key)
-        return found
 
+    @abstractmethod
     def listing(self) -> list[str]:
         """A path in each entry, and whatever lies beside the entries."""
-        return [f"{kind}/{path.name}" for kind in KINDS for path in (self.root / kind).glob("*")]
 
     def note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> Use:
         """Record that an entry is wanted now, and what it is made from."""
@@ -262,34 +235,15 @@ class Store:
     def _path(self, kind: str, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]
 
+    @abstractmethod
     def is_whole(self, entry: Path) -> bool:
         """Whether a folder with a manifest has every file as it was written."""
-        try:
-            files = Manifest.read(entry).files
-            present = set(list_files(entry)) - {Manifest.file_name}
-            return present == set(files) and self.hasher.hashes(entry, files) == files
-        except (SourceError, FileNotFoundError, ValueError, KeyError):
-            return False
 
     def _clear(self, entry: Path) -> None:
         if entry.exists():
             log.warning("%s was changed after it was stored; making it again.", self.address(entry))
             shutil.rmtree(entry)
 
+    @abstractmethod
     def _commit(self, partial: Path, entry: Path, key: dict[str, Any]) -> None:
-        Manifest(key=key, files=self.upload(partial)).write(partial)
-        partial.rename(entry)
-
-
-def open_store(text: str, settings: StorageSettings | None, root: Path | None = None) -> Store:
-    """The store in a folder, or under an ``s3://`` prefix with its mirror in ``root``."""
-    location = parse_location(text, "store")
-    if isinstance(location, Path):
-        return Store(settings, location)
-    if not isinstance(location, S3Location):
-        raise SourceError(
-            f"The store is {location}, but it must be a folder or s3://bucket/prefix."
-        )
-    from kfp_finetune.storage.bucket_store import BucketStore  # Slow to import.
-
-    return BucketStore(settings, root, location)
+        """Write the manifest of a finished entry, and put the entry in its place."""

@@ -1,5 +1,6 @@
-"""The one training loop, and the exact savings that make it fast."""
+"""The step that fine-tunes a model, or finds that training in the store."""
 
-from kfp_finetune.training.plan import TrainedModel, train
+from kfp_finetune.training.step import train
+from kfp_finetune.training.trained import TrainedModel
 
 __all__ = ["TrainedModel", "train"]

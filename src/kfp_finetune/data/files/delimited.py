@@ -8,11 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.files import tables
 from kfp_finetune.data.files.source import MAX_ROW_CHARACTERS, DataFile, RawRecord
 from kfp_finetune.data.files.tables import Cells
 from kfp_finetune.errors import DataError
-from kfp_finetune.logs import log
 
 Parser = Callable[[Iterable[str], str], Iterator[Cells]]
 

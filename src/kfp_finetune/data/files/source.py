@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.errors import DataError
-from kfp_finetune.logs import log
 from kfp_finetune.settings import DataSettings
 
 FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet, Arrow, xlsx or plain text"

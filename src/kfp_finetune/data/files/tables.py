@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.files.source import BadRow, DataFile, RawRecord
 from kfp_finetune.errors import DataError
-from kfp_finetune.logs import log
 
 Cells = tuple[int, list[str]]
 """A row's number in its file, and its cells."""

@@ -9,10 +9,10 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+from kfp_finetune.core.logs import log
 from kfp_finetune.data.files import tables
 from kfp_finetune.data.files.source import DataFile, ErrorCell, RawRecord
 from kfp_finetune.errors import DataError, suggestion
-from kfp_finetune.logs import log
 
 
 def read(file: DataFile) -> Iterator[RawRecord]:

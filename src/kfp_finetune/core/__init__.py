@@ -1,0 +1,1 @@
+"""Plumbing that every other package uses: locations, hashes, logs, secrets and processes."""

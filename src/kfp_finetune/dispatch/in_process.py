@@ -1,0 +1,41 @@
+"""The only calls from a step into the code that ranks run.
+
+Each function imports that code, and so torch, when it is called. A step that finds its result in
+the store, or that only starts a job, does not pay the seconds that the import takes.
+"""
+
+from pathlib import Path
+
+from kfp_finetune.planning.sizing import Sizing
+from kfp_finetune.records import DataReport
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.tasks.specs import Assignment
+
+
+def run_in_process(assignment: Assignment) -> None:
+    """Do an assignment in this process, as its only rank."""
+    from kfp_finetune.worker.run import work
+
+    work(assignment)
+
+
+def estimate_run(
+    model: Path,
+    data: DataReport,
+    settings: TrainingSettings,
+    launch: LaunchSettings,
+    *,
+    locally: bool,
+    adapter: Path | None = None,
+) -> Sizing:
+    """Estimate a run's memory from a network without weights, and refuse one that cannot fit."""
+    from kfp_finetune.worker.sizing import size_run
+
+    return size_run(model, data, settings, launch, locally=locally, adapter=adapter)
+
+
+def local_gpu_count() -> int:
+    """Count the GPUs that a rank on this machine could use."""
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,0 +1,103 @@
+"""Handing a task to the ranks of a job."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from pathlib import Path
+
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.locations import POD_UID
+from kfp_finetune.dispatch.in_process import run_in_process
+from kfp_finetune.errors import FinetuneError, JobError
+from kfp_finetune.launch import Job, run_job, runs_locally
+from kfp_finetune.launch.control import Control, Failure
+from kfp_finetune.launch.launchers import worker_job
+from kfp_finetune.launch.meter import using_local_gpus
+from kfp_finetune.settings import (
+    LaunchSettings,
+)
+from kfp_finetune.storage import Store
+from kfp_finetune.storage.places import Place
+from kfp_finetune.tasks.specs import Assignment, Task
+
+_POD_FILE = "pod"
+_NEED_A_JOB = ("launcher", "env", "stall_minutes", "deadline_hours")
+
+
+def job_on(store: Store, name: str, settings: LaunchSettings) -> Job:
+    """The job that starts the worker on every rank, with the way to a store."""
+    locally = runs_locally(settings)
+    job = worker_job(name, settings, store.root, store.settings.pvc_name, locally=locally)
+    if locally or store.is_folder:
+        return job
+    return dataclasses.replace(job, claim="", env=store.environment)
+
+
+def assign(task: Task, folder: Path, settings: LaunchSettings, store: Store) -> Assignment:
+    """A task as the ranks of a job get it."""
+    return Assignment(
+        task=task,
+        folder=folder,
+        gpus_per_node=settings.gpus_per_node,
+        # Longer than a stall, so that a slow rank is judged by its progress and not cut off.
+        collective_minutes=max(30, 2 * settings.stall_minutes),
+        store=str(store),
+        store_root=store.root,
+        storage=store.settings,
+        shares_disk=store.is_folder or runs_locally(settings),
+    )
+
+
+def run_task(
+    task: Task,
+    folder: Path,
+    settings: LaunchSettings,
+    store: Store,
+    run_id: str,
+    cancel: threading.Event | None = None,
+) -> None:
+    """Fill a folder in the store: in this process if one rank on this machine will do.
+
+    ``cancel`` is for a thread, which no signal reaches. It always gets a job.
+    """
+    # Named by content, so that a retried step finds the job of its first attempt.
+    where = store.settings.pvc_name if store.is_folder else str(store)
+    job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
+    assignment = assign(task, folder, settings, store)
+    is_simple = settings.processes == 1 and all(map(settings.is_default, _NEED_A_JOB))
+    if runs_locally(settings) and is_simple and not cancel:
+        with using_local_gpus(settings):
+            run_in_process(assignment)
+        return
+    job = dataclasses.replace(job, run_id=run_id, result=assignment.result)
+    control = Control(job.folder) if job.claim else _bucket_control(job, store)
+    control.place.save(assignment)
+    # KFP retries a step whose pod was lost, and cannot tell that from a job that has failed.
+    failed = control.place / f"failed-in-{digest(run_id)[:12]}"
+    if run_id and (failure := failed.load(Failure)) and _is_automatic_retry(failed):
+        raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
+    try:
+        run_job(job, control=control, cancel=cancel)
+    except JobError as error:
+        with contextlib.suppress(OSError, FinetuneError):
+            failed.write(_POD_FILE, os.environ.get(POD_UID, "").encode())
+            failed.save(Failure(message=str(error), exit_status=error.exit_status))
+        raise
+
+
+def _is_automatic_retry(failed: Place) -> bool:
+    """Argo keeps the pod of a failed attempt, and the Retry button of KFP's UI deletes it."""
+    if not (uid := failed.read(_POD_FILE)):
+        return True
+    from kfp_finetune.launch.workflow import Workflow  # Slow to import.
+
+    return Workflow().has_pod(uid.decode())
+
+
+def _bucket_control(job: Job, store: Store) -> Control:
+    from kfp_finetune.launch.relay import BucketControl  # Slow to import.
+    from kfp_finetune.storage.bucket_store import BucketStore
+
+    assert isinstance(store, BucketStore)
+    return BucketControl(job.folder, store)

@@ -1,0 +1,247 @@
+"""Checkpoints in torch's distributed format, which any number of ranks can write and read.
+
+A checkpoint counts once it has its ``state.json``, which is written last and holds the SHA-256 of
+its files. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
+"""
+
+import errno
+import functools
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.machine import main_memory
+from kfp_finetune.engine.ranks import Ranks
+from kfp_finetune.engine.stopping import EarlyStopper
+from kfp_finetune.errors import TrainingError, TransferError
+from kfp_finetune.models.network import local_part
+from kfp_finetune.planning.limits import KEPT, STAGED_BYTES
+from kfp_finetune.records import Record
+from kfp_finetune.storage.places import Folder, Place
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+class LoopState(Record):
+    """All of a training that is not a tensor.
+
+    The rows of a step, its learning rate and its random numbers follow from ``step`` and the seed.
+    """
+
+    file_name = "state.json"
+
+    step: int
+    evaluated_step: int
+    stopper: EarlyStopper
+    base_loss: float
+    seconds: float
+    metrics_bytes: int
+    dtype: str
+    files: dict[str, str] = {}  # noqa: RUF012
+
+
+class Checkpoints:
+    """The checkpoints of one training. Every rank makes every call."""
+
+    def __init__(self, place: Place, ranks: Ranks) -> None:
+        self._place, self._ranks = place, ranks.twin()
+        self._newest: LoopState | None = None
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
+
+    def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
+        """Write a checkpoint, and prune the others. If there is room for a copy of the tensors in
+        main memory, that is written while the training goes on."""
+        self.finish()
+        ranks = self._ranks
+        size = sum(local_part(tensor).nbytes for tensor in tensors.values())
+        room = (
+            main_memory() / ranks.on_this_node / 4 if ranks.device.type == "cuda" else STAGED_BYTES
+        )
+        if ranks.any(size > room):
+            return self._save(state, [tensors])
+        staged: Any = BlockingAsyncStager().stage(tensors)
+        self._writing.append(self._writer.submit(self._save, state, [staged]))
+
+    def finish(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its failure if it had one."""
+        while self._writing:
+            self._writing.pop().result()
+
+    def _save(self, state: LoopState, staged: list[dict[str, Tensor]]) -> None:
+        place = self._path(state.step)
+        # The same step after its evaluation has the same tensors.
+        known = self._newest if self._newest and self._newest.step == state.step else None
+        files = known.files if known else self._write(place, staged.pop())
+        self._newest = state.model_copy(update={"files": files})
+        if self._ranks.leads:
+            try:
+                place.save(self._newest)
+            except OSError as error:
+                raise self._cannot_write(error) from None
+            self._prune()
+        self._ranks.wait()
+
+    def latest(self) -> LoopState | None:
+        """The newest state that is whole, as is its best checkpoint. Newer ones are removed."""
+        intact = functools.cache(self._intact)
+        for step in self._ranks.gather(self._steps())[0]:
+            state = intact(step)
+            if state and (not state.stopper.best_step or intact(state.stopper.best_step)):
+                self._newest = state
+                return state
+            damaged = state.stopper.best_step if state else step
+            if damaged == step:
+                log.warning(
+                    "The checkpoint of step %d is damaged or unfinished; going back further.", step
+                )
+            else:
+                log.warning(
+                    "Step %d is of no use without its damaged best, step %d.", step, damaged
+                )
+            if self._ranks.leads:
+                self._path(step).remove()
+        return None
+
+    def load(self, step: int, tensors: dict[str, Tensor]) -> None:
+        """Fill tensors, however they are sharded now."""
+        with self._ranks.noting_progress():
+            dcp.load(
+                tensors, storage_reader=_Reader(self._path(step)), no_dist=self._ranks.size == 1
+            )
+
+    def weights(self, step: int) -> Mapping[str, Tensor]:
+        """A checkpoint's trained weights, read one at a time unless all are small."""
+        if not self._intact(step):
+            raise TrainingError(
+                f"The best checkpoint, {self._path(step)}, was damaged after it was written. "
+                "Check the volume; the same run again goes back to before it."
+            )
+        return _SavedWeights(self._path(step))
+
+    def _write(self, place: Place, tensors: dict[str, Tensor]) -> dict[str, str]:
+        ranks = self._ranks
+        if ranks.leads:
+            place.remove()
+        ranks.wait()
+        writer = (  # Copying ahead would have this thread open a CUDA context on the first GPU.
+            dcp.FileSystemWriter(place.path, per_thread_copy_ahead=0)
+            if isinstance(place, Folder)
+            else FsspecWriter(
+                str(place), sync_files=False, per_thread_copy_ahead=0, **place.options
+            )
+        )
+        try:
+            with ranks.noting_progress():
+                dcp.save(
+                    tensors,
+                    storage_writer=writer,
+                    process_group=ranks.group,
+                    no_dist=ranks.size == 1,
+                )
+        except dcp.CheckpointException as error:  # Raised on every rank.
+            failure = self._cannot_write(next(iter(error.failures.values()))[0])
+            if isinstance(place, Folder):
+                place.remove()
+            raise failure from None
+        return self._hashes(place, place.names())
+
+    def _path(self, step: int) -> Place:
+        return self._place / f"step-{step}"
+
+    def _steps(self) -> list[int]:
+        folders = {name.partition("/")[0] for name in self._place.names()}
+        return sorted((int(name[5:]) for name in folders if name.startswith("step-")), reverse=True)
+
+    def _state(self, step: int) -> LoopState | None:
+        try:
+            return self._path(step).load(LoopState)
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def _intact(self, step: int) -> LoopState | None:
+        state = self._ranks.gather(self._state(step))[0]
+        return (
+            state
+            if state and self._hashes(self._path(step), list(state.files)) == state.files
+            else None
+        )
+
+    def _hashes(self, place: Place, names: list[str]) -> dict[str, str]:
+        """Each rank reads its share of the files. A missing one has no hash."""
+        ranks, found = self._ranks, {}
+        for name in ranks.gather(names)[0][ranks.rank :: ranks.size]:
+            found[name] = place.sha256(name)
+            ranks.note_progress()
+        return {name: value for part in ranks.gather(found) for name, value in part.items()}
+
+    def _prune(self) -> None:
+        steps = self._steps()
+        best = {state.stopper.best_step for state in map(self._state, steps[:KEPT]) if state}
+        for step in set(steps[KEPT:]) - best:
+            self._path(step).remove()
+
+    def _cannot_write(self, error: BaseException) -> Exception:
+        if not isinstance(self._place, Folder):
+            return TransferError(f"Cannot write a checkpoint to {self._place} ({error!r}).")
+        free = shutil.disk_usage(self._place.path.parent).free
+        while not isinstance(error, OSError) and error.__context__:
+            error = error.__context__
+        if free >= 1 << 20 and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            return error if isinstance(error, Exception) else RuntimeError(error)  # It may pass.
+        return TrainingError(
+            f"Cannot write a checkpoint to {self._place}: the disk is full. Earlier ones are "
+            "unharmed: free some space or enlarge the volume, and the same run continues from them."
+        )
+
+
+class _Reader(FsspecReader):
+    """Reads a checkpoint's index once, not once for every tensor."""
+
+    _index: dcp.Metadata | None = None
+
+    def __init__(self, place: Place) -> None:
+        # s3fs would read 50 MB ahead of every tensor.
+        exact = {} if isinstance(place, Folder) else {"default_block_size": 1 << 18}
+        super().__init__(str(place), **{**place.options, **exact})
+
+    def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
+        self._index = self._index or super().read_metadata(*arguments, **options)
+        return self._index
+
+
+class _SavedWeights(Mapping[str, Tensor]):
+    def __init__(self, place: Place) -> None:
+        self._reader = _Reader(place)
+        self._shapes = {
+            key.removeprefix("weight/"): item.size
+            for key, item in self._reader.read_metadata().state_dict_metadata.items()
+            if key.startswith("weight/") and isinstance(item, dcp.TensorStorageMetadata)
+        }
+        is_small = 4 * sum(shape.numel() for shape in self._shapes.values()) <= STAGED_BYTES
+        self._held = self._read(list(self._shapes)) if is_small else {}
+
+    def _read(self, names: list[str]) -> dict[str, Tensor]:
+        weights = {f"weight/{name}": torch.empty(self._shapes[name]) for name in names}
+        dcp.load(weights, storage_reader=self._reader, no_dist=True)
+        return dict(zip(names, weights.values(), strict=True))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return (self._held or self._read([name]))[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)

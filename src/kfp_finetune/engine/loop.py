@@ -1,0 +1,194 @@
+"""The training loop."""
+
+import copy
+import math
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.data import PreparedData, TokenRow
+from kfp_finetune.engine.checkpoints import Checkpoints, LoopState
+from kfp_finetune.engine.optimizer import Optimizer
+from kfp_finetune.engine.progress import Progress
+from kfp_finetune.engine.replica import Replica
+from kfp_finetune.engine.stopping import EarlyStopper
+from kfp_finetune.errors import ModelError, SettingsError, StoppedError, TrainingError
+from kfp_finetune.planning.schedule import Schedule
+
+CHECKPOINT_SECONDS = 600
+"""The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
+_NOT_LEARNED = 0.1
+"""Rows that are known by heart may have a gradient of 0. With a loss above this, they are not."""
+_WITNESSES = 8
+"""How many held-out rows are asked whether a model that looks dead still has a gradient."""
+
+
+class DivergedError(TrainingError):
+    """A loss or a gradient is no longer a number, or the gradient has died."""
+
+
+@dataclass(kw_only=True)
+class Loop:
+    """Trains, evaluating the base model first and then as the schedule says."""
+
+    replica: Replica
+    optimizer: Optimizer
+    data: PreparedData
+    schedule: Schedule
+    stopper: EarlyStopper
+    progress: Progress
+    checkpoints: Checkpoints
+    checkpoint_steps: int | None
+    dtype: str
+    step: int = 0
+    evaluated_step: int = -1
+    base_loss: float = math.nan
+    resumed_from_step: int | None = None
+    gives_up: Callable[["Loop", float], bool] | None = None
+    """Told each held-out loss after the first. Every rank must get the same answer."""
+    gave_up: bool = False
+
+    def __post_init__(self) -> None:
+        self._started = self._saved_at = time.monotonic()
+        self._saved = (0, 0)
+        self._following: list[TokenRow] = []
+
+    @property
+    def seconds(self) -> float:
+        """Time spent, also before a restart."""
+        return time.monotonic() - self._started
+
+    def run(self) -> None:
+        """Train from the last checkpoint to the last step, or until patience runs out."""
+        self._resume()
+        try:
+            while True:
+                if self.schedule.evaluates_after(self.step) and self.evaluated_step < self.step:
+                    self._evaluate()
+                    self._save()
+                elif self.checkpoint_steps and self.step % self.checkpoint_steps == 0:
+                    self._save()
+                if self.step == self.schedule.steps or self.stopper.should_stop or self.gave_up:
+                    return
+                overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
+                if self.replica.ranks.check_in(overdue and not self.checkpoint_steps):
+                    self._save()
+                self._train()
+        except StoppedError:
+            self._save()
+            self.checkpoints.finish()
+            log.info("Stopped at step %d; the same run again continues from there.", self.step)
+            raise
+        finally:
+            self.checkpoints.finish()
+
+    def _train(self) -> None:
+        started = time.perf_counter()
+        self.step += 1
+        # Dropout draws from here, so that a checkpoint need hold no generator.
+        torch.manual_seed(
+            zlib.crc32(b"%d %d %d" % (self.schedule.seed, self.step, self.replica.ranks.rank))
+        )
+        rows, self._following = self._following or self._rows(self.step), self._rows(self.step + 1)
+        loss = self.replica.backward(rows, self._following)
+        grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
+        self._require_finite("training loss", loss, updates=self.step - 1)
+        self._require_finite("gradient norm", grad_norm, updates=self.step - 1)
+        if grad_norm == 0 and loss > _NOT_LEARNED:
+            self._require_gradient(updates=self.step - 1)
+        self.optimizer.step(self.schedule.learning_rate(self.step))
+        self.progress.step(
+            self.step,
+            loss=loss,
+            grad_norm=grad_norm,
+            tokens=sum(len(row.ids) for row in rows),
+            seconds=time.perf_counter() - started,
+        )
+
+    def _rows(self, step: int) -> list[TokenRow]:
+        return [self.data.train[index] for index in self.schedule.row_indices(step)]
+
+    def _evaluate(self) -> None:
+        started = time.perf_counter()
+        loss = self.replica.mean_loss(self.data.eval)
+        self._require_finite("held-out loss", loss, updates=self.step)
+        if self.step == 0:
+            self.base_loss = loss
+        elif math.isclose(loss, math.log(self.replica.network.vocabulary), rel_tol=1e-4):
+            self._require_gradient(updates=self.step)  # Logits that are all 0 score this.
+        is_best = self.stopper.record(self.step, loss)
+        self.evaluated_step = self.step
+        seconds = time.perf_counter() - started
+        self.progress.evaluation(self.step, loss=loss, is_best=is_best, seconds=seconds)
+        self.gave_up = bool(self.step and self.gives_up and self.gives_up(self, loss))
+
+    def _save(self) -> None:
+        if self.step == 0 or self._saved == (self.step, self.evaluated_step):
+            return
+        state = LoopState(
+            step=self.step,
+            evaluated_step=self.evaluated_step,
+            stopper=copy.copy(self.stopper),
+            base_loss=self.base_loss,
+            seconds=self.seconds,
+            metrics_bytes=self.progress.keep(),
+            dtype=self.dtype,
+        )
+        self.checkpoints.save(state, self.optimizer.tensors())
+        self._saved, self._saved_at = (self.step, self.evaluated_step), time.monotonic()
+
+    def _resume(self) -> None:
+        state = self.checkpoints.latest()
+        if state and state.dtype != self.dtype:
+            raise SettingsError(
+                f"This training began in {state.dtype}, and dtype=auto now means {self.dtype}. "
+                f"Continue on the same kind of device, or set dtype={self.dtype} to start anew."
+            )
+        self.progress.start(kept_bytes=state.metrics_bytes if state else 0)
+        if state is None:
+            return
+        self.optimizer.allocate(state.step)
+        self.checkpoints.load(state.step, self.optimizer.tensors())
+        self.step, self.evaluated_step = self._saved = state.step, state.evaluated_step
+        self.stopper, self.base_loss = state.stopper, state.base_loss
+        self.resumed_from_step = state.step
+        self._started -= state.seconds
+        log.info("Resuming from the checkpoint of step %d.", state.step)
+
+    def _require_finite(self, what: str, value: float, *, updates: int) -> None:
+        if math.isfinite(value):
+            return
+        if updates == 0:
+            raise ModelError(
+                f"The base model's {what} is {value} before any training: its weights hold NaN "
+                "or overflow. Check the checkpoint, any init_adapter, and what made them."
+            )
+        raise self._diverged(what, value)
+
+    def _require_gradient(self, *, updates: int) -> None:
+        """An RMS norm turns an overflow into zeros, so a model can die with every number finite.
+
+        A sound model may have no gradient on some rows, so others decide. Theirs is dropped.
+        """
+        loss = self.replica.backward(self.data.eval[:_WITNESSES])
+        grad_norm = self.replica.clip_gradients(math.inf)
+        self.replica.network.zero_grad()
+        self._require_finite("gradient norm", grad_norm, updates=updates)
+        if grad_norm > 0 or loss <= _NOT_LEARNED:
+            return
+        if updates == 0:
+            raise ModelError(
+                "The gradient is 0 before any training: no trained weight affects the loss. "
+                "Check lora_targets, the checkpoint, any init_adapter, and what made them."
+            )
+        raise self._diverged("gradient norm", 0)
+
+    def _diverged(self, what: str, value: float) -> DivergedError:
+        return DivergedError(
+            f"The {what} is {value} at step {self.step}: training has diverged. "
+            f"Lower learning_rate (it is {self.schedule.peak_learning_rate:g})."
+        )

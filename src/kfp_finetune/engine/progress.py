@@ -1,0 +1,105 @@
+"""What a run says while it trains: ``metrics.jsonl`` for programs, and lines for people."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kfp_finetune.core.logs import duration, log
+from kfp_finetune.planning.schedule import Schedule
+from kfp_finetune.storage.places import Place
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    """Appends every step and evaluation to some files as it happens.
+
+    ``copy`` is where the first of them is kept, if its own disk does not last.
+    """
+
+    def __init__(
+        self, schedule: Schedule, files: Sequence[Path], copy: Place | None = None
+    ) -> None:
+        self._schedule, self._files, self._copy = schedule, files, copy
+        self._unreported: list[dict[str, float]] = []
+        self._last_line = -float("inf")
+        self._steps, self._step_seconds, self._eval_seconds = 0, 0.0, 0.0
+        self.bytes_written = 0
+
+    def start(self, kept_bytes: int) -> None:
+        """Begin the files with what the first held at a checkpoint; later steps are done again."""
+        kept = b""
+        if self._copy:
+            self._files[0].write_bytes(self._copy.read(self._files[0].name) or b"")
+        if kept_bytes and self._files and self._files[0].exists():
+            kept = self._files[0].read_bytes()[:kept_bytes]
+        kept = kept[: kept.rfind(b"\n") + 1]
+        self.bytes_written = len(kept)
+        for path in self._files[1:]:
+            path.write_bytes(kept)
+        for path in self._files[:1]:
+            path.touch()
+            os.truncate(path, len(kept))
+
+    def keep(self) -> int:
+        """Make what has been written last, for a checkpoint, and give its length."""
+        if self._copy:
+            self._copy.write(self._files[0].name, self._files[0].read_bytes())
+        return self.bytes_written
+
+    def step(
+        self, step: int, *, loss: float, grad_norm: float, tokens: int, seconds: float
+    ) -> None:
+        """Note an optimiser step. ``tokens`` counts every row in full, shared or not."""
+        schedule = self._schedule
+        record = {
+            "step": step,
+            "loss": loss,
+            "learning_rate": schedule.learning_rate(step),
+            "grad_norm": grad_norm,
+            "epoch": schedule.epoch(step),
+            "tokens": tokens,
+            "seconds": seconds,
+        }
+        self._append(record)
+        self._unreported.append(record)
+        self._steps, self._step_seconds = self._steps + 1, self._step_seconds + seconds
+        if time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == schedule.steps:
+            self._report(step)
+
+    def evaluation(self, step: int, *, loss: float, is_best: bool, seconds: float) -> None:
+        """Note an evaluation."""
+        self._append({"step": step, "eval_loss": loss, "seconds": seconds})
+        self._eval_seconds = seconds
+        note = "  (base model)" if step == 0 else "  (best so far)" if is_best else ""
+        log.info("%s  held-out loss %.4f%s", self._label(step), loss, note)
+
+    def _report(self, step: int) -> None:
+        """One line for the steps since the last line."""
+        loss, tokens, seconds = (
+            sum(record[name] for record in self._unreported)
+            for name in ("loss", "tokens", "seconds")
+        )
+        schedule = self._schedule
+        evaluations = -(-schedule.steps // schedule.eval_steps) - (step - 1) // schedule.eval_steps
+        left = (schedule.steps - step) * self._step_seconds / self._steps
+        log.info(
+            "%s  loss %.4f  %s tokens/s  %s left",
+            self._label(step),
+            loss / len(self._unreported),
+            f"{tokens / seconds:,.0f}",
+            duration(left + evaluations * self._eval_seconds),
+        )
+        self._unreported, self._last_line = [], time.monotonic()
+
+    def _label(self, step: int) -> str:
+        return f"step {step:>{len(str(self._schedule.steps))}}/{self._schedule.steps}"
+
+    def _append(self, record: dict[str, float]) -> None:
+        line = json.dumps(record).encode() + b"\n"
+        self.bytes_written += len(line)
+        for path in self._files:
+            with path.open("ab") as file:
+                file.write(line)

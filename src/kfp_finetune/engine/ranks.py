@@ -1,0 +1,209 @@
+"""The processes that work together, and the little that they must agree on.
+
+Every decision that changes the order of collectives is taken from a value that a collective has
+given to all ranks alike, so no rank can go one way while another waits.
+"""
+
+import dataclasses
+import itertools
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock, Timeout
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.machine import loopback_variables
+from kfp_finetune.errors import SettingsError, StoppedError
+from kfp_finetune.launch.control import Control
+from kfp_finetune.launch.job import RENDEZVOUS_VARIABLE
+from kfp_finetune.storage.locks import WAITING
+
+T = TypeVar("T")
+
+
+@dataclass
+class Ranks:
+    """This process among the others. By default it is alone, on the CPU."""
+
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    rank: int = 0
+    size: int = 1
+    on_this_node: int = 1
+    control: Control | None = None
+    leads_node: bool = True
+    group: Any = None
+    _signalled: bool = False
+    _timeout: timedelta | None = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank writes what only one may."""
+        return self.rank == 0
+
+    def twin(self) -> "Ranks":
+        """The same ranks with collectives of their own, for another thread."""
+        group = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        return dataclasses.replace(self, group=group)
+
+    def sum(self, *values: float) -> list[float]:
+        """Each value added up over the ranks, in double precision."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals, group=self.group)
+        return totals.tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Whether a flag is set on any rank."""
+        return self.sum(flag)[0] > 0
+
+    def wait(self) -> None:
+        """Return when all ranks have come this far."""
+        self.sum(0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def note_progress(self) -> None:
+        """Show the step that the job has not stalled."""
+        if self.control and self.leads:
+            self.control.note_progress()
+
+    @contextmanager
+    def noting_progress(self) -> Iterator[None]:
+        """Through one long call, such as a write, count it as progress that this rank computes."""
+        done = threading.Event()
+
+        def watch(control: Control) -> None:
+            used = time.process_time()
+            while not done.wait(2):
+                if time.process_time() - used > 0.02:
+                    control.note_progress()
+                used = time.process_time()
+
+        if self.control:
+            threading.Thread(target=watch, args=(self.control,), daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def want_to_stop(self, signal_number: int) -> None:
+        """Ask all ranks to stop at their next :meth:`check_in`. Safe in a signal handler."""
+        self._signalled = True
+
+    def check_in(self, flag: bool = False) -> bool:
+        """Note progress, and say whether any rank has set ``flag``.
+
+        Raises:
+            StoppedError: on every rank, if one of them has been asked to stop.
+        """
+        self.note_progress()
+        asked = self._signalled or bool(self.control and self.control.stop_reason())
+        flags, stops = self.sum(flag, asked)
+        if stops:
+            raise StoppedError("Stopped on request.")
+        return flags > 0
+
+    @contextmanager
+    def sole_writer(self, path: Path) -> Iterator[None]:
+        """Wait until no other job holds a lock, then hold it."""
+        lock = FileLock(path)
+
+        def must_wait() -> bool:
+            try:
+                return self.leads and not lock.acquire(timeout=0)
+            except Timeout:
+                return True
+
+        try:
+            for waited in itertools.count():
+                if not self.check_in(not lock.is_locked and must_wait()):
+                    break
+                if not waited:
+                    log.info(WAITING, path.with_suffix(""))
+                time.sleep(1)
+            yield
+        finally:
+            lock.release()
+
+    def require_group(self) -> None:
+        """Give a lone process the process group that FSDP needs."""
+        if not dist.is_initialized():
+            dist.init_process_group(
+                _backend(self.device), store=dist.HashStore(), rank=0, world_size=1
+            )
+
+
+@contextmanager
+def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> Iterator[Ranks]:
+    """Meet the ranks that the launcher's variables name. Without ``control``, stay alone."""
+    names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    rank, size, local_rank, on_this_node = (
+        int(os.environ.get(name, alone)) if control else alone for name, alone in names.items()
+    )
+    device = _device(gpus, local_rank, on_this_node)
+    had_group = dist.is_initialized()
+    timeout = timedelta(minutes=timeout_minutes)
+    if size > 1 and (rendezvous := os.environ.get(RENDEZVOUS_VARIABLE)):
+        store = dist.FileStore(f"{rendezvous}/ranks", size)
+        store.set_timeout(timeout)
+        dist.init_process_group(
+            _backend(device), timeout=timeout, store=store, rank=rank, world_size=size
+        )
+    elif size > 1:
+        dist.init_process_group(_backend(device), timeout=timeout)
+    if control:
+        control.announce_watching()
+    try:
+        # Even a group of one listens, and NCCL chooses its interface only at the first collective.
+        with _variables(loopback_variables() if size == 1 else {}):
+            yield Ranks(
+                device, rank, size, on_this_node, control, local_rank == 0, _timeout=timeout
+            )
+    finally:
+        # A rank of a job just exits: closing a group whose peer has died can block.
+        if control is None and dist.is_initialized() and not had_group:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for a block only, since the process may be the user's own."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _device(gpus: int | None, local_rank: int, on_this_node: int) -> torch.device:
+    found = torch.cuda.device_count()
+    if gpus == 0 or (gpus is None and not found):
+        return torch.device("cpu")
+    if found < on_this_node:
+        raise SettingsError(
+            f"{on_this_node} processes need a GPU each, and torch {torch.__version__} finds "
+            f"{found}. Check the driver and the image, or set gpus_per_node (0 for the CPU)."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)

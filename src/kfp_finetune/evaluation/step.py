@@ -1,0 +1,97 @@
+"""Deciding what to evaluate, and whether the store has it already. This needs no torch."""
+
+from pathlib import Path
+
+from kfp_finetune.core.locations import HubLocation, S3Location
+from kfp_finetune.core.logs import log
+from kfp_finetune.data import PreparedData
+from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.dispatch.jobs import run_task
+from kfp_finetune.records import Evaluation, Subjects
+from kfp_finetune.settings import EvaluationSettings, LaunchSettings
+from kfp_finetune.settings.keys import evaluation_key
+from kfp_finetune.storage import Source, Store, download_model, open_store
+from kfp_finetune.storage.sources.models import ADAPTER_FILES
+from kfp_finetune.storage.sources.source import describe, require_unchanged
+from kfp_finetune.tasks.specs import EvaluateTask
+
+RECIPE = 1
+"""Part of the store key: raise it when the same inputs would give other figures."""
+
+
+def evaluate(
+    model: str | Path,
+    tuned_model: str | Path | None,
+    data: str | Path,
+    settings: EvaluationSettings | None = None,
+    *,
+    launch: LaunchSettings | None = None,
+    run_id: str = "",
+    store: Store | None = None,
+) -> Path:
+    """Score two models, as loaded from disk, on the same held-out rows.
+
+    Args:
+        model: The base model: any model location.
+        tuned_model: Any model location, or the folder of a LoRA adapter for ``model``. Without
+            one, the base model is the best there is, and stands on both sides.
+        data: The folder that ``prepare_dataset`` wrote.
+        settings: How to evaluate.
+        launch: Where to run the models, and on how many processes.
+        run_id: The label by which ``clean_up`` finds the job.
+        store: The store; by default that of this machine or pod.
+
+    Returns:
+        A folder that :meth:`Evaluation.read` opens.
+    """
+    chosen = settings or EvaluationSettings()
+    store = store or open_store()
+    where = launch or LaunchSettings()
+    prepared = PreparedData(store.folder(str(data), "data"))
+    base = download_model(model, store)
+    source = open_tuned(tuned_model, store) if tuned_model else None
+    adapter, tuned = (
+        (source, None) if source and ADAPTER_FILES[0] in source.files else (None, source)
+    )
+
+    def build(folder: Path) -> None:
+        if tuned:
+            check_tokenizer(tuned.path, prepared.report)
+        task = EvaluateTask(
+            base=base.path,
+            tuned=tuned.path if tuned else None,
+            adapter=adapter.path if adapter else None,
+            tokens=check_tokenizer(base.path, prepared.report),
+            data=prepared.folder,
+            subjects=Subjects(
+                base=base.origin.fingerprint,
+                tuned=source.origin.fingerprint if source else None,
+                data=prepared.report.fingerprint(),
+            ),
+            settings=chosen,
+        )
+        run_task(task, folder, where, store, run_id)
+        require_unchanged([base, source], store, discard=folder)
+
+    key = {
+        "recipe": RECIPE,
+        "models": [each and each.origin.fingerprint for each in (base, source)],
+        "data": store.hasher.hashes(prepared.folder),
+        "settings": evaluation_key(chosen, where),
+    }
+    needs = [base.path, source.path if source else None, prepared.folder]
+    folder = store.entry("evaluations", key, build, resume=True, needs=needs)
+    found = Evaluation.read(folder)
+    if source:
+        log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
+    return folder
+
+
+def open_tuned(tuned_model: str | Path, store: Store) -> Source:
+    """The folder of an adapter, or a model from anywhere."""
+    location = store.locate(str(tuned_model), "tuned_model")
+    if not isinstance(location, HubLocation | S3Location):
+        path = store.local_path(location)
+        if set(ADAPTER_FILES) <= set(store.names(path)):
+            return describe(path, list(ADAPTER_FILES), store)
+    return download_model(tuned_model, store)

@@ -1,0 +1,1 @@
+"""The metrics by which answers are scored."""

@@ -1,0 +1,101 @@
+"""Loss, exact match, and the user's own metrics. This needs no torch."""
+
+import importlib
+import math
+import os
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from kfp_finetune.core.hashing import sha256_of
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.records import Evaluation, Scores
+from kfp_finetune.storage import Store
+
+Side = Literal["base", "tuned"]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A metric as a setting names it. The user's is ``f(prompts, answers, references)``."""
+
+    spec: str
+    store: Store
+
+    @property
+    def name(self) -> str:
+        """Its name in a result."""
+        return self.spec.rpartition(":")[2]
+
+    @property
+    def sign(self) -> int:
+        """By which a value is multiplied so that lower is better."""
+        return 1 if self.spec == "loss" or self.spec.startswith("min:") else -1
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the user's."""
+        return ":" in self.spec
+
+    def fingerprint(self) -> str:
+        """Changes with the file that the function is in."""
+        return sha256_of(self._loaded[1]) if self.is_own else self.spec
+
+    def of(self, scores: Scores) -> float:
+        """Its value among some scores."""
+        value = scores.metrics.get(self.name) if self.is_own else getattr(scores, self.name)
+        if value is None:
+            raise self._no_answers()
+        return float(value)
+
+    def compute(self, prompts: list[str], answers: list[str], references: list[str]) -> float:
+        """Call the user's function."""
+        if not prompts:
+            raise self._no_answers()
+        function, _ = self._loaded
+        try:
+            value = float(function(list(prompts), list(answers), list(references)))
+        except Exception as error:
+            raise SettingsError(
+                f"The metric {self.spec} failed ({type(error).__name__}: {error}). It gets three "
+                "lists of text (prompts, answers, references), and must return one number."
+            ) from None
+        if not math.isfinite(value):
+            raise SettingsError(f"The metric {self.spec} returned {value}, which decides nothing.")
+        return value
+
+    @cached_property
+    def _loaded(self) -> tuple[Callable[..., Any], Path]:
+        module = re.sub("^(min|max):(?=.*:)", "", self.spec).rpartition(":")[0]
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # Last, so that a user's file shadows no library.
+        try:
+            if module.endswith(".py"):
+                scope = runpy.run_path(str(self.store.folder(module, "metric")))
+            else:
+                scope = vars(importlib.import_module(module))
+            return scope[self.name], Path(scope["__file__"])
+        except Exception as error:
+            raise SettingsError(
+                f"Cannot load the metric {self.spec} ({type(error).__name__}: {error}). On a "
+                "cluster, put its module in the image, or write pvc://claim/file.py:function."
+            ) from None
+
+    def _no_answers(self) -> SettingsError:
+        return SettingsError(
+            f"The metric {self.name} needs answers, and no held-out row was answered. "
+            "Raise generate_samples, and use rows that have a prompt and a response."
+        )
+
+
+def with_metrics(evaluation: Evaluation, side: Side, metrics: Iterable[Metric]) -> Scores:
+    """One model's scores, with the user's metrics added."""
+    columns = [[getattr(s, n) for s in evaluation.samples] for n in ("question", side, "reference")]
+    own = {metric.name: metric.compute(*columns) for metric in metrics if metric.is_own}
+    scores: Scores = getattr(evaluation, side)
+    return scores.model_copy(update={"metrics": own})

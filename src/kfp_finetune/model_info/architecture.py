@@ -1,0 +1,190 @@
+"""The shape of a decoder that the torchtune back end can build, read from ``config.json``.
+
+A key that is not understood sends the model to the Transformers back end: a network built
+without it would run, and be wrong.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kfp_finetune.errors import ModelError
+from kfp_finetune.model_info.config import read_model_config
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {
+        "max_position_embeddings": 2048,
+        "head_dim": None,
+        "attention_bias": False,
+        "mlp_bias": False,
+    },
+    "qwen2": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "head_dim": None,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+        "layer_types": None,
+    },
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "head_dim": None,
+        "sliding_window": 4096,
+    },
+    "gemma2": {
+        "max_position_embeddings": 8192,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "tie_word_embeddings": True,
+        "attention_bias": False,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "layer_types": None,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    "phi3": {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "partial_rotary_factor": 1.0,
+        "rms_norm_eps": 1e-5,
+        "head_dim": None,
+        "sliding_window": None,
+    },
+}
+"""The optional keys that each family obeys, with the defaults of its Transformers config."""
+_COMMON = {"num_key_value_heads": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_WITHOUT_EFFECT = {
+    "_attn_implementation_autoset", "_from_model_config", "_name_or_path", "architectures",
+    "attention_dropout", "auto_map", "bos_token_id", "cache_implementation", "dtype", "embd_pdrop",
+    "eos_token_id", "full_attn_mod", "initializer_range", "interpolate_factor", "is_llama_config",
+    "max_length", "max_sequence_length", "pad_token_id", "pretraining_tp", "resid_pdrop",
+    "sliding_window_size", "torch_dtype", "transformers.js_config", "transformers_version",
+    "unsloth_fixed", "unsloth_version", "use_cache",
+}  # fmt: skip
+_OFF = {
+    "attention_bias", "is_encoder_decoder", "lm_head_bias", "mlp_bias", "rope_interleaved",
+    "use_bidirectional_attention", "use_mrope",
+}  # fmt: skip
+"""Switches that a family ignores, which are harmless while they are false."""
+_ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_ROPE_KEYS = {
+    "default": set[str](),
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_CONTEXT},
+    "longrope": {"short_factor", "long_factor", _ORIGINAL_CONTEXT},
+}
+
+FAMILIES = tuple(_DEFAULTS)
+
+
+class NotUnderstood(ModelError):
+    """The torchtune back end cannot build this model."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"The model's config.json has {what}, which the torchtune back end cannot build. "
+            "Use backend=auto."
+        )
+        self.what = what
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A decoder of one of the :data:`FAMILIES`."""
+
+    family: str
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    context: int
+    norm_eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    rope_type: str
+    rope_theta: float
+    rope_scaling: dict[str, Any]
+    rotated_width: int
+    """The part of a head that RoPE turns."""
+    windows: tuple[int | None, ...]
+    """For each layer, how many tokens back a token sees, itself included."""
+    attention_scale: float
+    attention_cap: float | None
+    logit_cap: float | None
+
+
+def read_architecture(folder: Path) -> Architecture:
+    """The architecture of the model in a folder."""
+    config = read_model_config(folder)
+    if (family := config.pop("model_type", None)) not in FAMILIES:
+        raise NotUnderstood(f"the model_type {family!r}")
+    if missing := [name for name in (*_SIZES, "num_attention_heads") if name not in config]:
+        raise NotUnderstood(f"no {missing[0]}")
+    own = {name: config.pop(name, value) for name, value in (_COMMON | _DEFAULTS[family]).items()}
+    vocabulary, width, mlp_width, layers = map(config.pop, _SIZES)
+    heads = config.pop("num_attention_heads")
+    head_width = own["head_dim"] or width // heads
+
+    activation = own.get("hidden_activation", config.pop("hidden_act", "silu"))
+    if activation not in (("gelu_pytorch_tanh",) if family == "gemma2" else ("silu", "swish")):
+        raise NotUnderstood(f"the activation {activation!r}")
+    old_style, new_style = config.pop("rope_scaling", None), config.pop("rope_parameters", None)
+    rope = dict(old_style or new_style or {})
+    theta = rope.pop("rope_theta", config.pop("rope_theta", 10_000.0))
+    rope_type = rope.pop("rope_type", rope.pop("type", "default"))
+    rotated = 1.0
+    if family == "phi3":
+        rotated = rope.pop("partial_rotary_factor", own["partial_rotary_factor"])
+        rope |= {_ORIGINAL_CONTEXT: own[_ORIGINAL_CONTEXT]} if rope_type == "longrope" else {}
+    if _ROPE_KEYS.get(rope_type) != set(rope):
+        raise NotUnderstood(f"the RoPE scaling {rope_type!r} with {sorted(rope)}")
+    if unknown := sorted(
+        name
+        for name, value in config.items()
+        if name not in _WITHOUT_EFFECT and value is not None and (value or name not in _OFF)
+    ):
+        raise NotUnderstood(f"keys that are not understood ({', '.join(unknown)})")
+
+    return Architecture(
+        family=family,
+        vocabulary=vocabulary,
+        width=width,
+        mlp_width=mlp_width,
+        layers=layers,
+        heads=heads,
+        kv_heads=own["num_key_value_heads"] or heads,
+        head_width=head_width,
+        context=own["max_position_embeddings"],
+        norm_eps=own["rms_norm_eps"],
+        attention_bias=own.get("attention_bias", False),
+        mlp_bias=own.get("mlp_bias", False),
+        tied_embeddings=own["tie_word_embeddings"],
+        rope_type=rope_type,
+        rope_theta=theta,
+        rope_scaling=rope,
+        rotated_width=int(head_width * rotated),
+        windows=_windows(family, own, layers),
+        attention_scale=own.get("query_pre_attn_scalar", head_width) ** -0.5,
+        attention_cap=own.get("attn_logit_softcapping"),
+        logit_cap=own.get("final_logit_softcapping"),
+    )
+
+
+def _windows(family: str, own: dict[str, Any], layers: int) -> tuple[int | None, ...]:
+    window = own.get("sliding_window") if own.get("use_sliding_window", True) else None
+    if kinds := own.get("layer_types"):
+        if len(kinds) != layers or set(kinds) - {"sliding_attention", "full_attention"}:
+            raise NotUnderstood(f"the layer_types {sorted(set(kinds))}")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    sliding = range(own.get("max_window_layers", 0), layers, 2 if family == "gemma2" else 1)
+    return tuple(window if layer in sliding else None for layer in range(layers))

@@ -1,0 +1,48 @@
+"""Working out the training settings that were left at ``auto``."""
+
+import math
+from pathlib import Path
+
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.model_info.adapters import read_adapter
+from kfp_finetune.planning.schedule import steps_per_epoch
+from kfp_finetune.records import DataReport
+from kfp_finetune.settings import TrainingSettings
+
+
+def resolve(
+    settings: TrainingSettings, data: DataReport, adapter: Path | None = None
+) -> TrainingSettings:
+    """Work out the settings that follow from the method, the data and an adapter to continue."""
+    if adapter and settings.method != "full":
+        settings = _continuing(settings, adapter)
+    steps = settings.max_steps or settings.epochs * steps_per_epoch(
+        data.train_rows, settings.batch_size
+    )
+    # Where it can, evaluate no more rows in all than are trained on.
+    rows_trained = steps * min(settings.batch_size, data.train_rows)
+    evaluations = min(20, max(4, rows_trained // data.eval_rows))
+    is_lora = settings.method != "full"
+    worked_out = {
+        "max_steps": steps,
+        "eval_steps": math.ceil(steps / evaluations),
+        "learning_rate": 2e-4 if is_lora else 2e-5,
+        "lora_alpha": 2.0 * settings.lora_rank if is_lora else None,
+    }
+    given = settings.model_dump()
+    return settings.model_copy(update={k: v for k, v in worked_out.items() if given[k] is None})
+
+
+def _continuing(settings: TrainingSettings, adapter: Path) -> TrainingSettings:
+    earlier = read_adapter(adapter)
+    if earlier.dora and not settings.method.endswith("dora"):
+        raise SettingsError("init_adapter is a DoRA adapter. Use method=dora to continue it.")
+    names = {layer.rpartition(".")[2] for layer in earlier.layers}
+    own = {"lora_rank": earlier.rank, "lora_alpha": float(earlier.alpha)}
+    given = settings.model_dump() | {"lora_targets": set(settings.chosen_layers)}
+    for name, value in (own | {"lora_targets": names}).items():
+        if not settings.is_default(name) and given[name] != value:
+            raise SettingsError(
+                f"{name} differs from that of init_adapter, whose shape is kept. Remove {name}."
+            )
+    return settings.model_copy(update=own)

@@ -1,0 +1,108 @@
+"""Checking a run before any download, and estimating what it needs."""
+
+from kfp_finetune.core.locations import (
+    CA_BUNDLE,
+    HubLocation,
+    S3Location,
+    in_step_pod,
+    parse_location,
+)
+from kfp_finetune.data import prepare_dataset
+from kfp_finetune.data.rows import RowReader
+from kfp_finetune.dispatch.in_process import estimate_run
+from kfp_finetune.dispatch.jobs import job_on
+from kfp_finetune.errors import SettingsError
+from kfp_finetune.evaluation.gate import read_guard
+from kfp_finetune.launch import runs_locally
+from kfp_finetune.launch.launchers import missing_launcher
+from kfp_finetune.metrics.metric import Metric
+from kfp_finetune.model_info.backend import choose_backend
+from kfp_finetune.planning.resolve import resolve
+from kfp_finetune.planning.sizing import Sizing
+from kfp_finetune.settings import Settings
+from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset, open_store
+from kfp_finetune.storage.output import (
+    Output,
+    claim,
+    open_output,
+    output_folder,
+    set_result_aside,
+)
+from kfp_finetune.storage.sources.models import download_adapter
+from kfp_finetune.storage.sources.source import existing_path
+
+
+def take_output(settings: Settings, store: Store) -> Output:
+    """Claim a run's output folder, where no earlier result may now pass for this run's."""
+    store.require_writable()
+    folder = output_folder(settings, store)
+    claim(folder, store=store)
+    set_result_aside(open_output(folder, store))
+    return folder
+
+
+def start_run(settings: Settings, store: Store | None = None) -> Output:
+    """Check all that can be checked without a download, and claim the output folder."""
+    store = store or open_store(settings)
+    folder = take_output(settings, store)
+    if settings.ca_bundle and in_step_pod() and not CA_BUNDLE.is_file():
+        raise SettingsError(
+            f"ca_bundle is {settings.ca_bundle}, but this pod has no such ConfigMap with the key "
+            f"{CA_BUNDLE.name}. Create it with kubectl create configmap --from-file."
+        )
+    _check_launch(settings, store)
+    for name in ("model", "dataset", "eval_dataset"):
+        text = getattr(settings, name)
+        if text and not isinstance(
+            location := parse_location(text, name), HubLocation | S3Location
+        ):
+            if name == "model":
+                existing_path(location, store, name)
+            else:
+                next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
+    for metric in settings.metrics:
+        Metric(metric, store).fingerprint()
+    if settings.guard_dataset:
+        _check_guard(settings, store)
+    if settings.serve_as:
+        from kfp_finetune.publishing.serving import check_serving  # Slow to import.
+
+        check_serving(store)
+    if settings.init_adapter:
+        location = parse_location(settings.init_adapter, "init_adapter")
+        if not isinstance(location, HubLocation | S3Location):
+            download_adapter(settings.init_adapter, store)
+    return folder
+
+
+def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
+    """Prepare a run's data, and say what the run needs. No weights are downloaded."""
+    store = store or open_store(settings)
+    dataset, held_out = download_dataset(settings, store)
+    base = download_model(settings.model, store, weights=False)
+    choose_backend(base.path, settings.backend, trust_remote_code=settings.trust_remote_code)
+    evaluated = held_out.path if held_out else ""
+    data = prepare_dataset(dataset.path, base.path, settings, eval_dataset=evaluated, store=store)
+    adapter = download_adapter(settings.init_adapter, store).path if settings.init_adapter else None
+    resolved = resolve(settings, data.report, adapter)
+    # A plan for GPUs or several nodes is about another machine than this one.
+    is_here = settings.num_nodes == 1 and settings.job_kind in ("auto", "local")
+    return estimate_run(
+        base.path, data.report, resolved, settings, locally=is_here, adapter=adapter
+    )
+
+
+def _check_guard(settings: Settings, store: Store) -> None:
+    rows = fetch_dataset(settings.guard_dataset, store)
+    read_guard(settings, lambda how: next(RowReader(how, quiet=True).rows(rows)))
+
+
+def _check_launch(settings: Settings, store: Store) -> None:
+    locally = runs_locally(settings)
+    if (locally or not settings.image) and (advice := missing_launcher(settings.launcher)):
+        raise SettingsError(advice)
+    if not locally:
+        from kfp_finetune.launch.api import Api  # Slow to import.
+        from kfp_finetune.launch.checks import plan_job
+
+        plan_job(job_on(store, "ft-check", settings), Api())

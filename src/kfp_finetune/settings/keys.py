@@ -1,0 +1,73 @@
+"""Which settings count in the keys of the store.
+
+A key must stay the same from release to release, or every nightly model would be trained again.
+The settings that the first release put into its keys therefore always count, and are frozen in the
+lists below. Any other setting counts only when it is not at its default, so adding one moves no
+key. For the same reason, the default of such a setting must never change.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+from kfp_finetune.settings.base import SettingsGroup
+from kfp_finetune.settings.data import DataSettings
+from kfp_finetune.settings.jobs import LaunchSettings
+from kfp_finetune.settings.search import SearchSettings
+from kfp_finetune.settings.training import ComputeSettings, EvaluationSettings, TrainingSettings
+
+ALWAYS_IN_KEYS = frozenset({
+    # Data
+    "prompt_column", "response_column", "prompt_template", "response_template", "text_column",
+    "system_prompt", "chat_template", "on_bad_row", "max_length", "eval_fraction", "encoding",
+    "header", "sheet", "text_unit",
+    # Training
+    "method", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "export", "learning_rate",
+    "epochs", "max_steps", "batch_size", "seed", "eval_steps", "patience", "min_delta", "dtype",
+    # Evaluation
+    "generate_samples", "max_new_tokens",
+    # Search
+    "search", "algorithm", "objective", "max_trials", "stop_trials", "trial_steps",
+})  # fmt: skip
+"""Never add a name to these, and never remove one."""
+
+NEVER_IN_KEYS = frozenset({
+    "backend", "micro_batch_tokens", "device_memory", "compile", "parallelism",
+    "activation_checkpointing", "cpu_offload", "checkpoint_steps",
+    "parallel_trials", "max_failed_trials", "search_engine", "retrain",
+})  # fmt: skip
+"""These decide how a result is computed, not what it is. They may change when a run resumes."""
+
+
+def data_key(settings: DataSettings) -> dict[str, Any]:
+    """Give the settings that shape prepared data."""
+    return _counted(settings, DataSettings.model_fields)
+
+
+def training_key(settings: TrainingSettings, launch: LaunchSettings) -> dict[str, Any]:
+    """Give the settings that name a training."""
+    return _counted(settings, TrainingSettings.model_fields) | _dtype(settings, launch)
+
+
+def evaluation_key(settings: EvaluationSettings, launch: LaunchSettings) -> dict[str, Any]:
+    """Give the settings that shape an evaluation."""
+    return _counted(settings, EvaluationSettings.model_fields) | _dtype(settings, launch)
+
+
+def search_key(settings: SearchSettings) -> dict[str, Any]:
+    """Give the settings that shape a search."""
+    return _counted(settings, SearchSettings.model_fields)
+
+
+def _counted(settings: SettingsGroup, names: Collection[str]) -> dict[str, Any]:
+    values = settings.model_dump()
+    return {
+        name: values[name]
+        for name in names
+        if name in ALWAYS_IN_KEYS or not (name in NEVER_IN_KEYS or settings.is_default(name))
+    }
+
+
+def _dtype(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, str]:
+    """``auto`` means bf16 on most GPUs and fp32 on a CPU, so the two must not share a key."""
+    is_auto_on_gpus = settings.dtype == "auto" and launch.gpus_per_node
+    return {"dtype": "auto on GPUs" if is_auto_on_gpus else settings.dtype}

@@ -1,0 +1,186 @@
+"""Getting a dataset's files, as they are."""
+
+import re
+from pathlib import Path
+
+from fsspec.utils import glob_translate
+
+from kfp_finetune.core.hashing import list_files
+from kfp_finetune.core.locations import HubLocation, S3Location, VolumeLocation, parse_location
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import SourceError, suggestion
+from kfp_finetune.settings import DatasetSettings
+from kfp_finetune.storage.manifests import Manifest
+from kfp_finetune.storage.opening import open_store
+from kfp_finetune.storage.sources.hub_splits import DATA_FILE, split_files, split_of
+from kfp_finetune.storage.sources.local import LocalFiles
+from kfp_finetune.storage.sources.source import (
+    Source,
+    describe,
+    open_files,
+    store_files,
+    usable_in_place,
+)
+from kfp_finetune.storage.store import Store
+
+_NOTES = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE
+)
+_MARK = re.compile(r"((?:[^/]+/)*?)(_delta_log|\.hoodie|_temporary|_SUCCESS)(?:/|$)")
+_BESIDE_SAVED_ROWS = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
+
+
+def download_dataset(
+    settings: DatasetSettings, store: Store | None = None
+) -> tuple[Source, Source | None]:
+    """Make the training set, and the evaluation set if one is named, available to every step."""
+    store = store or open_store()
+    subset = settings.dataset_subset
+    dataset = fetch_dataset(settings.dataset, store, subset=subset, split=settings.dataset_split)
+    if not settings.has_eval_set:
+        return dataset, None
+    return dataset, fetch_dataset(
+        settings.eval_dataset or settings.dataset,
+        store,
+        subset=settings.eval_subset
+        or (subset if settings.eval_dataset in ("", settings.dataset) else ""),
+        split=settings.eval_split or None,
+    )
+
+
+def fetch_dataset(
+    dataset: str | Path,
+    store: Store,
+    *,
+    subset: str = "",
+    split: str | None = "train",
+    copy_as: str = "",
+) -> Source:
+    """Make one set of files available. ``split=None`` means the split meant for evaluation.
+
+    ``copy_as`` is for files on this disk whose path means nothing, and differs from run to run.
+    They are copied into the store, with this in place of their location.
+    """
+    location = store.locate(str(dataset), "dataset")
+    if isinstance(location, HubLocation):
+        path = _from_hub(location, store, subset, split)
+        return describe(path, _stored_files(path), store)
+    folder, pattern = _without_glob(location, store)
+    remote = open_files(folder, store, "dataset")
+    if copy_as:
+        remote = LocalFiles(store.local_path(folder), copy_as, store)
+    names = _data_files(_matching(remote.names, pattern, str(location)), str(location))
+    _require_finished(remote.names, names, str(location))
+    if "dataset_dict.json" in remote.names and not pattern:
+        saved = _saved_split(names, split, str(location))
+        return fetch_dataset(f"{location}/{saved}", store, copy_as=copy_as)
+    if not pattern and Manifest.file_name not in remote.names:
+        _require_one_set(names, str(location))
+    # The next step is given a folder, so a glob's files are copied into one of their own.
+    if not pattern and not copy_as and (in_place := usable_in_place(folder, store)):
+        return describe(in_place, names, store)
+    path = store_files(remote, names, store, "datasets")
+    return describe(path, _stored_files(path), store)
+
+
+def _require_finished(everything: list[str], chosen: list[str], uri: str) -> None:
+    """Refuse files that lie beside the marks of a table format or of a writer at work."""
+    marks = {m.groups() for name in everything if (m := _MARK.match(name))}
+    for folder, mark in sorted(marks):
+        if mark == "_SUCCESS" or not any(name.startswith(folder) for name in chosen):
+            continue
+        if mark != "_temporary":
+            raise SourceError(
+                f"{uri} is a Delta or Hudi table, whose folder also holds rows that were deleted. "
+                "Write its current rows out as Parquet."
+            )
+        if (folder, "_SUCCESS") not in marks:
+            raise SourceError(f"{uri} has _temporary and no _SUCCESS: its writer has not finished.")
+
+
+def _require_one_set(names: list[str], uri: str) -> None:
+    """Refuse a folder that holds more than the rows to learn from."""
+    fix = "Name the file or folder that you want, or a glob."
+    splits = {split_of(name): name for name in names}
+    if "train" in splits and (other := splits.get("test") or splits.get("validation")):
+        raise SourceError(f"{uri} holds {other} beside {splits['train']}. {fix}")
+    strays = [name for name in names if Path(name).suffix and not DATA_FILE.search(name)]
+    if strays and len(strays) < len(names):
+        raise SourceError(f"{uri} holds {strays[0]} among its data files. {fix}")
+
+
+def _stored_files(entry: Path) -> list[str]:
+    return [name for name in list_files(entry) if name != Manifest.file_name]
+
+
+def _without_glob(
+    location: Path | S3Location | VolumeLocation, store: Store
+) -> tuple[Path | S3Location | VolumeLocation, str]:
+    """The folder that a glob starts in, and its pattern; a location as it is, if it is no glob."""
+    parts = str(location).split("/")
+    first = next((i for i, part in enumerate(parts) if re.search(r"[*?]", part)), None)
+    if first is None or (
+        not isinstance(location, S3Location) and store.local_path(location).exists()
+    ):
+        return location, ""
+    folder = parse_location("/".join(parts[:first]) or "/", "dataset")
+    assert not isinstance(folder, HubLocation)
+    return folder, "/".join(parts[first:])
+
+
+def _matching(names: list[str], pattern: str, uri: str) -> list[str]:
+    """The files that a pattern names, or that lie in a folder which it names."""
+    if not pattern:
+        return names
+    globs = [re.compile(glob_translate(each)) for each in (pattern, f"{pattern}/**")]
+    if not (found := [name for name in names if any(glob.match(name) for glob in globs)]):
+        raise SourceError(
+            f"No file matches {uri}.{suggestion(pattern, names) or ' Check the path.'}"
+        )
+    return found
+
+
+def _saved_split(names: list[str], split: str | None, uri: str) -> str:
+    """The folder to read of a ``DatasetDict`` that was saved to disk."""
+    splits = sorted({name.partition("/")[0] for name in names if "/" in name})
+    wanted = [split] if split else ["validation", "test"]
+    if not (chosen := next((name for name in wanted if name in splits), None)):
+        raise SourceError(f"{uri} has the splits {', '.join(splits)}. Name the folder of one.")
+    log.info("Taking the split %s of %s.", chosen, uri)
+    return chosen
+
+
+def _from_hub(location: HubLocation, store: Store, subset: str, split: str | None) -> Path:
+    # Slow to import, and often not needed.
+    from kfp_finetune.storage.transfer.hub import HubRepository
+
+    repository = HubRepository(location, "dataset")
+    if location.path:
+        named = _matching(repository.names, location.path, str(location))
+        names = _data_files(named, str(location))
+    else:
+        visible = _data_files(repository.names, str(location))
+        names = split_files(str(location), visible, repository.card, subset, split)
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        log.info("Taking from %s: %s%s", location, ", ".join(names[:5]), more)
+    return store_files(repository, names, store, "datasets")
+
+
+def _data_files(names: list[str], uri: str) -> list[str]:
+    """Leave out what writers of data put beside it: markers, checksums, notes and leftovers."""
+    is_saved = any(Path(name).name == "state.json" for name in names)
+    kept = [
+        name
+        for name in names
+        if not any(part.startswith(("_", ".")) for part in name.split("/"))
+        and not _NOTES.fullmatch(Path(name).name)
+        and not (is_saved and _BESIDE_SAVED_ROWS.fullmatch(Path(name).name))
+    ]
+    if len(names) == 1 and uri.endswith(f"/{names[0]}"):  # A file that was asked for by name.
+        return names
+    if not kept:
+        raise SourceError(
+            f"{uri} has no data files (names that start with _ or . do not count). "
+            "Check the path, and that whatever writes the data has finished."
+        )
+    return kept

@@ -1,0 +1,233 @@
+"""Getting a model: its configuration, tokenizer, safetensors weights and any code they name."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kfp_finetune.core.locations import (
+    HubLocation,
+    Location,
+    S3Location,
+)
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import ModelError, TransferError
+from kfp_finetune.storage.opening import open_store
+from kfp_finetune.storage.sources.model_cache import ModelCache, open_model_cache
+from kfp_finetune.storage.sources.revisions import RevisionNotes
+from kfp_finetune.storage.sources.source import (
+    Source,
+    describe,
+    existing_path,
+    open_files,
+    store_files,
+    usable_in_place,
+)
+from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.transfer.remote import Remote, copy_files
+
+Check = Callable[[Path], object] | None
+
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
+
+
+def download_model(
+    model: str | Path, store: Store | None = None, *, check: Check = None, weights: bool = True
+) -> Source:
+    """Make a model available to every step, downloading it at most once per store.
+
+    A model that the cache in ``KFP_FINETUNE_MODEL_CACHE`` holds is used there, and not copied.
+
+    Args:
+        model: ``hf://org/name[@revision]``, ``s3://``, ``pvc://claim/path`` or a folder.
+        store: The store; by default that of this machine or pod.
+        check: Sees a folder with ``config.json``, and may refuse it before any weights are fetched.
+        weights: False if the configuration and the tokenizer will do.
+    """
+    store = store or open_store()
+    if str(model).endswith(".gguf"):
+        raise _is_gguf(str(model))
+    location, cache = store.locate(str(model), "model"), open_model_cache(store)
+    folder = _fetch(location, store, cache, check, weights)
+    if not folder.is_dir():
+        raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
+    names = _needed(_candidates(store.names(folder), str(folder), weights), folder)
+    if check:
+        check(folder)
+    if not cache or not folder.is_relative_to(cache.root):
+        return describe(folder, names, store)
+    return cache.describe(folder, names, location)
+
+
+def download_adapter(adapter: str | Path, store: Store) -> Source:
+    """Make a PEFT adapter, from any model location, available to every step."""
+    location, names = store.locate(str(adapter), "init_adapter"), list(ADAPTER_FILES)
+    remote: Remote
+    if isinstance(location, HubLocation):
+        from kfp_finetune.storage.transfer.hub import (
+            HubRepository,  # Slow to import, and often not needed.
+        )
+
+        remote = HubRepository(location, "model")
+    else:
+        remote = open_files(location, store, "adapter")
+    in_place = usable_in_place(location, store)
+    if missing := set(names) - set(store.names(in_place) if in_place else remote.names):
+        raise ModelError(
+            f"{location} has no {min(missing)}. Give the folder of a PEFT adapter, such as a "
+            "run's adapter/."
+        )
+    folder = in_place or store_files(remote, names, store, "adapters")
+    store.complete(folder)
+    return describe(folder, names, store)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The safetensors files that Transformers would load from a folder."""
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    try:
+        return sorted(set(json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, AttributeError, TypeError):
+        raise ModelError(f"{folder / WEIGHT_INDEX} is damaged; save the model again.") from None
+
+
+def _fetch(
+    location: Location, store: Store, cache: ModelCache | None, check: Check, weights: bool
+) -> Path:
+    """The model's folder: where it is, in the cache, or else in the store."""
+    if isinstance(location, HubLocation):
+        return _from_hub(location, store, cache, check, weights)
+    if cache and not isinstance(location, S3Location):
+        path = existing_path(location, store, "model")
+        if path.is_relative_to(cache.root):
+            if source := cache.source_if_damaged(path):
+                return _fetch(source, store, None, check, weights)
+            return path
+    remote = open_files(location, store, "model")
+    if cache and isinstance(location, S3Location):
+        with contextlib.suppress(ModelError):  # If it is no model, the download says so.
+            # The cache holds whole models, which also serve whoever wants only the tokenizer.
+            key = remote.key(_candidates(remote.names, str(location), weights=True))
+            if folder := cache.find("models", key):
+                return folder
+    return usable_in_place(location, store) or _store(remote, str(location), store, check, weights)
+
+
+def _from_hub(
+    location: HubLocation, store: Store, cache: ModelCache | None, check: Check, weights: bool
+) -> Path:
+    from kfp_finetune.storage.transfer.hub import (
+        HubRepository,  # Slow to import, and often not needed.
+    )
+
+    kinds = ["models"] if weights else ["tokenizers", "models"]
+
+    def keys_in(holder: Store) -> list[tuple[str, dict[str, Any]]]:
+        uri = f"hf://{location.repo}"
+        return [(kind, key) for kind in kinds for key in holder.keys(kind) if key["uri"] == uri]
+
+    cached, stored = keys_in(cache) if cache else [], keys_in(store)
+
+    @functools.cache  # A damaged entry is read, and warned of, once.
+    def cached_at(commit: str) -> Path | None:
+        return _entry_at(commit, cache, cached) if cache else None
+
+    def held_at(commit: str) -> Path | None:
+        return cached_at(commit) or _entry_at(commit, store, stored)
+
+    if folder := held_at(location.revision):
+        return folder
+    notes = RevisionNotes(location, store, cache)
+    has_fallback = any(key["revision"] == notes.cached for _, key in cached)
+    try:
+        repository = HubRepository(location, "model", patient=not has_fallback)
+    except TransferError:
+        for commit in notes.commits():
+            if folder := held_at(commit):
+                log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
+                return folder
+        if not has_fallback:
+            raise
+        repository = HubRepository(location, "model")  # The cache's copy is damaged after all.
+    commit = repository.commit
+    folder = cached_at(commit) or _store(repository, str(location), store, check, weights)
+    notes.note(commit)
+    return folder
+
+
+def _entry_at(commit: str, holder: Store, keys: list[tuple[str, dict[str, Any]]]) -> Path | None:
+    entries = (holder.find(kind, key) for kind, key in keys if key["revision"] == commit)
+    return next(filter(None, entries), None)
+
+
+def _store(remote: Remote, uri: str, store: Store, check: Check, weights: bool) -> Path:
+    names = _candidates(remote.names, uri, weights)
+
+    def narrow(folder: Path) -> list[str]:
+        copy_files(
+            remote, [name for name in ("config.json", WEIGHT_INDEX) if name in names], folder
+        )
+        if check:
+            check(folder)
+        return _needed(names, folder)
+
+    return store_files(remote, names, store, "models" if weights else "tokenizers", narrow)
+
+
+def _candidates(names: list[str], uri: str, weights: bool) -> list[str]:
+    """The files that may be needed, judged by name. An index then tells which shards are."""
+    if any(n.endswith(".gguf") for n in names) and not {WEIGHTS, WEIGHT_INDEX} & set(names):
+        raise _is_gguf(uri)
+    if "config.json" not in names:
+        fix = "Give the repository or folder of the whole model."
+        what = "no config.json, so it is not a Transformers model"
+        if ADAPTER_FILES[0] in names:
+            what = "an adapter without its base model"
+            fix = "Give its base model as model, and this as init_adapter."
+        raise ModelError(f"{uri} has {what}. {fix}")
+    small = [n for n in names if n in _SMALL_FILES or (n.endswith(".py") and "/" not in n)]
+    if not weights:
+        return small
+    if WEIGHTS in names:
+        return [*small, WEIGHTS]
+    if WEIGHT_INDEX in names:
+        return [*small, WEIGHT_INDEX, *(name for name in names if name.endswith(".safetensors"))]
+    raise ModelError(
+        f"{uri} has no {WEIGHTS}. Other weight formats can run code when they are loaded, so "
+        "they are not read: load the model in Transformers and write it with save_pretrained."
+    )
+
+
+def _needed(candidates: list[str], folder: Path) -> list[str]:
+    shards = weight_files(folder) if WEIGHT_INDEX in candidates else {WEIGHTS} & set(candidates)
+    if missing := sorted(set(shards) - set(candidates)):
+        raise ModelError(
+            f"{WEIGHT_INDEX} lists {missing[0]}, which the model lacks. Copy the whole model."
+        )
+    has_code = b'"auto_map"' in (folder / "config.json").read_bytes()
+    unused = (".safetensors",) if has_code else (".safetensors", ".py")
+    return [name for name in candidates if not name.endswith(unused) or name in shards]
+
+
+def _is_gguf(uri: str) -> ModelError:
+    return ModelError(
+        f"{uri} is in GGUF, a format for inference only. Give the repository or folder of the "
+        "Transformers model that it was converted from."
+    )

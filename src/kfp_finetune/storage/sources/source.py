@@ -1,0 +1,112 @@
+"""A model or dataset whose files are at hand, and where they came from."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.locations import (
+    HubLocation,
+    Location,
+    S3Location,
+    VolumeLocation,
+    in_step_pod,
+)
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import SourceError
+from kfp_finetune.records import Origin
+from kfp_finetune.storage.manifests import Manifest
+from kfp_finetune.storage.sources.local import LocalFiles
+from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.transfer.remote import Remote, copy_files
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files that every later step can read."""
+
+    path: Path
+    """A folder, or the one file."""
+    files: dict[str, str]
+    """The SHA-256 of each file that counts, by its name in :attr:`folder`."""
+    origin: Origin
+
+    @property
+    def folder(self) -> Path:
+        """The folder that the names in :attr:`files` start from."""
+        return self.path if self.path.is_dir() else self.path.parent
+
+
+def existing_path(location: Path | VolumeLocation, store: Store, what: str) -> Path:
+    """The path that a location names, which must be there."""
+    path = store.local_path(location)
+    if not path.exists():
+        raise SourceError(
+            f"There is no {what} at {path}. Check the path; "
+            "for a repository on the Hugging Face Hub write hf://org/name."
+        )
+    return path
+
+
+def open_files(location: Path | VolumeLocation | S3Location, store: Store, what: str) -> Remote:
+    """List the files at a location that is not on the Hub."""
+    if isinstance(location, S3Location):
+        from kfp_finetune.storage.transfer.s3 import (
+            S3Objects,  # Slow to import, and often not needed.
+        )
+
+        return S3Objects(location, store.settings)
+    return LocalFiles(existing_path(location, store, what), str(location), store)
+
+
+def usable_in_place(location: Location, store: Store) -> Path | None:
+    """The path of files that need no copy because the later steps can see them too."""
+    if isinstance(location, S3Location | HubLocation):
+        return None
+    path = store.local_path(location)
+    return path if not in_step_pod() or path.is_relative_to(store.root) else None
+
+
+def store_files(
+    remote: Remote,
+    names: list[str],
+    store: Store,
+    kind: str,
+    narrow: Callable[[Path], list[str]] | None = None,
+) -> Path:
+    """Copy files into an entry of the store, unless they are there already.
+
+    ``narrow`` may fetch some files first, and gives those of ``names`` that are really needed.
+    """
+    key = remote.key(names)
+
+    def build(folder: Path) -> None:
+        log.info("Downloading %s", key["uri"])
+        copy_files(remote, narrow(folder) if narrow else names, folder)
+
+    return store.entry(kind, key, build, resume=True)
+
+
+def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard: Path) -> None:
+    """Throw away what was made from files that someone changed meanwhile: its key would lie."""
+    for source in filter(None, sources):
+        if store.hashes(source.folder, source.files) != source.files:
+            store.remove(discard)
+            raise SourceError(
+                f"{source.path} changed while it was being used, so the result is not kept. "
+                "Run again when nothing is writing to it."
+            )
+
+
+def describe(path: Path, names: list[str], store: Store) -> Source:
+    """Fingerprint files as they are now. A download that someone has altered loses its name."""
+    folder = path if path.is_dir() else path.parent
+    files = store.hashes(folder, names)
+    origin = Origin(uri=store.address(path), fingerprint=digest(files))
+    if (path / Manifest.file_name).is_file():
+        manifest = Manifest.read(path)
+        if manifest.files == files and "uri" in manifest.key:
+            origin = origin.model_copy(
+                update={"uri": manifest.key["uri"], "revision": manifest.key.get("revision")}
+            )
+    return Source(path, files, origin)

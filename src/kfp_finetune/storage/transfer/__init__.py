@@ -1,0 +1,1 @@
+"""Copying files from the Hub or from S3, with retries and checksums."""

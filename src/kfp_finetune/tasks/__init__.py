@@ -1,0 +1,1 @@
+"""What a step hands to the ranks of a job, and the records that they share."""

@@ -1,0 +1,107 @@
+"""The tasks that a step can give to ranks."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from kfp_finetune.data.tokenizer import TokenFacts
+from kfp_finetune.records import Evaluation, Record, Subjects, Training, Value
+from kfp_finetune.settings import (
+    EvaluationSettings,
+    StorageSettings,
+    TrainingSettings,
+)
+from kfp_finetune.storage import Source, Store
+from kfp_finetune.storage.manifests import Uploads
+from kfp_finetune.storage.opening import open_store
+
+CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
+
+
+class TrainTask(Value):
+    """Fine-tune ``base`` on ``data``, under resolved settings."""
+
+    kind: Literal["train"] = "train"
+    base: Source
+    tokens: TokenFacts
+    data: Path
+    settings: TrainingSettings
+    live_metrics: list[Path]
+    adapter: Path | None = None
+    """One to start from."""
+    is_of_trial: bool = False
+    """Whether a trial has done the training, and only the export is left."""
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return list(filter(None, (self.base.path, self.adapter, self.data)))
+
+
+class TrialTask(Value):
+    """Train, and measure the best checkpoint in place of exporting it."""
+
+    kind: Literal["trial"] = "trial"
+    training: TrainTask
+    metrics: list[str]
+    """The objective first."""
+    answering: EvaluationSettings
+    stops_itself: bool
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return self.training.inputs
+
+
+class EvaluateTask(Value):
+    """Score ``base``, and ``tuned`` or ``base`` with ``adapter``, on ``data``."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    base: Path
+    tuned: Path | None
+    adapter: Path | None
+    tokens: TokenFacts
+    data: Path
+    subjects: Subjects
+    settings: EvaluationSettings
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return list(filter(None, (self.base, self.tuned, self.adapter, self.data)))
+
+
+Task = TrainTask | TrialTask | EvaluateTask
+
+
+class Assignment(Record):
+    """What every rank of a job is to do."""
+
+    file_name = "assignment.json"
+
+    task: Task = Field(discriminator="kind")
+    folder: Path
+    """The store entry under construction."""
+    gpus_per_node: int | None
+    collective_minutes: float
+    store: str
+    """A folder, or an ``s3://`` prefix."""
+    store_root: Path
+    storage: StorageSettings
+    shares_disk: bool
+    """False if what a node writes into ``folder`` must be uploaded."""
+
+    def open_store(self) -> Store:
+        """The step's store."""
+        return open_store(self.storage, self.store, self.store_root)
+
+    @property
+    def result(self) -> Path:
+        """The record that the task writes last."""
+        if self.task.kind == "trial":
+            return self.folder / TRIAL_DONE
+        if not self.shares_disk:
+            return self.folder / Uploads.file_name
+        return self.folder / (Training if self.task.kind == "train" else Evaluation).file_name

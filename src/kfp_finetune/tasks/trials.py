@@ -1,0 +1,192 @@
+"""What a search is, and its trials in the store. This needs no torch.
+
+A trial is a training that exports nothing. Its folder is named after its values, so a search that
+is started again finds the finished ones and continues the others.
+"""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.core.logs import log
+from kfp_finetune.data import PreparedData
+from kfp_finetune.errors import TrainingError
+from kfp_finetune.metrics.metric import Metric
+from kfp_finetune.planning.resolve import resolve
+from kfp_finetune.records import Record, Trial
+from kfp_finetune.settings import (
+    DataSettings,
+    EvaluationSettings,
+    LaunchSettings,
+    SearchSettings,
+    Settings,
+    StorageSettings,
+    TrainingSettings,
+)
+from kfp_finetune.settings.training import with_values
+from kfp_finetune.storage import Store
+from kfp_finetune.tasks.specs import CHECKPOINTS, TRIAL_DONE, TrainTask, TrialTask
+
+FIRST_JUDGED, PEERS = 2, 3
+"""A trial may be stopped from its second evaluation on, once three others are complete."""
+
+Values = Mapping[str, str]
+"""A trial's settings, as the text that a flag would give."""
+
+
+class Plan(Record):
+    """All that is needed to turn values into a trial."""
+
+    file_name = "plan.json"
+
+    folder: Path
+    """Holds a folder for each trial."""
+    tasks: dict[str, TrainTask]
+    """By :func:`data_variant`, under settings that are not resolved yet."""
+    search: SearchSettings
+    extra_metrics: list[str]
+    answering: EvaluationSettings
+    launch: LaunchSettings
+    storage: StorageSettings
+
+    def trial_folder(self, values: Values) -> Path:
+        """Where a trial works."""
+        return self.folder / digest([self.folder.name, dict(values)])[:24]
+
+    def settings(self, values: Values) -> TrainingSettings:
+        """The run's own, with a trial's values in their place."""
+        own = self.tasks[data_variant(values)].settings.model_dump()
+        return with_values(own | self.search.shortened, values)
+
+    def task(self, values: Values, *, stops_itself: bool = True) -> TrialTask:
+        """What a trial's ranks are to do."""
+        task = self.tasks[data_variant(values)]
+        settings = resolve(self.settings(values), PreparedData(task.data).report, task.adapter)
+        return TrialTask(
+            training=task.model_copy(update={"settings": settings}),
+            metrics=[self.search.objective, *self.extra_metrics],
+            answering=self.answering,
+            stops_itself=stops_itself and self.search.stop_trials,
+        )
+
+
+def data_variant(values: Values) -> str:
+    """Names the prepared data that a trial's values call for."""
+    return digest(
+        {name: text for name, text in values.items() if name in DataSettings.model_fields}
+    )
+
+
+def typed(values: Values) -> dict[str, Any]:
+    """Values as their settings hold them."""
+    found: dict[str, Any] = dict(values)
+    for name, text in values.items():
+        if (kind := Settings.model_fields[name].annotation or str) is not str:
+            with contextlib.suppress(ValueError):  # auto stays as it is.
+                found[name] = TypeAdapter(kind).validate_python(text)
+    return found
+
+
+class Trials:
+    """The trials of one search."""
+
+    def __init__(self, folder: Path, objective: str, store: Store) -> None:
+        self._folder, self._store, self.metric = folder, store, Metric(objective, store)
+        self._announced: set[str] = set()
+
+    def all(self) -> list[Trial]:
+        """In the order in which they began."""
+        place = self._store.place(self._folder)
+        names = (name for name in place.names() if name.endswith(f"/{Trial.file_name}"))
+        found = ((place / name.partition("/")[0]).load(Trial) for name in names)
+        return sorted(filter(None, found), key=lambda trial: trial.started)
+
+    def begin(self, folder: Path, values: Values) -> Trial:
+        """A trial's record, which is made if it is new."""
+        place = self._store.place(folder)
+        if not (trial := place.load(Trial)):
+            trial = Trial(
+                folder=folder.name, values=dict(values), settings=typed(values), started=time.time()
+            )
+            place.save(trial)
+        return trial
+
+    def update(self, trial: Trial, **changes: object) -> Trial:
+        """Change a trial's record. With a status, it has ended."""
+        trial = trial.model_copy(update=changes)
+        place = self._store.place(self._folder / trial.folder)
+        place.save(trial)
+        if trial.status != "running":
+            place.write(TRIAL_DONE, b"")
+        return trial
+
+    def adopt(self, earlier: list[Trial], plan: Plan) -> None:
+        """Take over the ended trials of other searches, as far as ``max_trials`` has room."""
+        known = {trial.folder for trial in self.all()}
+        count = len(known)
+        for trial in earlier:
+            name = plan.trial_folder(trial.values).name
+            if name not in known and len(known) < plan.search.max_trials:
+                known.add(name)
+                self.update(trial, folder=name)
+        if len(known) > count:
+            log.info("Reusing %d trials of an earlier search.", len(known) - count)
+
+    def best(self, trials: list[Trial]) -> Trial | None:
+        """Of those that completed and have a model; among equals, that of the lowest loss."""
+        completed = [trial for trial in trials if trial.status == "completed"]
+        name, sign = self.metric.name, self.metric.sign
+        return min(
+            completed,
+            key=lambda t: (not t.best_step, sign * t.metrics[name], t.loss or 0),
+            default=None,
+        )
+
+    def take_stock(self, max_failed: int) -> list[Trial]:
+        """Log the trials that have ended, drop the checkpoints of all but the best, and give all.
+
+        Raises:
+            TrainingError: if too many have failed.
+        """
+        trials = self.all()
+        best = self.best(trials)
+        for number, trial in enumerate(trials, 1):
+            if trial.status == "running":
+                continue
+            if trial is not best:
+                self._store.place(self._folder / trial.folder / CHECKPOINTS).remove()
+            if trial.folder not in self._announced:
+                self._announced.add(trial.folder)
+                figures = ", ".join(f"{name} {value:.4g}" for name, value in trial.metrics.items())
+                log.info(
+                    "Trial %d (%s) %s: %s",
+                    number,
+                    trial.label,
+                    trial.status,
+                    trial.message or figures,
+                )
+        failed = [trial for trial in trials if trial.status == "failed"]
+        if len(failed) > max_failed:
+            raise TrainingError(
+                f"{len(failed)} trials have failed, more than max_failed_trials. Narrow the "
+                f"search, or raise it. The last ({failed[-1].label}): {failed[-1].message}"
+            )
+        return trials
+
+
+def katib_name(name: str) -> str:
+    """A metric's name in a trial's output."""
+    return "eval_loss" if name == "loss" else name
+
+
+def print_metrics(figures: dict[str, float]) -> None:
+    """As Katib's collector reads them."""
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    for name, value in figures.items():
+        print(f"{now} {katib_name(name)}={value:.8e}", flush=True)

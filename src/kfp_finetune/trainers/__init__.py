@@ -1,0 +1,1 @@
+"""Trainers other than this library's own loop."""

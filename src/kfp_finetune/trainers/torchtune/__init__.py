@@ -1,0 +1,1 @@
+"""torchtune's stock recipes, run unmodified as a job."""

@@ -1,0 +1,218 @@
+"""Choosing one of torchtune's own recipes and configs, and pointing it at the store."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torchtune
+import yaml
+from omegaconf import OmegaConf
+from torchtune._recipe_registry import get_all_recipes
+from torchtune.config import validate
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.errors import ModelError, SettingsError, suggestion
+from kfp_finetune.model_info.architecture import Architecture, NotUnderstood, read_architecture
+from kfp_finetune.settings import JobSettings
+from kfp_finetune.settings.overrides import COMPONENT, flatten, nest, overridden
+from kfp_finetune.storage.sources.models import weight_files
+
+CONFIGS = Path(torchtune.__file__).parents[1] / "recipes/configs"
+_FAMILIES = {
+    "llama": ("llama3_2", "LLAMA3", "llama3_[123]"),
+    "qwen2": ("qwen2", "QWEN2", "qwen2_5"),
+    "mistral": ("mistral", "MISTRAL", "mistral"),
+    "phi3": ("phi3", "PHI3_MINI", "phi[34]"),
+}
+"""The builder, the checkpointer's name, and the folders of the stock configs."""
+_LLAMA3_ROPE = {
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192,
+}
+_OPTIONAL = {
+    "clip_grad_norm", "cudnn_deterministic_mode", "custom_sharded_layers", "fsdp_cpu_offload",
+    "fsdp_reshard_after_forward", "low_cpu_ram", "optimizer_in_bwd", "save_adapter_weights_only",
+}  # fmt: skip
+_FIXED = re.compile(
+    rf"output_dir|checkpointer\..*|dataset\.(?!packed).*|(model|tokenizer)\.{COMPONENT}"
+)
+_PACKAGES = (
+    "torchtune.",
+    "torch.",
+    "torchao.",
+    "bitsandbytes.",
+    "kfp_finetune.trainers.torchtune.dataset.",
+)
+
+
+@dataclass(frozen=True)
+class StockRun:
+    """A recipe with all of its config."""
+
+    recipe: str
+    config_name: str
+    config: dict[str, Any]
+
+
+def stock_run(
+    model: Path,
+    data: Path,
+    output: Path,
+    *,
+    longest_row: int,
+    method: str,
+    job: JobSettings,
+    on_gpu: bool,
+    overrides: Sequence[str],
+) -> StockRun:
+    """Choose, rewrite and validate. The network is built from the model's own ``config.json``."""
+    builder = _builder(shape := _shape(model), longest_row)
+    distributed = job.num_nodes * job.processes > 1
+    if distributed and not on_gpu:
+        raise SettingsError(
+            "torchtune's distributed recipes refuse CPUs. Set gpus_per_node, or use train."
+        )
+    kind = "full" if method == "full" else "lora"
+    recipe = f"{kind}_finetune_{'distributed' if distributed else 'single_device'}"
+    name = _nearest_config(recipe, shape, method, job.num_nodes > 1)
+    stock = flatten(yaml.safe_load((CONFIGS / f"{name}.yaml").read_bytes()))
+    family, checkpointer, _ = _FAMILIES[shape.family]
+    replaced = ("tokenizer.", "dataset.", "checkpointer.", "model.", "tensor_parallel_")
+    config = {
+        k: v for k, v in stock.items() if not k.startswith(replaced) or "lora" in k.split(".")[-1]
+    }
+    if kind == "lora":
+        builder |= {"use_dora": method.endswith("dora"), "quantize_base": method.startswith("q")}
+    config |= flatten(
+        {
+            "output_dir": str(output),
+            "model": {
+                COMPONENT: f"torchtune.models.{family}.{'lora_' * (kind == 'lora')}{family}",
+                **builder,
+            },
+            "tokenizer": {COMPONENT: f"{_PACKAGES[-1]}Padding", "max_seq_len": longest_row},
+            "dataset": {
+                COMPONENT: f"{_PACKAGES[-1]}prepared_rows",
+                "path": str(data),
+                "packed": False,
+            },
+            "checkpointer": {
+                COMPONENT: "torchtune.training.FullModelHFCheckpointer",
+                "checkpoint_dir": str(model),
+                "checkpoint_files": weight_files(model),
+                "output_dir": str(output),
+                "model_type": checkpointer,
+            },
+        }
+    )
+    if not on_gpu:
+        config |= {
+            "device": "cpu",
+            "epochs": 1,
+            "dtype": "fp32",
+            "enable_activation_offloading": False,
+        }
+    if config[f"optimizer.{COMPONENT}"].startswith("bitsandbytes") and not (
+        on_gpu and find_spec("bitsandbytes")
+    ):
+        log.info("Using torch's AdamW, since that of bitsandbytes cannot run here.")
+        config[f"optimizer.{COMPONENT}"] = "torch.optim.AdamW"
+    final = _validated(overridden(config, []), overridden(config, overrides))
+    if kind == "lora" and final["device"] == "cpu" and final["epochs"] > 1:
+        raise SettingsError(
+            "On a CPU, torchtune merges the adapter into the live weights after each epoch, which "
+            "spoils the next. Use epochs=1, a GPU, or train."
+        )
+    return StockRun(recipe, name, final)
+
+
+def _shape(model: Path) -> Architecture:
+    try:
+        return read_architecture(model)
+    except NotUnderstood as refusal:
+        raise _unbuildable(refusal.what) from None
+
+
+def _unbuildable(what: str) -> ModelError:
+    return ModelError(f"torchtune's own builders cannot make a model with {what}. Use train.")
+
+
+def _builder(shape: Architecture, longest_row: int) -> dict[str, Any]:
+    is_llama, scaling = shape.family == "llama", shape.rope_scaling
+    is_llama3 = is_llama and shape.rope_type == "llama3" and _LLAMA3_ROPE.items() <= scaling.items()
+    can_tie = shape.family in ("llama", "qwen2")
+    obstacles = {
+        f"the family {shape.family}": shape.family not in _FAMILIES,
+        f"the RoPE scaling {shape.rope_type}": shape.rope_type != "default" and not is_llama3,
+        "biases": shape.attention_bias or shape.mlp_bias,
+        "heads of their own width": shape.rotated_width * shape.heads != shape.width,
+        "tied embeddings": shape.tied_embeddings and not can_tie,
+        "rows longer than its sliding window": any(w and w < longest_row for w in shape.windows),
+    }
+    for what in filter(obstacles.get, obstacles):
+        raise _unbuildable(what)
+    return {
+        "vocab_size": shape.vocabulary,
+        "num_layers": shape.layers,
+        "num_heads": shape.heads,
+        "num_kv_heads": shape.kv_heads,
+        "embed_dim": shape.width,
+        "intermediate_dim": shape.mlp_width,
+        "max_seq_len": shape.context,
+        "norm_eps": shape.norm_eps,
+        "rope_base": shape.rope_theta,
+        **({"tie_word_embeddings": shape.tied_embeddings} if can_tie else {}),
+        **({"scale_factor": scaling.get("factor", 1)} if is_llama else {}),
+    }
+
+
+def _nearest_config(recipe: str, shape: Architecture, method: str, several_nodes: bool) -> str:
+    """Of the family's configs for a recipe: by method, then by size, then by number of nodes."""
+    per_layer = shape.width * (
+        3 * shape.mlp_width + 2 * (shape.heads + shape.kv_heads) * shape.head_width
+    )
+    billions = (shape.layers * per_layer + shape.vocabulary * shape.width) / 1e9
+
+    def distance(name: str) -> tuple[bool, float, bool, str]:
+        size = re.search(r"/([\d.]+)B", name)
+        apart = abs(math.log(float(size[1] if size else 3.8) / billions))
+        return (
+            ("qlora" in name) != method.startswith("q"),
+            apart,
+            ("multinode" in name) != several_nodes,
+            name,
+        )
+
+    (found,) = (each for each in get_all_recipes() if each.name == recipe)
+    names: list[str] = [config.name for config in found.configs]
+    return min((n for n in names if re.match(f"{_FAMILIES[shape.family][2]}/", n)), key=distance)
+
+
+def _validated(stock: dict[str, Any], flat: dict[str, Any]) -> dict[str, Any]:
+    for key in (key for key in stock | flat if stock.get(key) != flat.get(key)):
+        if _FIXED.fullmatch(key):
+            raise SettingsError(f"overrides changes {key}, which is set from the store. Remove it.")
+        if (
+            key not in stock
+            and key not in _OPTIONAL
+            and f"{key.partition('.')[0]}.{COMPONENT}" not in flat
+        ):
+            raise SettingsError(
+                f"The recipe reads no {key}.{suggestion(key, [*stock, *_OPTIONAL])}"
+            )
+        if key.endswith(COMPONENT) and key in flat and not str(flat[key]).startswith(_PACKAGES):
+            raise SettingsError(f"{key} must come from torchtune, torch, torchao or bitsandbytes.")
+        is_number = [type(side.get(key)) in (int, float) for side in (stock, flat)]
+        if is_number[0] and not is_number[1] and flat.get(key) is not None:
+            raise SettingsError(f"{key} is {flat[key]!r}, but it must be a number.")
+    config = nest(flat)
+    try:
+        validate(OmegaConf.create(config))
+    except Exception as error:  # It imports each component, and tries its arguments.
+        raise SettingsError(f"torchtune refuses the config: {error}") from None
+    return config

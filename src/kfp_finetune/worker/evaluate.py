@@ -1,0 +1,133 @@
+"""Loss, perplexity and exact match of two models, one in memory at a time."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.machine import return_freed_memory
+from kfp_finetune.data import PreparedData, TokenRows
+from kfp_finetune.data.tokenizer import TokenFacts, last_message, load_tokenizer
+from kfp_finetune.data.trie import Ids
+from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.generation import generate
+from kfp_finetune.engine.ranks import Ranks
+from kfp_finetune.engine.replica import Replica
+from kfp_finetune.errors import TrainingError
+from kfp_finetune.records import Evaluation, Sample, Scores
+from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.storage import Store
+from kfp_finetune.tasks.specs import CHECKPOINTS, EvaluateTask
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    scores: Scores
+    answers: list[str]
+    matches: list[bool]
+
+
+class Questions:
+    """Held-out rows for a model to answer."""
+
+    def __init__(
+        self, model: Path, data: PreparedData, settings: EvaluationSettings, tokens: TokenFacts
+    ) -> None:
+        self._tokenizer, self._stops = (
+            load_tokenizer(model, data.report.chat_template),
+            tokens.stops,
+        )
+        drawn = _draw(data.eval, settings.generate_samples)
+        self._prompts = [prompt for prompt, _ in drawn]
+        longest = max((len(reference) for _, reference in drawn), default=0)
+        self.limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
+        self.prompts = list(map(self._text, self._prompts))
+        self.questions = [last_message(self._tokenizer, prompt) for prompt in self.prompts]
+        self.references = [self._text(reference[:-1]).strip() for _, reference in drawn]
+
+    def answer(self, replica: Replica) -> tuple[list[str], list[bool]]:
+        """The answers, and whether each has ended and equals its reference."""
+        generated = generate(
+            replica, self._prompts, max_new_tokens=self.limit, stop_tokens=self._stops
+        )
+        ended = [ids[-1] in self._stops for ids in generated]
+        answers = [
+            self._text(ids[:-1]).strip() if done else f"{self._text(ids).strip()} [...]"
+            for ids, done in zip(generated, ended, strict=True)
+        ]
+        return answers, [
+            d and a == r for d, a, r in zip(ended, answers, self.references, strict=True)
+        ]
+
+    def _text(self, ids: Ids | list[int]) -> str:
+        return str(self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
+
+
+def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
+    """Score the base model, and the tuned model or the base with its adapter, into a folder."""
+    settings, data = task.settings, PreparedData(task.data)
+    notes = store.place(folder / CHECKPOINTS)
+    compute = Compute(settings, ranks, data.report.longest_row, notes)
+    asked = Questions(task.base, data, settings, task.tokens)
+
+    def score(model: Path, adapter: Path | None = None) -> _Outcome:
+        counts = len(data.eval), len(asked.prompts)
+        log.info("Scoring %s: %d rows, %d answers.", store.address(adapter or model), *counts)
+        with compute.explaining_memory():
+            replica = compute.load(model, adapter=adapter)
+            loss = replica.mean_loss(data.eval)
+            if not math.isfinite(loss):
+                raise TrainingError(
+                    f"The held-out loss of {adapter or model} is {loss}: its weights hold NaN "
+                    "or overflow. Check the checkpoint, and any step that altered it."
+                )
+            answers, matches = asked.answer(replica)
+        scores = Scores(
+            loss=loss,
+            perplexity=math.exp(min(loss, 700)),  # Still a finite float.
+            exact_match=sum(matches) / len(matches) if matches else None,
+        )
+        return _Outcome(scores, answers, matches)
+
+    before = after = score(task.base)
+    if task.tuned or task.adapter:
+        return_freed_memory()  # Hooks hold the first model in a cycle.
+        after = score(task.tuned or task.base, task.adapter)
+    evaluation = Evaluation(
+        subjects=task.subjects,
+        rows=len(data.eval),
+        base=before.scores,
+        tuned=after.scores,
+        samples=[
+            Sample(
+                question=asked.questions[i],
+                prompt=prompt,
+                reference=asked.references[i],
+                base=before.answers[i],
+                tuned=after.answers[i],
+                base_matches=before.matches[i],
+                tuned_matches=after.matches[i],
+            )
+            for i, prompt in enumerate(asked.prompts)
+        ],
+        settings=settings.values_of(EvaluationSettings)
+        | compute.as_settings()
+        | {"max_new_tokens": asked.limit},
+    )
+    if ranks.leads:
+        notes.remove()
+        evaluation.write(folder)
+
+
+def _draw(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
+    """Prompts and last answers of rows drawn at random, because files are often sorted."""
+    questions: list[tuple[Ids, Ids]] = []
+    for index in np.random.default_rng(0).permutation(len(rows)):
+        if len(questions) == count:
+            break
+        if (row := rows[int(index)]).answer:
+            start, end = row.answer
+            questions.append((row.ids[:start], row.ids[start:end]))
+    return questions

@@ -1,0 +1,49 @@
+"""Doing an assignment on one rank."""
+
+from kfp_finetune.core.processes import on_termination
+from kfp_finetune.launch.control import Control
+from kfp_finetune.storage.manifests import Uploads
+from kfp_finetune.tasks.specs import Assignment, TrainTask, TrialTask
+
+
+def work(assignment: Assignment, control: Control | None = None) -> None:
+    """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
+    from kfp_finetune.engine.loop import DivergedError
+    from kfp_finetune.engine.ranks import join
+    from kfp_finetune.worker.evaluate import compare
+    from kfp_finetune.worker.train import fine_tune
+    from kfp_finetune.worker.trial import run_trial
+
+    task, folder, store = assignment.task, assignment.folder, assignment.open_store()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        join(control, assignment.gpus_per_node, assignment.collective_minutes) as ranks,
+        on_termination(ranks.want_to_stop),
+        # A job that has lost its step may still be saving into this folder.
+        ranks.sole_writer(folder.with_suffix(".writer")),
+    ):
+        if ranks.any(assignment.result.exists()):
+            return
+        with ranks.noting_progress():
+            for path in task.inputs:
+                store.complete(path)
+
+        def upload() -> dict[str, str]:
+            ranks.wait()
+            with ranks.noting_progress():
+                mine = store.upload(folder) if ranks.leads_node else {}
+            return {name: hashed for node in ranks.gather(mine) for name, hashed in node.items()}
+
+        try:
+            if isinstance(task, TrainTask):
+                fine_tune(task, folder, ranks, store)
+            elif isinstance(task, TrialTask):
+                return run_trial(task, folder, ranks, store)
+            else:
+                compare(task, folder, ranks, store)
+        except DivergedError:
+            if not store.is_folder and isinstance(task, TrainTask):
+                upload()  # The best checkpoint until then.
+            raise
+        if not assignment.shares_disk and (files := upload()) and ranks.leads:
+            store.place(folder).save(Uploads(files=files))

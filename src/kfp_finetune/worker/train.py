@@ -1,0 +1,137 @@
+"""A whole fine-tune: load, run the loop, export the best checkpoint."""
+
+from pathlib import Path
+
+from kfp_finetune.core.logs import log
+from kfp_finetune.core.machine import return_freed_memory
+from kfp_finetune.data import PreparedData
+from kfp_finetune.engine.checkpoints import Checkpoints
+from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.loop import DivergedError, Loop
+from kfp_finetune.engine.optimizer import Optimizer
+from kfp_finetune.engine.progress import Progress
+from kfp_finetune.engine.ranks import Ranks
+from kfp_finetune.engine.stopping import EarlyStopper
+from kfp_finetune.model_info.adapters import read_adapter
+from kfp_finetune.models import export
+from kfp_finetune.models.lora import adapted_layers
+from kfp_finetune.models.network import Lora
+from kfp_finetune.planning.memory import training_work
+from kfp_finetune.planning.schedule import Schedule
+from kfp_finetune.records import Training
+from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.storage import Store
+from kfp_finetune.storage.output import METRICS_FILE
+from kfp_finetune.tasks.specs import CHECKPOINTS, TrainTask
+from kfp_finetune.worker.export import write_export
+
+
+def make_loop(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> tuple[Loop, Compute]:
+    """Load the model, for a loop that keeps its checkpoints and metrics in a folder."""
+    settings, data = task.settings, PreparedData(task.data)
+    place = store.place(folder / CHECKPOINTS)
+    compute = Compute(settings, ranks, data.report.longest_row, place)
+    compute.work = training_work(compute.work, settings, data.report)
+    schedule = _schedule(settings, len(data.train))
+    metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
+    kept = None if store.is_folder or not ranks.leads else store.place(folder)
+    trained = adapter_shape(settings, task.adapter) or True
+    with compute.explaining_memory():
+        replica = compute.load(
+            task.base.path, train=trained, adapter=task.adapter, seed=settings.seed
+        )
+    log.info(
+        "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
+        f"{sum(weight.numel() for weight in replica.weights.values()):,}",
+        f"{sum(shape.numel() for shape in compute.base.shapes.values()):,}",
+        settings.method,
+        compute.dtype_name,
+        ranks.device.type,
+        schedule.eval_steps,
+    )
+    loop = Loop(
+        replica=replica,
+        optimizer=Optimizer(replica.weights, settings),
+        data=data,
+        schedule=schedule,
+        stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
+        progress=Progress(schedule, metrics, kept),
+        checkpoints=Checkpoints(place, ranks),
+        checkpoint_steps=settings.checkpoint_steps,
+        dtype=compute.dtype_name,
+    )
+    return loop, compute
+
+
+def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
+    """Train, or go on training, and write the exports and records into a folder."""
+    (loop, compute), diverged = make_loop(task, folder, ranks, store), None
+    settings, data, schedule = task.settings, loop.data, loop.schedule
+    with compute.explaining_memory():
+        try:
+            loop.run()
+        except DivergedError as error:
+            diverged = str(error)
+
+    lora = adapter_shape(settings, task.adapter)
+    packed = list(adapted_layers(loop.replica.network)) if lora and lora.nf4 else []
+    del loop.replica, loop.optimizer  # The export needs the memory.
+    return_freed_memory()
+
+    best_step = loop.stopper.best_step
+    stopped_early = loop.step < schedule.steps and not diverged
+    if stopped_early:
+        log.info("Stopping early: %d evaluations without progress.", settings.patience)
+    if best_step:
+        log.info("Exporting the best checkpoint, of step %d.", best_step)
+        trained = loop.checkpoints.weights(best_step)
+        merged = export.MergedModel(compute.base, trained, lora, compute.dtype, packed)
+        write_export(task, merged, folder, ranks)
+    if diverged:
+        where = folder if store.is_folder else store.address(folder.with_suffix(""))
+        best = f" The best checkpoint, of step {best_step}, is in {where}." if best_step else ""
+        raise DivergedError(f"{diverged}{best}")
+    if ranks.leads:
+        Training(
+            steps=loop.step,
+            planned_steps=schedule.steps,
+            best_step=best_step,
+            stop_reason="early_stopping" if stopped_early else "completed",
+            resumed_from_step=None if task.is_of_trial else loop.resumed_from_step,
+            base_loss=loop.base_loss,
+            best_loss=loop.stopper.best_loss,
+            seconds=loop.seconds,
+            device=ranks.device.type,
+            ranks=ranks.size,
+            model=task.base.origin,
+            data=data.report,
+            settings=settings.values_of(TrainingSettings) | compute.as_settings(),
+        ).write(folder)
+
+
+def _schedule(settings: TrainingSettings, rows: int) -> Schedule:
+    assert settings.max_steps and settings.eval_steps and settings.learning_rate  # noqa: PT018
+    return Schedule(
+        rows=rows,
+        batch_size=settings.batch_size,
+        steps=settings.max_steps,
+        eval_steps=settings.eval_steps,
+        peak_learning_rate=settings.learning_rate,
+        seed=settings.seed,
+        warmup_steps=settings.warmup_steps,
+        decay=settings.lr_schedule,
+    )
+
+
+def adapter_shape(settings: TrainingSettings, continued: Path | None) -> Lora | None:
+    """The adapter that resolved settings train."""
+    if settings.lora_alpha is None:
+        return None
+    return Lora(
+        rank=settings.lora_rank,
+        alpha=settings.lora_alpha,
+        targets=read_adapter(continued).layers if continued else settings.chosen_layers,
+        dropout=settings.lora_dropout,
+        dora=settings.method.endswith("dora"),
+        nf4=settings.method.startswith("q"),
+    )

@@ -1,0 +1,166 @@
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.processes import wait_until
+from support.tiny import edit_json
+
+from kfp_finetune.core import hashing
+from kfp_finetune.errors import OutputError, StoreError
+from kfp_finetune.settings import Settings
+from kfp_finetune.storage import open_store
+from kfp_finetune.storage.output import (
+    claim,
+    named_output,
+    output_folder,
+    replace_contents,
+    reserved,
+)
+
+KEY = {"uri": "somewhere"}
+
+
+def write(text):
+    return lambda folder: (folder / "file").write_text(text)
+
+
+def test_an_entry_is_built_once_however_many_ask(store):
+    builds = []
+
+    with ThreadPoolExecutor(8) as pool:
+        entries = set(pool.map(lambda _: store.entry("things", KEY, builds.append), range(8)))
+
+    assert len(entries) == len(builds) == 1
+
+
+def test_a_killed_build_leaves_no_entry_and_no_lock(store):
+    program = (
+        "import time; from kfp_finetune.storage import Store, open_store; "
+        f"open_store().entry('things', {KEY}, lambda f: ((f / 'half').touch(), time.sleep(600)))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as builder:
+        wait_until(lambda: list(store.root.glob("things/*/half")))
+        builder.kill()
+
+    assert store.find("things", KEY) is None
+    assert [path.name for path in store.entry("things", KEY, write("x")).glob("[!.]*")] == ["file"]
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [write("other"), lambda f: (f / "file").unlink(), lambda f: (f / "extra").touch()],
+    ids=["edited", "removed", "added"],
+)
+def test_an_entry_that_was_altered_is_made_again(store, harm):
+    harm(store.entry("things", KEY, write("first")))
+
+    assert (store.entry("things", KEY, write("again")) / "file").read_text() == "again"
+
+
+def test_an_entry_from_a_newer_release_is_refused_and_kept(store):
+    entry = store.entry("things", KEY, write("first"))
+    edit_json(entry / ".manifest.json", format_version=2)
+
+    with pytest.raises(StoreError, match="newer"):
+        store.entry("things", KEY, write("again"))
+    assert (entry / "file").read_text() == "first"
+
+
+def test_a_large_file_is_hashed_again_when_it_changes_but_keeps_size_and_date(
+    store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hashing, "_SETTLE_SECONDS", -1)
+    path = tmp_path / "weights"
+    path.write_bytes(bytes(2 << 20))
+    before, stat = store.hasher.hashes(tmp_path, ["weights"]), path.stat()
+
+    def rewritten():
+        path.write_bytes(b"\1" * (2 << 20))
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        return path.stat().st_ctime_ns != stat.st_ctime_ns
+
+    wait_until(rewritten)
+
+    assert store.hasher.hashes(tmp_path, ["weights"]) != before
+
+
+def test_a_step_pod_refuses_places_that_die_with_it(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("KFP_POD_NAME", "step")
+
+    assert named_output("pvc://kfp-finetune/out", store) == store.root / "out"
+    with pytest.raises(OutputError, match="would be lost"):
+        named_output(str(tmp_path), store)
+    monkeypatch.delenv("KFP_FINETUNE_STORE")
+    with pytest.raises(StoreError, match="use_store"):
+        open_store()
+
+
+def test_an_output_folder_can_be_claimed_again_but_not_with_other_files_in_it(tmp_path):
+    claim(tmp_path)
+    (tmp_path / "model").mkdir()
+    claim(tmp_path)
+    (tmp_path / "thesis.tex").touch()
+
+    with pytest.raises(OutputError, match=r"thesis\.tex"):
+        claim(tmp_path)
+
+
+def test_a_model_folder_that_is_not_ours_is_never_claimed(tmp_path):
+    (tmp_path / "model").mkdir()
+
+    with pytest.raises(OutputError, match="holds other files"):
+        claim(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_runs_of_two_names_or_on_two_files_get_two_default_outputs(store, tmp_path, monkeypatch):
+    def default(**settings):
+        return output_folder(Settings(model="hf://org/m", dataset="rows.csv", **settings), store)
+
+    here = default()
+    monkeypatch.chdir(tmp_path)
+
+    assert default(name="a") == store.root / "outputs/a"
+    assert default() != here
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"model": "out/model"}, "a run replaces"),
+        ({"init_adapter": "out/adapter"}, "a run replaces"),
+        ({"dataset": "."}, "read as data"),
+    ],
+)
+def test_an_output_that_overlaps_an_input_is_refused(store, tmp_path, monkeypatch, inputs, words):
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(**{"model": "m", "dataset": "d", "output": "out"} | inputs)
+
+    with pytest.raises(OutputError, match=words):
+        output_folder(settings, store)
+
+
+def test_one_damaged_manifest_hides_no_other_entry(store):
+    store.entry("things", KEY, write("whole"))
+    (store.entry("things", {}, write("other")) / ".manifest.json").write_text("")
+
+    assert store.keys("things") == [KEY]
+
+
+def test_two_runs_cannot_share_an_output_folder(tmp_path):
+    with reserved(tmp_path), pytest.raises(OutputError, match="Another run"), reserved(tmp_path):
+        pass
+
+
+def test_a_failed_copy_replaces_nothing(tmp_path):
+    out, new = tmp_path / "out", tmp_path / "new"
+    out.mkdir()
+    (out / "result.json").write_text("old")
+    new.write_text("new")
+
+    with pytest.raises(FileNotFoundError):
+        replace_contents(out, {"result.json": new, "report.html": tmp_path / "absent"})
+
+    assert (out / "result.json").read_text() == "old"

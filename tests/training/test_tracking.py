@@ -1,0 +1,132 @@
+import errno
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+
+import httpx2
+import pytest
+from support.processes import ROOT, free_port, wait_until
+from support.training import curve
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+
+from kfp_finetune.errors import StoppedError
+from kfp_finetune.settings import TrackingSettings, TrainingSettings
+from kfp_finetune.training import tracking, train
+
+SETTINGS = TrainingSettings(learning_rate=1e-2, max_steps=6, eval_steps=3)
+
+
+def scalars(folder, tag):
+    (path,) = folder.iterdir()
+    content, found = path.read_bytes(), {}
+    while content:
+        (length,) = struct.unpack("<Q", content[:8])
+        event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
+        found.update((event.step, v.simple_value) for v in event.summary.value if v.tag == tag)
+    return found
+
+
+def test_tensorboard_gets_both_curves(model, data, tmp_path):
+    trained = train(model, data.folder, SETTINGS, output=tmp_path)
+
+    for name in ("loss", "eval_loss"):
+        assert scalars(tmp_path / "tensorboard", name) == pytest.approx(curve(trained, name))
+
+
+def test_a_full_disk_under_tensorboard_is_reported_and_holds_nothing_up(
+    tmp_path, monkeypatch, messages
+):
+    real, written = RecordWriter.write, []
+
+    def fills_up(self, content):
+        if len(written) > 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        written.append(real(self, content))
+
+    monkeypatch.setattr(RecordWriter, "write", fills_up)
+    records, before = [{"step": step, "loss": 1.0} for step in range(50)], threading.enumerate()
+    lines = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+    with tracking.follow(lambda: lines, TrackingSettings(), events=tmp_path, key="", parameters={}):
+        pass
+
+    assert set(threading.enumerate()) <= set(before)
+    (warning,) = messages
+    assert "TensorBoard ([Errno 28] No space left" in warning
+    with pytest.raises(OSError, match="No space left"):
+        tracking.write_events(records, tmp_path)
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never-answers"])
+def test_a_tracker_that_is_down_does_not_fail_the_training(model, data, messages, listens):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        uri = f"http://127.0.0.1:{silent.getsockname()[1] if listens else free_port()}"
+
+        trained = train(model, data.folder, SETTINGS, tracking=TrackingSettings(mlflow_uri=uri))
+
+    assert trained.record.steps == 6
+    assert sum(line.startswith(f"Cannot send metrics to MLflow at {uri}") for line in messages) == 1
+
+
+@pytest.fixture
+def mlflow(tmp_path):
+    program = ROOT / ".tools/mlflow/bin/mlflow"
+    if not program.exists():
+        pytest.skip("`make test-full` installs MLflow")
+    port = free_port()
+    command = [
+        program,
+        "server",
+        f"--port={port}",
+        "--workers=1",
+        f"--backend-store-uri=sqlite:///{tmp_path}/db",
+    ]
+    env = {
+        "PATH": f"{program.parent}:/usr/bin:/bin",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "HOME": str(tmp_path),
+    }
+    env["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+
+    def is_up():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as server:
+        try:
+            wait_until(is_up)
+            with httpx2.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False
+            ) as client:
+                client.get("/health")
+                yield client
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_real_mlflow_server_gets_one_run_across_a_restart(model, data, mlflow, interrupt):
+    where = TrackingSettings(mlflow_uri=str(mlflow.base_url), mlflow_experiment="night & day")
+    interrupt(4)
+    with pytest.raises(StoppedError):
+        train(model, data.folder, SETTINGS, tracking=where)
+
+    trained = train(model, data.folder, SETTINGS, tracking=where)
+
+    api = "/api/2.0/mlflow"
+    named = mlflow.get(f"{api}/experiments/get-by-name", params={"experiment_name": "night & day"})
+    wanted = {"experiment_ids": [named.json()["experiment"]["experiment_id"]]}
+    (run,) = mlflow.post(f"{api}/runs/search", json=wanted).json()["runs"]
+    assert run["info"]["status"] == "FINISHED"
+    assert {"key": "learning_rate", "value": "0.01"} in run["data"]["params"]
+    for name in ("loss", "eval_loss"):
+        query = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 100}
+        history = mlflow.get(f"{api}/metrics/get-history", params=query).json()["metrics"]
+        assert {point["step"]: point["value"] for point in history} == pytest.approx(
+            curve(trained, name)
+        )
