@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from kfp_finetune.core.hashing import sha256_of
+from kfp_finetune.core.hashing import digest, sha256_of
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.records import Evaluation, Scores
 from kfp_finetune.storage import Store
@@ -42,9 +42,13 @@ class Metric:
         """Whether it is the user's."""
         return ":" in self.spec
 
-    def fingerprint(self) -> str:
-        """Changes with the file that the function is in."""
+    def source_hash(self) -> str:
+        """Return the SHA-256 of the file that holds the function, or a built-in metric's name."""
         return sha256_of(self._loaded[1]) if self.is_own else self.spec
+
+    def fingerprint(self) -> str:
+        """Identify the metric by its file's content, its function and its direction."""
+        return digest([self.source_hash(), self.name, self.sign]) if self.is_own else self.spec
 
     def of(self, scores: Scores) -> float:
         """Its value among some scores."""
