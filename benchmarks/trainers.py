@@ -65,7 +65,7 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
     from kfp_finetune.engine.compute import Compute
     from kfp_finetune.engine.optimizer import Optimizer
     from kfp_finetune.engine.ranks import join
-    from kfp_finetune.models.network import Lora
+    from kfp_finetune.models.network import LoraSpec
     from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
 
     tokens = [TokenRow(np.array(r["tokens"], np.int32), np.array(r["labels"]) >= 0) for r in rows]
@@ -74,7 +74,7 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
     settings = ComputeSettings(micro_batch_tokens=job["setting"].get("tokens"))
     with join(None, int(job["gpu"]), 5) as ranks:
         compute = Compute(settings, ranks, max(len(row.ids) for row in tokens))
-        replica = compute.load(Path(job["model"]), train=Lora(rank=RANK, alpha=ALPHA))
+        replica = compute.load(Path(job["model"]), train=LoraSpec(rank=RANK, alpha=ALPHA))
         start_alike(replica.weights.items())
         optimizer = Optimizer(replica.weights, OptimizerSettings())
         clock.start()

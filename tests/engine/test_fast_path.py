@@ -18,7 +18,7 @@ from kfp_finetune.engine import loss
 from kfp_finetune.engine.attention.onednn import ExplicitTrieAttention
 from kfp_finetune.engine.generation import generate
 from kfp_finetune.engine.passes import in_lockstep, trie_passes
-from kfp_finetune.models.network import Lora, Rule
+from kfp_finetune.models.network import LoraSpec, Rule
 
 TOKENIZER = tiny.make_tokenizer()
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
@@ -126,7 +126,7 @@ def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_th
     assert len(sizes) == (2 if budget == 1000 else 8)
 
 
-@pytest.mark.parametrize("train", [True, Lora(rank=4, alpha=8)], ids=["full", "lora"])
+@pytest.mark.parametrize("train", [True, LoraSpec(rank=4, alpha=8)], ids=["full", "lora"])
 def test_the_chosen_library_does_the_products_and_the_attention(model, either_library, train):
     replica = load_replica(model, train=train)
 

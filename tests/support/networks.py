@@ -9,7 +9,7 @@ from kfp_finetune.engine.compute import Compute
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.models import nf4
 from kfp_finetune.models.lora import adapted_layers
-from kfp_finetune.models.network import Lora
+from kfp_finetune.models.network import LoraSpec
 from kfp_finetune.settings.training import ComputeSettings
 from support import reference, tiny
 
@@ -39,7 +39,7 @@ def pair(folder, method, **settings):
     plain = reference.load(folder)
     if method == "full":
         return load_replica(folder, train=True, **settings), plain, dict(plain.named_parameters())
-    lora = Lora(rank=4, alpha=12, dora="dora" in method, nf4=method[0] == "q")
+    lora = LoraSpec(rank=4, alpha=12, dora="dora" in method, nf4=method[0] == "q")
     replica = load_replica(folder, train=lora, **settings)
     layers = adapted_layers(replica.network)
     for name, layer in layers.items() if lora.nf4 else ():

@@ -82,18 +82,18 @@ class Checkpoints:
         known = self._newest if self._newest and self._newest.step == state.step else None
         files = known.files if known else self._write(place, staged.pop())
         self._newest = state.model_copy(update={"files": files})
-        if self._ranks.leads:
+        if self._ranks.is_leader:
             try:
                 place.save(self._newest)
             except OSError as error:
                 raise self._cannot_write(error) from None
             self._prune()
-        self._ranks.wait()
+        self._ranks.barrier()
 
     def latest(self) -> LoopState | None:
         """The newest state that is whole, as is its best checkpoint. Newer ones are removed."""
         intact = functools.cache(self._intact)
-        for step in self._ranks.gather(self._steps())[0]:
+        for step in self._ranks.all_gather(self._steps())[0]:
             state = intact(step)
             if state and (not state.stopper.best_step or intact(state.stopper.best_step)):
                 self._newest = state
@@ -107,13 +107,13 @@ class Checkpoints:
                 log.warning(
                     "Step %d is of no use without its damaged best, step %d.", step, damaged
                 )
-            if self._ranks.leads:
+            if self._ranks.is_leader:
                 self._path(step).remove()
         return None
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
         """Fill tensors, however they are sharded now."""
-        with self._ranks.noting_progress():
+        with self._ranks.heartbeat():
             dcp.load(
                 tensors, storage_reader=_Reader(self._path(step)), no_dist=self._ranks.size == 1
             )
@@ -129,9 +129,9 @@ class Checkpoints:
 
     def _write(self, place: Place, tensors: dict[str, Tensor]) -> dict[str, str]:
         ranks = self._ranks
-        if ranks.leads:
+        if ranks.is_leader:
             place.remove()
-        ranks.wait()
+        ranks.barrier()
         writer = (  # Copying ahead would have this thread open a CUDA context on the first GPU.
             dcp.FileSystemWriter(place.path, per_thread_copy_ahead=0)
             if isinstance(place, Folder)
@@ -140,7 +140,7 @@ class Checkpoints:
             )
         )
         try:
-            with ranks.noting_progress():
+            with ranks.heartbeat():
                 dcp.save(
                     tensors,
                     storage_writer=writer,
@@ -168,7 +168,7 @@ class Checkpoints:
             return None
 
     def _intact(self, step: int) -> LoopState | None:
-        state = self._ranks.gather(self._state(step))[0]
+        state = self._ranks.all_gather(self._state(step))[0]
         return (
             state
             if state and self._hashes(self._path(step), list(state.files)) == state.files
@@ -178,10 +178,10 @@ class Checkpoints:
     def _hashes(self, place: Place, names: list[str]) -> dict[str, str]:
         """Each rank reads its share of the files. A missing one has no hash."""
         ranks, found = self._ranks, {}
-        for name in ranks.gather(names)[0][ranks.rank :: ranks.size]:
+        for name in ranks.all_gather(names)[0][ranks.rank :: ranks.size]:
             found[name] = place.sha256(name)
             ranks.note_progress()
-        return {name: value for part in ranks.gather(found) for name, value in part.items()}
+        return {name: value for part in ranks.all_gather(found) for name, value in part.items()}
 
     def _prune(self) -> None:
         steps = self._steps()

@@ -19,7 +19,7 @@ from kfp_finetune.model_info.backend import Backend, choose_backend
 from kfp_finetune.models import kernels
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.loading import allocate, build_network, choose_trained, fill_network
-from kfp_finetune.models.network import Lora
+from kfp_finetune.models.network import LoraSpec
 from kfp_finetune.planning.layout import Layout, choose_layout
 from kfp_finetune.planning.memory import Work
 from kfp_finetune.records import Record
@@ -65,14 +65,14 @@ class Compute:
             on_gpu=gpu,
             longest_row=longest_row,
         )
-        found = min(ranks.gather(memory_of(ranks.device, ranks.on_this_node)))
+        found = min(ranks.all_gather(memory_of(ranks.device, ranks.on_this_node)))
         self._memory = settings.device_memory * 1e9 if settings.device_memory else found
 
     def load(
         self,
         folder: Path,
         *,
-        train: Lora | bool = False,
+        train: LoraSpec | bool = False,
         adapter: Path | None = None,
         seed: int = 0,
     ) -> Replica:
@@ -97,13 +97,13 @@ class Compute:
             gigabytes(self._memory),
         )
 
-        if footprint.has_experts and isinstance(train, Lora):
+        if footprint.has_experts and isinstance(train, LoraSpec):
             log.info("The experts get no adapter, and stay unquantised; method=full trains them.")
         network.device, network.recompute = ranks.device, layout.activation_checkpointing
         if sharded := layout.parallelism == "fsdp":
             shard(network, ranks, offload=layout.cpu_offload)
         allocate(network, torch.device("cpu") if layout.cpu_offload else ranks.device)
-        with ranks.noting_progress():
+        with ranks.heartbeat():
             fill_network(network, self.base, adapter=adapter, seed=seed)
         replica = Replica(network, layout.micro_batch_tokens, ranks, sharded=sharded)
         kernels.use_compiler(False)
@@ -152,7 +152,7 @@ class Compute:
         torch.cuda.empty_cache()
 
     def _squeezed(self, layout: Layout) -> Layout:
-        note = self._ranks.gather(self._notes.load(Squeeze) if self._notes else None)[0]
+        note = self._ranks.all_gather(self._notes.load(Squeeze) if self._notes else None)[0]
         if not note or note.hardware != (self.work.ranks, self._memory):
             return layout
         return dataclasses.replace(

@@ -43,7 +43,7 @@ def generate(
 
     with replica.inference():
         replica.with_room(answer_the_rest)
-    for part in replica.ranks.gather(answers):
+    for part in replica.ranks.all_gather(answers):
         answers |= part
     return [answers[index] for index in range(len(prompts))]
 

@@ -66,7 +66,7 @@ def settle_transformers(replica: Replica) -> None:
                 str(error) if isinstance(error, NotExact) else "its attention cannot be replaced"
             )
             getattr(network, "reset_iter_state", lambda: None)()
-        network.plain_because = max(replica.ranks.gather(reason))
+        network.plain_because = max(replica.ranks.all_gather(reason))
     if network.plain_because:
         log.info(
             "Taking the plain path, with padding and no shared prefixes: %s.", network.plain_because
@@ -132,11 +132,11 @@ def settle_gpu(replica: Replica) -> None:
 
 def _works(replica: Replica, what: str, check: Callable[[], bool]) -> bool:
     try:
-        with replica.ranks.noting_progress():
+        with replica.ranks.heartbeat():
             fault = "" if check() else "its results differ from the plain path's"
     except Exception as error:  # A compiler fails in many ways, most often for want of gcc.
         fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if fault := max(replica.ranks.gather(fault)):
+    if fault := max(replica.ranks.all_gather(fault)):
         log.warning("Not using %s (%s). Results are the same, and slower.", what, fault)
     return not fault
 

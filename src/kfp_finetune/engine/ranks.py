@@ -39,13 +39,13 @@ class Ranks:
     size: int = 1
     on_this_node: int = 1
     control: Control | None = None
-    leads_node: bool = True
+    is_node_leader: bool = True
     group: Any = None
     _signalled: bool = False
     _timeout: timedelta | None = None
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this rank writes what only one may."""
         return self.rank == 0
 
@@ -65,11 +65,11 @@ class Ranks:
         """Whether a flag is set on any rank."""
         return self.sum(flag)[0] > 0
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Return when all ranks have come this far."""
         self.sum(0)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -78,11 +78,11 @@ class Ranks:
 
     def note_progress(self) -> None:
         """Show the step that the job has not stalled."""
-        if self.control and self.leads:
+        if self.control and self.is_leader:
             self.control.note_progress()
 
     @contextmanager
-    def noting_progress(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Through one long call, such as a write, count it as progress that this rank computes."""
         done = threading.Event()
 
@@ -100,7 +100,7 @@ class Ranks:
         finally:
             done.set()
 
-    def want_to_stop(self, signal_number: int) -> None:
+    def request_stop(self, signal_number: int) -> None:
         """Ask all ranks to stop at their next :meth:`check_in`. Safe in a signal handler."""
         self._signalled = True
 
@@ -118,13 +118,13 @@ class Ranks:
         return flags > 0
 
     @contextmanager
-    def sole_writer(self, path: Path) -> Iterator[None]:
+    def exclusive_lock(self, path: Path) -> Iterator[None]:
         """Wait until no other job holds a lock, then hold it."""
         lock = FileLock(path)
 
         def must_wait() -> bool:
             try:
-                return self.leads and not lock.acquire(timeout=0)
+                return self.is_leader and not lock.acquire(timeout=0)
             except Timeout:
                 return True
 

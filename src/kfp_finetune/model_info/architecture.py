@@ -83,7 +83,7 @@ _ROPE_KEYS = {
 FAMILIES = tuple(_DEFAULTS)
 
 
-class NotUnderstood(ModelError):
+class UnsupportedArchitecture(ModelError):
     """The torchtune back end cannot build this model."""
 
     def __init__(self, what: str) -> None:
@@ -99,14 +99,14 @@ class Architecture:
     """A decoder of one of the :data:`FAMILIES`."""
 
     family: str
-    vocabulary: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    context: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    context_length: int
     norm_eps: float
     attention_bias: bool
     mlp_bias: bool
@@ -114,22 +114,22 @@ class Architecture:
     rope_type: str
     rope_theta: float
     rope_scaling: dict[str, Any]
-    rotated_width: int
+    rotary_dim: int
     """The part of a head that RoPE turns."""
-    windows: tuple[int | None, ...]
+    sliding_windows: tuple[int | None, ...]
     """For each layer, how many tokens back a token sees, itself included."""
     attention_scale: float
-    attention_cap: float | None
-    logit_cap: float | None
+    attention_softcap: float | None
+    logit_softcap: float | None
 
 
 def read_architecture(folder: Path) -> Architecture:
     """The architecture of the model in a folder."""
     config = read_model_config(folder)
     if (family := config.pop("model_type", None)) not in FAMILIES:
-        raise NotUnderstood(f"the model_type {family!r}")
+        raise UnsupportedArchitecture(f"the model_type {family!r}")
     if missing := [name for name in (*_SIZES, "num_attention_heads") if name not in config]:
-        raise NotUnderstood(f"no {missing[0]}")
+        raise UnsupportedArchitecture(f"no {missing[0]}")
     own = {name: config.pop(name, value) for name, value in (_COMMON | _DEFAULTS[family]).items()}
     vocabulary, width, mlp_width, layers = map(config.pop, _SIZES)
     heads = config.pop("num_attention_heads")
@@ -137,7 +137,7 @@ def read_architecture(folder: Path) -> Architecture:
 
     activation = own.get("hidden_activation", config.pop("hidden_act", "silu"))
     if activation not in (("gelu_pytorch_tanh",) if family == "gemma2" else ("silu", "swish")):
-        raise NotUnderstood(f"the activation {activation!r}")
+        raise UnsupportedArchitecture(f"the activation {activation!r}")
     old_style, new_style = config.pop("rope_scaling", None), config.pop("rope_parameters", None)
     rope = dict(old_style or new_style or {})
     theta = rope.pop("rope_theta", config.pop("rope_theta", 10_000.0))
@@ -147,24 +147,24 @@ def read_architecture(folder: Path) -> Architecture:
         rotated = rope.pop("partial_rotary_factor", own["partial_rotary_factor"])
         rope |= {_ORIGINAL_CONTEXT: own[_ORIGINAL_CONTEXT]} if rope_type == "longrope" else {}
     if _ROPE_KEYS.get(rope_type) != set(rope):
-        raise NotUnderstood(f"the RoPE scaling {rope_type!r} with {sorted(rope)}")
+        raise UnsupportedArchitecture(f"the RoPE scaling {rope_type!r} with {sorted(rope)}")
     if unknown := sorted(
         name
         for name, value in config.items()
         if name not in _WITHOUT_EFFECT and value is not None and (value or name not in _OFF)
     ):
-        raise NotUnderstood(f"keys that are not understood ({', '.join(unknown)})")
+        raise UnsupportedArchitecture(f"keys that are not understood ({', '.join(unknown)})")
 
     return Architecture(
         family=family,
-        vocabulary=vocabulary,
-        width=width,
-        mlp_width=mlp_width,
-        layers=layers,
-        heads=heads,
-        kv_heads=own["num_key_value_heads"] or heads,
-        head_width=head_width,
-        context=own["max_position_embeddings"],
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_layers=layers,
+        num_heads=heads,
+        num_kv_heads=own["num_key_value_heads"] or heads,
+        head_dim=head_width,
+        context_length=own["max_position_embeddings"],
         norm_eps=own["rms_norm_eps"],
         attention_bias=own.get("attention_bias", False),
         mlp_bias=own.get("mlp_bias", False),
@@ -172,11 +172,11 @@ def read_architecture(folder: Path) -> Architecture:
         rope_type=rope_type,
         rope_theta=theta,
         rope_scaling=rope,
-        rotated_width=int(head_width * rotated),
-        windows=_windows(family, own, layers),
+        rotary_dim=int(head_width * rotated),
+        sliding_windows=_windows(family, own, layers),
         attention_scale=own.get("query_pre_attn_scalar", head_width) ** -0.5,
-        attention_cap=own.get("attn_logit_softcapping"),
-        logit_cap=own.get("final_logit_softcapping"),
+        attention_softcap=own.get("attn_logit_softcapping"),
+        logit_softcap=own.get("final_logit_softcapping"),
     )
 
 
@@ -184,7 +184,7 @@ def _windows(family: str, own: dict[str, Any], layers: int) -> tuple[int | None,
     window = own.get("sliding_window") if own.get("use_sliding_window", True) else None
     if kinds := own.get("layer_types"):
         if len(kinds) != layers or set(kinds) - {"sliding_attention", "full_attention"}:
-            raise NotUnderstood(f"the layer_types {sorted(set(kinds))}")
+            raise UnsupportedArchitecture(f"the layer_types {sorted(set(kinds))}")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
     sliding = range(own.get("max_window_layers", 0), layers, 2 if family == "gemma2" else 1)
     return tuple(window if layer in sliding else None for layer in range(layers))

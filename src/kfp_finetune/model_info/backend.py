@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kfp_finetune.errors import ModelError
-from kfp_finetune.model_info.architecture import FAMILIES, NotUnderstood, read_architecture
+from kfp_finetune.model_info.architecture import (
+    FAMILIES,
+    UnsupportedArchitecture,
+    read_architecture,
+)
 from kfp_finetune.model_info.config import read_model_config, text_config
 
 
@@ -29,14 +33,16 @@ def choose_backend(
     rows_alone = longest_row > (short_context(config) or longest_row)
     try:
         if trust_remote_code and _has_code(config):
-            raise NotUnderstood("code of its own")
+            raise UnsupportedArchitecture("code of its own")
         if rows_alone:
-            raise NotUnderstood(f"a RoPE that changes after {short_context(config)} tokens")
+            raise UnsupportedArchitecture(
+                f"a RoPE that changes after {short_context(config)} tokens"
+            )
         family = read_architecture(folder).family
         if backend != "transformers":
             return Backend(name="torchtune", reason=f"it builds the {family} family")
         reason = "as set"
-    except NotUnderstood as refusal:
+    except UnsupportedArchitecture as refusal:
         if backend == "torchtune":
             raise
         reason = f"config.json has {refusal.what}"

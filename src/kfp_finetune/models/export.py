@@ -14,7 +14,7 @@ from torch import Tensor
 from kfp_finetune.model_info.adapters import PEFT_PREFIX
 from kfp_finetune.model_info.config import read_model_config
 from kfp_finetune.models.base_weights import BaseWeights
-from kfp_finetune.models.network import Lora
+from kfp_finetune.models.network import LoraSpec
 from kfp_finetune.models.weights import tuned_weight
 from kfp_finetune.storage import Source
 from kfp_finetune.storage.sources.models import (
@@ -33,7 +33,7 @@ class MergedModel:
         self,
         base: BaseWeights,
         trained: Mapping[str, Tensor],
-        lora: Lora | None,
+        lora: LoraSpec | None,
         dtype: torch.dtype,
         packed: Collection[str] = (),
     ) -> None:
@@ -95,7 +95,7 @@ class MergedModel:
 
 
 def export_adapter(
-    folder: Path, base: Source, weights: BaseWeights, trained: Mapping[str, Tensor], lora: Lora
+    folder: Path, base: Source, weights: BaseWeights, trained: Mapping[str, Tensor], lora: LoraSpec
 ) -> None:
     """Write a PEFT adapter that names the exact model it belongs to."""
     on_hub = base.origin.uri.startswith("hf://")

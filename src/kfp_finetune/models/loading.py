@@ -13,7 +13,7 @@ from kfp_finetune.model_info.backend import Backend
 from kfp_finetune.models import nf4
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.lora import MAGNITUDE, adapt, adapted_layers
-from kfp_finetune.models.network import Lora, Network, local_part, local_rows
+from kfp_finetune.models.network import LoraSpec, Network, local_part, local_rows
 from kfp_finetune.models.weights import open_adapter, tuned_weight
 
 
@@ -29,13 +29,13 @@ def build_network(folder: Path, backend: Backend, dtype: torch.dtype = torch.flo
     return Pretrained(folder, backend, dtype)
 
 
-def choose_trained(network: Network, train: Lora | bool) -> None:
+def choose_trained(network: Network, train: LoraSpec | bool) -> None:
     """Give a network a new adapter to train, or train all of it (True), or none (False).
 
     Whatever is trained is held in fp32 under any dtype: in bf16 an update below 0.4% of a weight
     would be rounded away.
     """
-    if isinstance(train, Lora):
+    if isinstance(train, LoraSpec):
         adapt(network, train)
     whole = set(network.text_weights() if train is True else ())
     for name, weight in network.named_weights().items():

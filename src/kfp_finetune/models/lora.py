@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.models import nf4
 from kfp_finetune.models.matmul import linear
-from kfp_finetune.models.network import Lora, Network
+from kfp_finetune.models.network import LoraSpec, Network
 
 MAGNITUDE = "lora_magnitude_vector"
 _FUSED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
@@ -21,7 +21,9 @@ _FUSED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.f
 class Adapted(nn.Module):
     """A frozen weight, perhaps packed, and perhaps with an adapter. Its names are PEFT's."""
 
-    def __init__(self, layer: nn.Module, lora: Lora, dtype: torch.dtype, *, adapt: bool) -> None:
+    def __init__(
+        self, layer: nn.Module, lora: LoraSpec, dtype: torch.dtype, *, adapt: bool
+    ) -> None:
         super().__init__()
         self.transposed = type(layer).__name__ == "Conv1D"
         """Whether the checkpoint has the weight as ``[inputs, outputs]``, as GPT-2 does."""
@@ -75,7 +77,7 @@ def project_together(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _project(
-    x: Tensor, lora: Lora, frozen: Sequence[tuple[Tensor, Any]], adapters: Sequence[Tensor]
+    x: Tensor, lora: LoraSpec, frozen: Sequence[tuple[Tensor, Any]], adapters: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     results: Sequence[Tensor] = _Project.apply(x, lora, frozen, *adapters)  # type: ignore[no-untyped-call]
     return results
@@ -91,7 +93,7 @@ class _Project(torch.autograd.Function):
     packed W is unpacked again for the backward pass, not kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, lora: Lora, frozen: Any, *adapters: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, lora: LoraSpec, frozen: Any, *adapters: Tensor) -> Any:
         ys = [linear(x, _dense(weight, x.shape[-1], lora.nf4), bias) for weight, bias in frozen]
         kept = []
         if adapters:
@@ -121,7 +123,7 @@ class _Project(torch.autograd.Function):
         return to_x, None, None, linear(to_low.T, x.flatten(0, -2).T), *to_bs
 
 
-def adapt(network: Network, lora: Lora) -> None:
+def adapt(network: Network, lora: LoraSpec) -> None:
     """Put :class:`Adapted` layers in the place of those that an adapter method changes."""
     in_blocks = {module for block in network.blocks for module in block.modules()}
     layers = {

@@ -53,7 +53,7 @@ Finish = Callable[[Tensor, Head], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lora:
+class LoraSpec:
     """An adapter's shape: each target computes ``W x + (alpha / rank) B A x``."""
 
     rank: int

@@ -108,7 +108,7 @@ class _Linear(nn.Linear):
 
 class _Norm(RMSNorm):
     def __init__(self, shape: Architecture) -> None:
-        super().__init__(shape.width, eps=shape.norm_eps)
+        super().__init__(shape.hidden_size, eps=shape.norm_eps)
         self._round_one = shape.family == "gemma2"
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,20 +122,24 @@ class Decoder(Network):
     def __init__(self, shape: Architecture, dtype: torch.dtype) -> None:
         super().__init__()
         self.shape, self.compute_dtype = shape, dtype
-        self.vocabulary, self.context = shape.vocabulary, shape.context
+        self.vocabulary, self.context = shape.vocab_size, shape.context_length
         self._frequencies, self._amplitude = _rope_frequencies(shape), 1.0
         if shape.rope_type == "longrope":
             self.context = shape.rope_scaling["original_max_position_embeddings"]
-            stretch = max(1, shape.context / self.context)
+            stretch = max(1, shape.context_length / self.context)
             self._amplitude = math.sqrt(1 + math.log(stretch, self.context))
         with torch.device("meta"):
             self.tok_embeddings = nn.Embedding(
-                shape.vocabulary, shape.width, _weight=torch.empty(shape.vocabulary, shape.width)
+                shape.vocab_size,
+                shape.hidden_size,
+                _weight=torch.empty(shape.vocab_size, shape.hidden_size),
             )
-            self.layers = nn.ModuleList(_layer(shape, index) for index in range(shape.layers))
+            self.layers = nn.ModuleList(_layer(shape, index) for index in range(shape.num_layers))
             self.norm = _Norm(shape)
             tied = shape.tied_embeddings
-            self.lm_head = None if tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
+            self.lm_head = (
+                None if tied else nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
+            )
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend | None, keep: Tensor, finish: Finish
@@ -153,12 +157,14 @@ class Decoder(Network):
         with self.autocast(tokens.device):
             hidden = self.tok_embeddings(tokens)
             if self.shape.family == "gemma2":  # By a factor that Transformers rounds first.
-                hidden = hidden * torch.tensor(self.shape.width**0.5, dtype=self.compute_dtype)
+                hidden = hidden * torch.tensor(
+                    self.shape.hidden_size**0.5, dtype=self.compute_dtype
+                )
             # Of the last layer, the other tokens give only their keys and values.
             for layer in self.layers:
                 hidden = layer(hidden, given, keep if layer is self.layers[-1] else None)
             hidden = self.norm(hidden)
-        head = Head((self.lm_head or self.tok_embeddings).weight, cap=self.shape.logit_cap)
+        head = Head((self.lm_head or self.tok_embeddings).weight, cap=self.shape.logit_softcap)
         return finish(hidden.to(self.compute_dtype), head)
 
     @property
@@ -173,29 +179,33 @@ class Decoder(Network):
 
 def _layer(shape: Architecture, index: int) -> nn.Module:
     fused, is_gemma = shape.family == "phi3", shape.family == "gemma2"
-    project = partial(_Linear, shape.width, bias=shape.attention_bias or shape.family == "qwen2")
+    project = partial(
+        _Linear, shape.hidden_size, bias=shape.attention_bias or shape.family == "qwen2"
+    )
     feed = partial(_Linear, bias=shape.mlp_bias)
-    queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
+    queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
     attention = _Attention(
         embed_dim=queries,
-        num_heads=shape.heads,
-        num_kv_heads=shape.kv_heads,
-        head_dim=shape.head_width,
+        num_heads=shape.num_heads,
+        num_kv_heads=shape.num_kv_heads,
+        head_dim=shape.head_dim,
         q_proj=project(queries + 2 * keys * fused),
         k_proj=nn.Identity() if fused else project(keys),
         v_proj=nn.Identity() if fused else project(keys),
-        output_proj=_Linear(queries, shape.width, bias=shape.attention_bias),
+        output_proj=_Linear(queries, shape.hidden_size, bias=shape.attention_bias),
     )
     attention.layer = index
     attention.rule = Rule(
-        scale=shape.attention_scale, window=shape.windows[index], cap=shape.attention_cap
+        scale=shape.attention_scale,
+        window=shape.sliding_windows[index],
+        cap=shape.attention_softcap,
     )
     layer: nn.Module = _Layer(
         attention,
         _FeedForward(
-            gate_proj=feed(shape.width, shape.mlp_width * (1 + fused)),
-            up_proj=None if fused else feed(shape.width, shape.mlp_width),
-            down_proj=feed(shape.mlp_width, shape.width),
+            gate_proj=feed(shape.hidden_size, shape.intermediate_size * (1 + fused)),
+            up_proj=None if fused else feed(shape.hidden_size, shape.intermediate_size),
+            down_proj=feed(shape.intermediate_size, shape.hidden_size),
             activation=nn.GELU("tanh") if is_gemma else nn.SiLU(),
         ),
         sa_norm=_Norm(shape),
@@ -209,10 +219,10 @@ def _layer(shape: Architecture, index: int) -> nn.Module:
 def _rope_frequencies(shape: Architecture) -> Tensor:
     """Radians per position, for each plane of rotation."""
     scaling, options = shape.rope_scaling, {"max_seq_len": 1, "base": shape.rope_theta}
-    frequencies: Tensor = RotaryPositionalEmbeddings(shape.rotated_width, **options).theta
+    frequencies: Tensor = RotaryPositionalEmbeddings(shape.rotary_dim, **options).theta
     if shape.rope_type == "llama3":
         frequencies = Llama3ScaledRoPE(
-            shape.rotated_width,
+            shape.rotary_dim,
             scale_factor=scaling["factor"],
             low_freq_factor=scaling["low_freq_factor"],
             high_freq_factor=scaling["high_freq_factor"],

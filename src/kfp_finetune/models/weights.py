@@ -11,7 +11,7 @@ from kfp_finetune.errors import ModelError
 from kfp_finetune.model_info.adapters import PEFT_PREFIX, read_adapter
 from kfp_finetune.models import nf4
 from kfp_finetune.models.lora import MAGNITUDE
-from kfp_finetune.models.network import Lora
+from kfp_finetune.models.network import LoraSpec
 from kfp_finetune.storage.sources.models import ADAPTER_FILES, weight_files
 
 
@@ -56,10 +56,10 @@ def open_checkpoint(folder: Path) -> TensorFiles:
     return TensorFiles(folder / name for name in weight_files(folder))
 
 
-def open_adapter(folder: Path) -> tuple[Lora, Mapping[str, Tensor]]:
+def open_adapter(folder: Path) -> tuple[LoraSpec, Mapping[str, Tensor]]:
     """A LoRA or DoRA adapter in PEFT's format."""
     config = read_adapter(folder)
-    lora = Lora(rank=config.rank, alpha=config.alpha, targets=config.layers, dora=config.dora)
+    lora = LoraSpec(rank=config.rank, alpha=config.alpha, targets=config.layers, dora=config.dora)
     return lora, TensorFiles([folder / ADAPTER_FILES[1]], PEFT_PREFIX)
 
 
@@ -67,7 +67,7 @@ def tuned_weight(
     name: str,
     base: Mapping[str, Tensor],
     trained: Mapping[str, Tensor],
-    lora: Lora | None,
+    lora: LoraSpec | None,
     rows: slice = slice(None),
     *,
     packed: bool = False,

@@ -65,7 +65,7 @@ class Questions:
         return str(self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
 
 
-def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
+def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Score the base model, and the tuned model or the base with its adapter, into a folder."""
     settings, data = task.settings, PreparedData(task.data)
     notes = store.place(folder / CHECKPOINTS)
@@ -116,7 +116,7 @@ def compare(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> Non
         | compute.as_settings()
         | {"max_new_tokens": asked.limit},
     )
-    if ranks.leads:
+    if ranks.is_leader:
         notes.remove()
         evaluation.write(folder)
 

@@ -16,15 +16,15 @@ def write_export(task: TrainTask, merged: export.MergedModel, folder: Path, rank
         model: task.settings.export != "adapter",
         adapter: merged.lora and task.settings.export != "merged",
     }
-    mine = list(filter(wanted.get, wanted)) if ranks.leads else []
+    mine = list(filter(wanted.get, wanted)) if ranks.is_leader else []
     for path in mine:
         shutil.rmtree(path, ignore_errors=True)  # What an interrupted export left.
         path.mkdir()
-    ranks.wait()
+    ranks.barrier()
     if wanted[model]:
         model.mkdir(exist_ok=True)  # This node may have a disk of its own.
         for name in list(merged.shards)[ranks.rank :: ranks.size]:
-            with ranks.noting_progress():
+            with ranks.heartbeat():
                 merged.write_shard(model, name)
     if model in mine:
         merged.write_description(model)
@@ -32,4 +32,4 @@ def write_export(task: TrainTask, merged: export.MergedModel, folder: Path, rank
         export.export_adapter(adapter, task.base, merged.base, merged.trained, merged.lora)
     for path in mine:
         export_tokenizer(path, task.base, task.tokens)
-    ranks.wait()
+    ranks.barrier()

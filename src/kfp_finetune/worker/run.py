@@ -10,7 +10,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
     """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
     from kfp_finetune.engine.loop import DivergedError
     from kfp_finetune.engine.ranks import join
-    from kfp_finetune.worker.evaluate import compare
+    from kfp_finetune.worker.evaluate import evaluate_models
     from kfp_finetune.worker.train import fine_tune
     from kfp_finetune.worker.trial import run_trial
 
@@ -18,21 +18,23 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (
         join(control, assignment.gpus_per_node, assignment.collective_minutes) as ranks,
-        on_termination(ranks.want_to_stop),
+        on_termination(ranks.request_stop),
         # A job that has lost its step may still be saving into this folder.
-        ranks.sole_writer(folder.with_suffix(".writer")),
+        ranks.exclusive_lock(folder.with_suffix(".writer")),
     ):
         if ranks.any(assignment.result.exists()):
             return
-        with ranks.noting_progress():
+        with ranks.heartbeat():
             for path in task.inputs:
                 store.complete(path)
 
         def upload() -> dict[str, str]:
-            ranks.wait()
-            with ranks.noting_progress():
-                mine = store.upload(folder) if ranks.leads_node else {}
-            return {name: hashed for node in ranks.gather(mine) for name, hashed in node.items()}
+            ranks.barrier()
+            with ranks.heartbeat():
+                mine = store.upload(folder) if ranks.is_node_leader else {}
+            return {
+                name: hashed for node in ranks.all_gather(mine) for name, hashed in node.items()
+            }
 
         try:
             if isinstance(task, TrainTask):
@@ -40,10 +42,10 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
             elif isinstance(task, TrialTask):
                 return run_trial(task, folder, ranks, store)
             else:
-                compare(task, folder, ranks, store)
+                evaluate_models(task, folder, ranks, store)
         except DivergedError:
             if not store.is_folder and isinstance(task, TrainTask):
                 upload()  # The best checkpoint until then.
             raise
-        if not assignment.shares_disk and (files := upload()) and ranks.leads:
+        if not assignment.shares_disk and (files := upload()) and ranks.is_leader:
             store.place(folder).save(Uploads(files=files))

@@ -15,7 +15,7 @@ from kfp_finetune.engine.stopping import EarlyStopper
 from kfp_finetune.model_info.adapters import read_adapter
 from kfp_finetune.models import export
 from kfp_finetune.models.lora import adapted_layers
-from kfp_finetune.models.network import Lora
+from kfp_finetune.models.network import LoraSpec
 from kfp_finetune.planning.memory import training_work
 from kfp_finetune.planning.schedule import Schedule
 from kfp_finetune.records import Training
@@ -33,8 +33,8 @@ def make_loop(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> tupl
     compute = Compute(settings, ranks, data.report.longest_row, place)
     compute.work = training_work(compute.work, settings, data.report)
     schedule = _schedule(settings, len(data.train))
-    metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.leads else []
-    kept = None if store.is_folder or not ranks.leads else store.place(folder)
+    metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.is_leader else []
+    kept = None if store.is_folder or not ranks.is_leader else store.place(folder)
     trained = adapter_shape(settings, task.adapter) or True
     with compute.explaining_memory():
         replica = compute.load(
@@ -91,7 +91,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
         where = folder if store.is_folder else store.address(folder.with_suffix(""))
         best = f" The best checkpoint, of step {best_step}, is in {where}." if best_step else ""
         raise DivergedError(f"{diverged}{best}")
-    if ranks.leads:
+    if ranks.is_leader:
         Training(
             steps=loop.step,
             planned_steps=schedule.steps,
@@ -123,11 +123,11 @@ def _schedule(settings: TrainingSettings, rows: int) -> Schedule:
     )
 
 
-def adapter_shape(settings: TrainingSettings, continued: Path | None) -> Lora | None:
+def adapter_shape(settings: TrainingSettings, continued: Path | None) -> LoraSpec | None:
     """The adapter that resolved settings train."""
     if settings.lora_alpha is None:
         return None
-    return Lora(
+    return LoraSpec(
         rank=settings.lora_rank,
         alpha=settings.lora_alpha,
         targets=read_adapter(continued).layers if continued else settings.chosen_layers,

@@ -18,13 +18,15 @@ from kfp_finetune.worker.train import make_loop
 def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Train, and record the figures of the best checkpoint, or why there are none."""
     trials = Trials(folder.parent, task.metrics[0], store)
-    trial = ranks.gather(store.place(folder).load(Trial))[0]
+    trial = ranks.all_gather(store.place(folder).load(Trial))[0]
     assert trial
 
     def note(**changes: object) -> None:
         nonlocal trial
         assert trial
-        trial = trials.update(trial, **changes) if ranks.leads else trial.model_copy(update=changes)
+        trial = (
+            trials.update(trial, **changes) if ranks.is_leader else trial.model_copy(update=changes)
+        )
 
     def peers() -> list[Trial]:
         """Those whose loss is over the same tokens."""
@@ -43,9 +45,11 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         # Katib stops a trial from outside, so its record must be whole after each evaluation.
         steps = {"steps": loop.step, "best_step": loop.stopper.best_step}
         note(curve=curve, loss=best, metrics={"loss": best}, **steps)
-        if ranks.leads:
+        if ranks.is_leader:
             print_metrics({"loss": loss})
-        may_stop = task.stops_itself and ranks.leads and len(curve) >= FIRST_JUDGED and share < 1
+        may_stop = (
+            task.stops_itself and ranks.is_leader and len(curve) >= FIRST_JUDGED and share < 1
+        )
         return ranks.any(may_stop and behind_the_median(best, share, peers()))
 
     try:
@@ -60,7 +64,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         if not isinstance(error, OutOfRoomError):
             note(status="failed", message=str(error), loss=None, metrics={}, crashes=0)
         raise
-    if ranks.leads:
+    if ranks.is_leader:
         print_metrics(figures)
     note(
         status="completed",

@@ -16,7 +16,11 @@ from torchtune.config import validate
 
 from kfp_finetune.core.logs import log
 from kfp_finetune.errors import ModelError, SettingsError, suggestion
-from kfp_finetune.model_info.architecture import Architecture, NotUnderstood, read_architecture
+from kfp_finetune.model_info.architecture import (
+    Architecture,
+    UnsupportedArchitecture,
+    read_architecture,
+)
 from kfp_finetune.settings import JobSettings
 from kfp_finetune.settings.overrides import COMPONENT, flatten, nest, overridden
 from kfp_finetune.storage.sources.models import weight_files
@@ -134,7 +138,7 @@ def stock_run(
 def _shape(model: Path) -> Architecture:
     try:
         return read_architecture(model)
-    except NotUnderstood as refusal:
+    except UnsupportedArchitecture as refusal:
         raise _unbuildable(refusal.what) from None
 
 
@@ -150,20 +154,22 @@ def _builder(shape: Architecture, longest_row: int) -> dict[str, Any]:
         f"the family {shape.family}": shape.family not in _FAMILIES,
         f"the RoPE scaling {shape.rope_type}": shape.rope_type != "default" and not is_llama3,
         "biases": shape.attention_bias or shape.mlp_bias,
-        "heads of their own width": shape.rotated_width * shape.heads != shape.width,
+        "heads of their own width": shape.rotary_dim * shape.num_heads != shape.hidden_size,
         "tied embeddings": shape.tied_embeddings and not can_tie,
-        "rows longer than its sliding window": any(w and w < longest_row for w in shape.windows),
+        "rows longer than its sliding window": any(
+            w and w < longest_row for w in shape.sliding_windows
+        ),
     }
     for what in filter(obstacles.get, obstacles):
         raise _unbuildable(what)
     return {
-        "vocab_size": shape.vocabulary,
-        "num_layers": shape.layers,
-        "num_heads": shape.heads,
-        "num_kv_heads": shape.kv_heads,
-        "embed_dim": shape.width,
-        "intermediate_dim": shape.mlp_width,
-        "max_seq_len": shape.context,
+        "vocab_size": shape.vocab_size,
+        "num_layers": shape.num_layers,
+        "num_heads": shape.num_heads,
+        "num_kv_heads": shape.num_kv_heads,
+        "embed_dim": shape.hidden_size,
+        "intermediate_dim": shape.intermediate_size,
+        "max_seq_len": shape.context_length,
         "norm_eps": shape.norm_eps,
         "rope_base": shape.rope_theta,
         **({"tie_word_embeddings": shape.tied_embeddings} if can_tie else {}),
@@ -173,10 +179,10 @@ def _builder(shape: Architecture, longest_row: int) -> dict[str, Any]:
 
 def _nearest_config(recipe: str, shape: Architecture, method: str, several_nodes: bool) -> str:
     """Of the family's configs for a recipe: by method, then by size, then by number of nodes."""
-    per_layer = shape.width * (
-        3 * shape.mlp_width + 2 * (shape.heads + shape.kv_heads) * shape.head_width
+    per_layer = shape.hidden_size * (
+        3 * shape.intermediate_size + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
     )
-    billions = (shape.layers * per_layer + shape.vocabulary * shape.width) / 1e9
+    billions = (shape.num_layers * per_layer + shape.vocab_size * shape.hidden_size) / 1e9
 
     def distance(name: str) -> tuple[bool, float, bool, str]:
         size = re.search(r"/([\d.]+)B", name)
