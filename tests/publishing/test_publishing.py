@@ -247,7 +247,7 @@ def test_nightly_runs_keep_the_store_at_one_size_and_spare_what_others_use(
     assert sizes[1] == sizes[2] == sizes[4]
     assert sizes[4].count("trainings") == 3
     assert numbers() == ([1, 4, 5], 5)
-    assert store.is_whole(mine)
+    assert store.is_intact(mine)
     assert plain_loss(data, VersionHistory("colours").open(1) / "model") < plain_loss(data, model)
     assert night(model, dataset, max_steps=1).previous
 

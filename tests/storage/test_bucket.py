@@ -168,7 +168,9 @@ def test_a_step_leaves_the_weights_in_the_bucket_and_a_node_fetches_them_once(
     assert (again.origin, again.files) == (base.origin, base.files)
     assert not (again.path / "model.safetensors").exists()
     monkeypatch.setattr(remote, "_copy", lambda *given: fetched.append(given[1]) or real(*given))
-    ranks = [threading.Thread(target=open_store().complete, args=(again.path,)) for _ in range(4)]
+    ranks = [
+        threading.Thread(target=open_store().ensure_local, args=(again.path,)) for _ in range(4)
+    ]
     for rank in ranks:
         rank.start()
     for rank in ranks:
@@ -188,6 +190,22 @@ def test_an_entry_that_was_harmed_in_the_bucket_is_made_again(machine, bucket, h
     with pytest.raises(SourceError, match="does not hold whole"):
         machine().folder(address, "data")
     assert (machine().entry("things", {}, write_a("anew")) / "a").read_text() == "anew"
+
+
+def test_another_machine_sees_that_an_entry_was_started(machine):
+    first = machine()
+
+    def interrupted(folder):
+        first.place(folder).write("checkpoint", b"")
+        raise StoppedError("stopped")
+
+    with pytest.raises(StoppedError):
+        first.entry("things", {}, interrupted, resume=True)
+
+    second = machine()
+    assert second.is_started("things", {})
+    second.entry("things", {}, write_a("done"), resume=True)
+    assert not second.is_started("things", {})
 
 
 def test_two_machines_build_an_entry_once(machine, messages, monkeypatch):

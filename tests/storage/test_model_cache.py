@@ -199,7 +199,7 @@ def test_with_the_store_in_a_bucket_only_the_first_pod_reads_the_weights(
     handed_on = first.address(download_model(URI, first).path)
     found = download_model(handed_on, second)
 
-    second.complete(found.path)
+    second.ensure_local(found.path)
     assert (found, second.hashes(found.path, found.files)) == (filled, filled.files)
     assert (read.count("model.safetensors"), second.listing()) == (1, [])
     cache.damage(filled)

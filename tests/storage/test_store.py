@@ -45,7 +45,10 @@ def test_a_killed_build_leaves_no_entry_and_no_lock(store):
         builder.kill()
 
     assert store.find("things", KEY) is None
+    assert store.is_started("things", KEY)
+    assert not store.is_started("things", {})
     assert [path.name for path in store.entry("things", KEY, write("x")).glob("[!.]*")] == ["file"]
+    assert not store.is_started("things", KEY)
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,11 @@ def copy_version(line: VersionHistory, version: Version, settings: PublishSettin
         bucket = Bucket(place, line.store.settings)
         if (there := bucket.read(f"{label}/{_CARD}")) and there != (folder / _CARD).read_bytes():
             raise SourceError(f"{place}/{label} holds another model. Choose another publish_to.")
-        (bucket / label).receive({name: line.store.sendable(folder / name) for name in names})
+        (bucket / label).receive({name: line.store.copy_source(folder / name) for name in names})
         bucket.write("current", label.encode())
     else:
         assert isinstance(place, HubLocation)
-        line.store.complete(folder)
+        line.store.ensure_local(folder)
         main = "model/" if version.has_model else "adapter/"
         # With an adapter_config.json at its top, Transformers would load the adapter's base.
         files = {name.removeprefix(main): str(folder / name) for name in names}

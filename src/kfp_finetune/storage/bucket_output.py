@@ -19,7 +19,7 @@ def replace_objects(
     for name, path in contents.items():
         for inner in (store.names(path) if path.is_dir() else [""]) if path else ():
             assert path
-            file = store.sendable(path / inner) if store.entry_name(path) else path / inner
+            file = store.copy_source(path / inner) if store.entry_name(path) else path / inner
             sources[Path(name, inner).as_posix()] = file
     staging = output / ".incoming"
     local = {name: source for name, source in sources.items() if isinstance(source, Path)}

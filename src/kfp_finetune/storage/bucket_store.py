@@ -37,7 +37,7 @@ from kfp_finetune.storage.roots import cache_folder, named_bucket
 from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.transfer.remote import copy_files
 from kfp_finetune.storage.transfer.s3 import S3Objects
-from kfp_finetune.storage.usage import ENTRY, KINDS, entry_names
+from kfp_finetune.storage.usage import ENTRY, KINDS, EntryKind, entry_names
 
 _IN_ENTRY = re.compile(rf"({ENTRY}|published/[\w.-]+/v\d+)(/.*)?")
 
@@ -95,7 +95,7 @@ class BucketStore(Store):
         inside = _IN_ENTRY.fullmatch(str(location).removeprefix(f"{self}/"))
         if not (inside and isinstance(location, S3Location)) or ".." in inside[0].split("/"):
             return location
-        if not self.is_whole(self.root / inside[1]):
+        if not self.is_intact(self.root / inside[1]):
             raise SourceError(
                 f"{setting} is {location}, which the store does not hold whole. Run the step "
                 "that makes it again."
@@ -115,17 +115,17 @@ class BucketStore(Store):
         here = super().hashes(folder, (name for name in ordered if name not in left))
         return {name: left.get(name) or here[name] for name in ordered}
 
-    def complete(self, path: Path) -> None:
+    def ensure_local(self, path: Path) -> None:
         if (entry := self._entry_of(path)) and not self._mirror(entry, path):
             raise StoreError(
                 f"{self.address(entry)} was changed or removed after it was stored. "
                 "Run again, and it is made anew."
             )
 
-    def has(self, kind: str, key: dict[str, Any]) -> bool:
+    def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
         return self._manifest(self._path(kind, key)) is not None
 
-    def keys(self, kind: str) -> list[dict[str, Any]]:
+    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
         """The keys of one kind of entry."""
         stored = (Path(kind, name) for name in (self.bucket / kind).names())
         found = (
@@ -138,11 +138,11 @@ class BucketStore(Store):
         self.place(entry).remove()
         super().remove(entry)
 
-    def sendable(self, path: Path) -> "Path | Bucket":
+    def copy_source(self, path: Path) -> "Path | Bucket":
         return self.place(path) if path.is_relative_to(self.root) else path
 
     def link(self, folder: Path, files: Mapping[str, Path]) -> None:
-        self.place(folder).receive({name: self.sendable(path) for name, path in files.items()})
+        self.place(folder).receive({name: self.copy_source(path) for name, path in files.items()})
 
     def unfinished(self) -> set[str]:
         listing = self.listing()
@@ -190,7 +190,7 @@ class BucketStore(Store):
             log.warning("%s ignores conditional writes: start one run at a time on it.", self)
         return owner
 
-    def is_whole(self, entry: Path) -> bool:
+    def is_intact(self, entry: Path) -> bool:
         return self._mirror(entry, None if in_step_pod() else entry)
 
     def _clear(self, entry: Path) -> None:
@@ -212,7 +212,7 @@ class BucketStore(Store):
         with FileLock(entry.with_suffix(".mirror")):
             shutil.rmtree(entry, ignore_errors=True)
             partial.rename(entry)
-        if not self.is_whole(entry):
+        if not self.is_intact(entry):
             raise StoreError(f"{place} was changed while it was being stored. Run again.")
 
     def _entry_of(self, path: Path) -> Path | None:

@@ -16,7 +16,7 @@ from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.roots import default_root
 from kfp_finetune.storage.store import Store
-from kfp_finetune.storage.usage import KINDS, entry_names
+from kfp_finetune.storage.usage import KINDS, EntryKind, entry_names
 
 
 class FolderStore(Store):
@@ -40,10 +40,10 @@ class FolderStore(Store):
     def place(self, path: Path) -> Place:
         return Folder(path)
 
-    def complete(self, path: Path) -> None:
+    def ensure_local(self, path: Path) -> None:
         pass  # Every machine sees the whole folder.
 
-    def sendable(self, path: Path) -> Any:
+    def copy_source(self, path: Path) -> Any:
         return path
 
     def link(self, folder: Path, files: Mapping[str, Path]) -> None:
@@ -65,10 +65,10 @@ class FolderStore(Store):
         except Timeout:
             return True
 
-    def has(self, kind: str, key: dict[str, Any]) -> bool:
+    def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
         return (self._path(kind, key) / Manifest.file_name).is_file()
 
-    def keys(self, kind: str) -> list[dict[str, Any]]:
+    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
         manifests = (self.root / kind).glob(f"*[0-9a-f]/{Manifest.file_name}")
         newest_first = sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True)
         found = []
@@ -82,7 +82,7 @@ class FolderStore(Store):
     def listing(self) -> list[str]:
         return [f"{kind}/{path.name}" for kind in KINDS for path in (self.root / kind).glob("*")]
 
-    def is_whole(self, entry: Path) -> bool:
+    def is_intact(self, entry: Path) -> bool:
         try:
             files = Manifest.read(entry).files
             present = set(list_files(entry)) - {Manifest.file_name}

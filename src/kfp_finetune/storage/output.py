@@ -162,7 +162,7 @@ def replace_contents(
 
         return replace_objects(folder, contents, store)
     for path in filter(None, contents.values()):
-        store.complete(path)
+        store.ensure_local(path)
     incoming, outgoing = folder / ".incoming", folder / ".outgoing"
     with FileLock(folder / ".contents.lock"):
         for scratch in (incoming, outgoing):

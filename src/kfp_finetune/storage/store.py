@@ -30,7 +30,7 @@ from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.locks import holding
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.places import Place
-from kfp_finetune.storage.usage import USED, Use, entry_names
+from kfp_finetune.storage.usage import USED, EntryKind, Use, entry_names
 
 
 class Store(ABC):
@@ -103,7 +103,7 @@ class Store(ABC):
         """Where a path under :attr:`root` is kept for all machines."""
 
     def names(self, folder: Path) -> list[str]:
-        """The files under a folder, also those that :meth:`complete` has yet to bring."""
+        """The files under a folder, also those that :meth:`ensure_local` has yet to bring."""
         return list_files(folder)
 
     def hashes(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
@@ -111,23 +111,23 @@ class Store(ABC):
         return self.hasher.hashes(folder, names)
 
     @abstractmethod
-    def complete(self, path: Path) -> None:
+    def ensure_local(self, path: Path) -> None:
         """Make sure that a folder is on this machine with its weights."""
 
     def upload(self, partial: Path) -> dict[str, str]:
         """Put this node's files of an entry under construction in their place, and hash them."""
         return self.hasher.hashes(partial)
 
-    def find(self, kind: str, key: dict[str, Any]) -> Path | None:
+    def find(self, kind: EntryKind, key: dict[str, Any]) -> Path | None:
         """The entry for a key, if it is there with every file as it was written."""
         entry = self._path(kind, key)
         if not self.has(kind, key):
             return None
         self.note_use(entry)
-        return entry if self.is_whole(entry) else None
+        return entry if self.is_intact(entry) else None
 
     @abstractmethod
-    def sendable(self, path: Path) -> Any:
+    def copy_source(self, path: Path) -> Any:
         """A file of the store, as ``Bucket.receive`` takes it."""
 
     @abstractmethod
@@ -162,8 +162,13 @@ class Store(ABC):
         """Whether a process is building an entry."""
 
     @abstractmethod
-    def has(self, kind: str, key: dict[str, Any]) -> bool:
+    def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
         """Whether an entry has been committed. Its files are not read."""
+
+    def is_started(self, kind: EntryKind, key: dict[str, Any]) -> bool:
+        """Return whether an unfinished attempt to build this entry has left files."""
+        partial = self._path(kind, key).with_suffix(".partial")
+        return bool(list_files(partial) or self.place(partial).names())
 
     def remove(self, entry: Path) -> None:
         """Delete an entry, or one under construction."""
@@ -180,7 +185,7 @@ class Store(ABC):
 
     def entry(
         self,
-        kind: str,
+        kind: EntryKind,
         key: dict[str, Any],
         build: Callable[[Path], None],
         *,
@@ -200,9 +205,9 @@ class Store(ABC):
         needs = list(needs)
         self.note_use(entry, needs)
         with ExitStack() as stack:
-            if not (found := self.is_whole(entry)):
+            if not (found := self.is_intact(entry)):
                 stack.enter_context(self.locked(entry))
-            if found or self.is_whole(entry):
+            if found or self.is_intact(entry):
                 log.info("Reusing %s from an earlier run.", self.address(entry))
                 return entry
             self._clear(entry)
@@ -217,7 +222,7 @@ class Store(ABC):
         return entry
 
     @abstractmethod
-    def keys(self, kind: str) -> list[dict[str, Any]]:
+    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
         """The keys of one kind of entry, newest first."""
 
     @abstractmethod
@@ -232,11 +237,11 @@ class Store(ABC):
             self.place(self.root / USED / self.entry_name(entry)).save(use)
         return use
 
-    def _path(self, kind: str, key: dict[str, Any]) -> Path:
+    def _path(self, kind: EntryKind, key: dict[str, Any]) -> Path:
         return self.root / kind / digest(key)[:24]
 
     @abstractmethod
-    def is_whole(self, entry: Path) -> bool:
+    def is_intact(self, entry: Path) -> bool:
         """Whether a folder with a manifest has every file as it was written."""
 
     def _clear(self, entry: Path) -> None:

@@ -1,16 +1,22 @@
-"""The note that the store keeps of each entry's use."""
+"""The kinds and names of store entries, and the record of when each was last used."""
 
 import re
+from typing import Literal, get_args
 
 from kfp_finetune.records import Record
 
-ENTRY = r"[a-z]+/[0-9a-f]{24}"
-"""An entry's name: its path in the store."""
-USED, TRIALS = "used", "trials"
-KINDS = (
+EntryKind = Literal[
     "models", "tokenizers", "adapters", "datasets", "parts", "prepared", "searches", "trainings",
-    "recipes", "evaluations", "gates", "reports",
-)  # fmt: skip
+    "exports", "recipes", "evaluations", "gates", "reports",
+]  # fmt: skip
+"""The subfolders of the store that hold entries. Pruning looks only in these, so ``Store.entry``
+takes this type: mypy rejects a new kind until it is listed here."""
+KINDS: tuple[EntryKind, ...] = get_args(EntryKind)
+
+ENTRY = r"[a-z]+/[0-9a-f]{24}"
+"""Matches an entry's name, which is its path in the store: ``<kind>/<digest of its key>``."""
+USED = "used"
+TRIALS = "trials"
 
 
 class Use(Record):
@@ -23,6 +29,9 @@ class Use(Record):
 
 
 def entry_names(paths: list[str], suffix: str = "") -> set[str]:
-    """The entries that some paths in the store lie in, or with a suffix, lie beside."""
+    """Return the names of the entries that contain the given paths in the store.
+
+    With a ``suffix`` such as ``.partial``, only the paths under ``<entry><suffix>`` count.
+    """
     pattern = re.compile(rf"({ENTRY}){re.escape(suffix)}(/|$)")
     return {found[1] for path in paths if (found := pattern.match(path))}

@@ -75,7 +75,7 @@ class VersionHistory:
 
     def open(self, number: int) -> Path:
         """A version's folder, checked against its manifest."""
-        if not self.store.is_whole(folder := self.folder(number)):
+        if not self.store.is_intact(folder := self.folder(number)):
             raise StoreError(f"{self.store.address(folder)} was changed after it was published.")
         return folder
 

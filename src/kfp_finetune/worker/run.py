@@ -26,7 +26,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
             return
         with ranks.heartbeat():
             for path in task.inputs:
-                store.complete(path)
+                store.ensure_local(path)
 
         def upload() -> dict[str, str]:
             ranks.barrier()

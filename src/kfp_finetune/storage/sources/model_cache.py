@@ -22,6 +22,7 @@ from kfp_finetune.storage.folder_store import FolderStore
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.sources.source import Source, describe
 from kfp_finetune.storage.store import Store
+from kfp_finetune.storage.usage import EntryKind
 
 
 class ModelCache(FolderStore):
@@ -34,21 +35,21 @@ class ModelCache(FolderStore):
         notes = reader.root / "hashes"
         self.hasher = FileHasher(notes, None if reader.is_folder else reader.place(notes))
 
-    def find(self, kind: str, key: dict[str, Any]) -> Path | None:
+    def find(self, kind: EntryKind, key: dict[str, Any]) -> Path | None:
         """The entry for a key, if it is whole. Its use is not noted."""
         entry = self._path(kind, key)
-        return entry if os.path.isdir(entry) and self.is_whole(entry) else None
+        return entry if os.path.isdir(entry) and self.is_intact(entry) else None
 
-    def keys(self, kind: str) -> list[dict[str, Any]]:
+    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
         try:
             return super().keys(kind)
         except OSError as error:
             log.warning("The model cache %s cannot be read (%s).", self, error.strerror)
             return []
 
-    def is_whole(self, entry: Path) -> bool:
+    def is_intact(self, entry: Path) -> bool:
         try:
-            if super().is_whole(entry):
+            if super().is_intact(entry):
                 return True
             fault = "is damaged"
         except (OSError, StoreError) as error:
@@ -63,7 +64,7 @@ class ModelCache(FolderStore):
 
     def source_if_damaged(self, folder: Path) -> HubLocation | S3Location | None:
         """Where to download a damaged entry from. None if the folder can be used as it is."""
-        if not (folder / Manifest.file_name).is_file() or self.is_whole(folder):
+        if not (folder / Manifest.file_name).is_file() or self.is_intact(folder):
             return None
         with contextlib.suppress(OSError, ValueError, KeyError):
             key = Manifest.read(folder).key

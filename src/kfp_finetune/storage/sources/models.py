@@ -27,6 +27,7 @@ from kfp_finetune.storage.sources.source import (
 )
 from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.transfer.remote import Remote, copy_files
+from kfp_finetune.storage.usage import EntryKind
 
 Check = Callable[[Path], object] | None
 
@@ -94,7 +95,7 @@ def download_adapter(adapter: str | Path, store: Store) -> Source:
             "run's adapter/."
         )
     folder = in_place or store_files(remote, names, store, "adapters")
-    store.complete(folder)
+    store.ensure_local(folder)
     return describe(folder, names, store)
 
 
@@ -137,9 +138,9 @@ def _from_hub(
         HubRepository,  # Slow to import, and often not needed.
     )
 
-    kinds = ["models"] if weights else ["tokenizers", "models"]
+    kinds: list[EntryKind] = ["models"] if weights else ["tokenizers", "models"]
 
-    def keys_in(holder: Store) -> list[tuple[str, dict[str, Any]]]:
+    def keys_in(holder: Store) -> list[tuple[EntryKind, dict[str, Any]]]:
         uri = f"hf://{location.repo}"
         return [(kind, key) for kind in kinds for key in holder.keys(kind) if key["uri"] == uri]
 
@@ -172,7 +173,9 @@ def _from_hub(
     return folder
 
 
-def _entry_at(commit: str, holder: Store, keys: list[tuple[str, dict[str, Any]]]) -> Path | None:
+def _entry_at(
+    commit: str, holder: Store, keys: list[tuple[EntryKind, dict[str, Any]]]
+) -> Path | None:
     entries = (holder.find(kind, key) for kind, key in keys if key["revision"] == commit)
     return next(filter(None, entries), None)
 

@@ -19,6 +19,7 @@ from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.sources.local import LocalFiles
 from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.transfer.remote import Remote, copy_files
+from kfp_finetune.storage.usage import EntryKind
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def store_files(
     remote: Remote,
     names: list[str],
     store: Store,
-    kind: str,
+    kind: EntryKind,
     narrow: Callable[[Path], list[str]] | None = None,
 ) -> Path:
     """Copy files into an entry of the store, unless they are there already.
