@@ -1,31 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .tools/peers-env
-# The tests' models are too small to use several threads, so each core takes a file of tests.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests' models are too small to use several threads, so each core runs tests of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+COMPILE := $(BIN)/python -m compileall -qq -j 0
 
-.PHONY: demo test test-unit test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools
+.PHONY: demo test test-unit test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data test-gpu check generate tools environment
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
 
-test: check tools
+test: environment check tools
 	$(PYTEST) -m "not slow and not cluster and not kubeflow"
 
 # The quickest part of `make test`. It needs no network, MinIO or browser.
-test-unit: .venv/dev.installed
+test-unit: environment
 	$(PYTEST) -m "not integration and not slow and not cluster and not kubeflow"
 
 # The slow rest: clean installs, and every launcher.
-test-full: .venv/dev.installed tools .tools/mlflow/installed
+test-full: environment tools .tools/mlflow/installed
 	$(PYTEST) -m slow
 
 # On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
-test-cluster: .venv/dev.installed
-	$(BIN)/pytest -m cluster --verbose
+# Each worker starts the servers that its files need, so a file stays with one worker.
+test-cluster: environment
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cluster --verbose --numprocesses 2 --dist loadfile
 
 # On an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.
-test-kubeflow: .venv/dev.installed
+test-kubeflow: environment
 	@PYTHONPATH=tests $(BIN)/python -m support.kubeflow
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kubeflow --verbose --numprocesses 4 --dist worksteal
 
@@ -45,7 +47,7 @@ bench-ranks bench-memory bench-generate: bench-%: .venv/dev.installed
 # A real MLflow server for the tests. It pins packages of its own.
 .tools/mlflow/installed: | tools
 	$(PYTHON) -m venv .tools/mlflow
-	.tools/mlflow/bin/python -m pip install --quiet "mlflow>=3,<4"
+	.tools/mlflow/bin/python -m pip install --quiet --no-compile "mlflow>=3,<4"
 	touch $@
 
 $(PEERS)/installed: benchmarks/peers.txt
@@ -71,6 +73,10 @@ generate: .venv/dev.installed
 	$(BIN)/python scripts/compile_yaml.py
 	$(BIN)/python scripts/reference_docs.py
 
+# Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile these again.
+environment: .venv/dev.installed
+	$(COMPILE) src components pipelines
+
 tools:
 	scripts/install-test-tools.sh
 
@@ -78,7 +84,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # torch goes first and pinned, or the resolver takes the newest build that the range allows.
+# pip would compile the packages on one core, and their own tests too. compileall reports failure
+# because a few of their files are written for other versions of Python.
 .venv/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(COMPILE) -x '/tests?/' .venv/lib || true
 	touch $@

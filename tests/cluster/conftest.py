@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.kube import ACCOUNT, Namespace, script
-from support.processes import ROOT, program
+from support.processes import program
 from support.volume import Volume
 
 from kfp_finetune.launch.api import Api
@@ -47,8 +47,7 @@ def node(tmp_path_factory):
     if os.geteuid() or not Path("/sys/fs/cgroup/memory").is_dir() or not shutil.which("micromamba"):
         reason = "a node needs root, cgroup v1 and micromamba; or set KFP_FINETUNE_TEST_KUBECONFIG"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    options = ["-f", ROOT / "images/Dockerfile", "--build-arg", "TORCH_INDEX_URL="]
-    script("images.sh", "build", IMAGE, ROOT, *options)
+    script("images.sh", "project")
     folder = tmp_path_factory.mktemp("node")
     kubeconfig = script("node.sh", folder)
     try:
@@ -69,12 +68,16 @@ def volume(node):
 
 @pytest.fixture(scope="session")
 def crds(shared, api_server):
-    admin = Namespace(api_server)
+    """Leave exactly the named CRDs installed. Those that an earlier test installed are kept."""
+    admin, installed = Namespace(api_server), set()
 
     def only(*names):
-        admin.kubectl("delete", "crd", "--all")
-        for name in names:
+        for name in installed - set(names):
+            admin.kubectl("delete", "--filename", shared / "kubeflow/crds" / CRDS[name])
+            installed.remove(name)
+        for name in set(names) - installed:
             admin.install_crd(shared / "kubeflow/crds" / CRDS[name])
+            installed.add(name)
 
     return only
 
