@@ -1,3 +1,7 @@
+"""Fixtures for all tests. Those that need torch or s3fs import it, since that takes seconds."""
+
+import gc
+import ipaddress
 import itertools
 import json
 import logging
@@ -8,24 +12,23 @@ import subprocess
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytest
-import s3fs
-import torch
 from huggingface_hub import constants
 from hypothesis import settings
-from support import tiny
 from support.hub import Hub
 from support.processes import ROOT, free_port, program, wait_until
 
 from kfp_finetune.cli import main
 from kfp_finetune.core import logs
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.engine.progress import Progress
-from kfp_finetune.models import matmul
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import FolderStore, download_model, open_store
 from kfp_finetune.storage.transfer import remote
+
+# A full garbage collection walks every object of torch and Transformers, so make it rare.
+gc.set_threshold(700, 10, 1000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,6 +43,7 @@ os.environ.update(
 )
 
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHER_TIERS = ("integration", "slow", "cluster", "kubeflow")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,6 +51,42 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"smollm", "minio", "chromium"} & set(item.fixturenames):
             item.add_marker(pytest.mark.integration)
+
+
+def is_local(host):
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in (None, "", "localhost", socket.gethostname())
+    return address.is_loopback or address.is_unspecified
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Fail a test of the quick tier if its process looks up another machine or connects to one."""
+    refused = []
+    real_lookup, real_connect = socket.getaddrinfo, socket.socket.connect
+
+    def check(host):
+        if not is_local(host := host.decode() if isinstance(host, bytes) else host):
+            refused.append(host)
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    def lookup(host, *arguments, **options):
+        check(host)
+        return real_lookup(host, *arguments, **options)
+
+    def connect(self, address):
+        if self.family in (socket.AF_INET, socket.AF_INET6):
+            check(address[0])
+        return real_connect(self, address)
+
+    if not any(map(request.node.get_closest_marker, OTHER_TIERS)):
+        monkeypatch.setattr(socket, "getaddrinfo", lookup)
+        monkeypatch.setattr(socket.socket, "connect", connect)
+    yield
+    # The code under test may have caught the error, so the test fails here.
+    assert not refused, f"The test tried to reach {refused[0]}. Mark it as `integration`."
 
 
 @pytest.fixture
@@ -92,11 +132,15 @@ def smollm(session_store):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
+    from support import tiny
+
     return tiny.make_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="session")
 def dataset(tmp_path_factory):
+    from support import tiny
+
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "colours.jsonl", tiny.colour_rows())
 
 
@@ -108,6 +152,8 @@ def data(dataset, model, session_store):
 @pytest.fixture(scope="session")
 def overfitting(dataset, model, session_store, tmp_path_factory):
     """Held-out answers whose form helps at first, and whose colours are then learned wrongly."""
+    from support import tiny
+
     wrong = [
         a | {"completion": b["completion"]} for a, b in itertools.pairwise(tiny.colour_rows(9))
     ]
@@ -137,7 +183,7 @@ def hub(monkeypatch, tmp_path_factory):
 class Bucket:
     endpoint: str
     name: str
-    files: s3fs.S3FileSystem
+    files: Any
     key_id = "minio-key-id-4417"
     secret = "minio-secret-90c2e1"
     region = "eu-north-7"
@@ -174,6 +220,8 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def bucket(minio, monkeypatch):
     """A new bucket in a real MinIO, with its credentials and region in the environment."""
+    import s3fs
+
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", Bucket.key_id)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", Bucket.secret)
     monkeypatch.setenv("AWS_REGION", Bucket.region)
@@ -189,6 +237,10 @@ def bucket(minio, monkeypatch):
 @pytest.fixture(scope="module", params=["mkl", "onednn"])
 def either_library(request):
     """Each of the libraries that multiply matrices, whichever this processor prefers."""
+    import torch
+
+    from kfp_finetune.models import matmul
+
     if request.param == "onednn" and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     with pytest.MonkeyPatch.context() as patch:
@@ -205,6 +257,7 @@ def other_store(tmp_path_factory):
 @pytest.fixture
 def interrupt(monkeypatch):
     """Have the next in-process training get SIGTERM, or die, just after a step."""
+    from kfp_finetune.engine.progress import Progress
 
     def arrange(at_step, how="SIGTERM"):
         real = Progress.step
