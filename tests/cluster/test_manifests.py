@@ -133,7 +133,8 @@ def test_strict_validation_accepts_every_kind_under_the_shipped_rbac(
     ]
     assert delete_run_jobs("another run", api) == []
     assert delete_run_jobs("run-1", api) == [stored["metadata"]["name"]]
-    wait_until(lambda: space.all(f"{kind},pods,services") == [])
+    # The garbage collector takes up to 30 seconds to notice a new CRD.
+    wait_until(lambda: space.all(f"{kind},pods,services") == [], pause=1)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ from kfp_finetune.core import logs
 from kfp_finetune.pipelines import Site, finetune, finetune_on
 
 TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}
-TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20}
+# The pods share one machine. With a thread for every core, each would spin waiting for its own.
+ONE_THREAD = {"env": {"OMP_NUM_THREADS": "1"}}
+TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20} | ONE_THREAD
 TRAINING_PODS = "--selector=kfp-finetune/job"
 
 

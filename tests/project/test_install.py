@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
@@ -37,10 +38,12 @@ def share_torch(python):
                 waiting.append(needed)
         if package.name.lower() not in there:
             there.add(package.name.lower())
-            for file in (file for file in package.files if ".." not in file.parts):
-                if not (site / file).exists():
+            files = {str(file) for file in package.files if ".." not in file.parts}
+            files |= {cache_from_source(file) for file in files if file.endswith(".py")}
+            for file in files:
+                if package.locate_file(file).exists() and not (site / file).exists():
                     (site / file).parent.mkdir(parents=True, exist_ok=True)
-                    (site / file).symlink_to(file.locate())
+                    (site / file).symlink_to(package.locate_file(file))
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +76,9 @@ def test_a_wheel_and_a_git_url_run_the_job_outside_the_checkout(
     call(sys.executable, "-m", "venv", "new env")
     python, command = tmp_path / "new env/bin/python", tmp_path / "new env/bin/kfp-finetune"
     pip = [python, "-m", "pip"]
+    # Compiling every module takes pip minutes. Python compiles the few that a run imports.
+    install = [*pip, "install", "--no-compile"]
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
     def run(name):
         monkeypatch.setenv("KFP_FINETUNE_STORE", f"{name}-store")
@@ -85,21 +91,21 @@ def test_a_wheel_and_a_git_url_run_the_job_outside_the_checkout(
         result = json.loads((tmp_path / name / "result.json").read_text())
         assert result["tuned"]["loss"] < result["base"]["loss"]
 
-    call(*pip, "install", wheel)
+    call(*install, wheel)
     call(command, "compile")
     shipped = "import importlib.resources as r; print(r.files('kfp_finetune.pipelines'), end='')"
     assert (tmp_path / call(python, "-c", shipped) / "finetune.yaml").is_file()
     assert 'pip install ".[train]"' in run("base").stderr
 
-    call(*pip, "install", f"{wheel}[data]")
+    call(*install, f"{wheel}[data]")
     call(command, "data", "prepare", dataset, *flags(model=model, output="prepared"))
     assert "\ntorch" not in call(*pip, "list")
 
     share_torch(python)
-    assert not re.search(r"Collecting (torch|nvidia)", call(*pip, "install", "torch==2.13.0"))
-    call(*pip, "install", f"{wheel}[train]")
+    assert not re.search(r"Collecting (torch|nvidia)", call(*install, "torch==2.13.0"))
+    call(*install, f"{wheel}[train]")
     assert_runs("from-wheel")
 
     call(*pip, "uninstall", "--yes", "kfp-finetune")
-    call(*pip, "install", f"git+{repository.as_uri()}")
+    call(*install, f"git+{repository.as_uri()}")
     assert_runs("from-git")

@@ -17,7 +17,6 @@ from kfp_finetune.pipelines import compile_pipeline
 from kfp_finetune.settings import Settings
 from kfp_finetune.settings.form import filled_in
 from support.kube import ACCOUNT
-from support.processes import wait_until
 
 _VOLUMES = {
     "pvcMount": (
@@ -153,7 +152,9 @@ class Run:
 
     def ended(self, pod):
         """The exit status and the step's own lines."""
-        state = wait_until(lambda: self._terminated(pod), 600, pause=0.5)
+        ended = "--for=jsonpath={.status.containerStatuses[0].state.terminated.reason}"
+        self.space.kubectl("wait", ended, "--timeout=600s", f"pod/{pod}")
+        state = self.space.get("pod", pod)["status"]["containerStatuses"][0]["state"]["terminated"]
         if state["exitCode"] == 0:
             self.outputs[pod.rpartition("-")[0]] = json.loads(state["message"]).get(
                 "parameterValues"
@@ -168,10 +169,6 @@ class Run:
     def kill(self, pod, signal):
         """Signal the step's processes, as Argo does. SIGKILL leaves them no last word."""
         self.space.kubectl("exec", pod, "--", "sh", "-c", f"kill -{signal} -1", check=False)
-
-    def _terminated(self, pod):
-        containers = self.space.get("pod", pod)["status"].get("containerStatuses", [])
-        return containers and containers[0]["state"].get("terminated")
 
     def _value(self, source):
         if output := source.get("taskOutputParameter"):
