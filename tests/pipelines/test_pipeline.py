@@ -68,6 +68,7 @@ def runner(tmp_path):
     local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "kfp"))
 
 
+@pytest.mark.integration
 def test_the_committed_yaml_is_current_and_loads_without_the_package(tmp_path):
     paths = runpy.run_path(ROOT / "scripts/compile_yaml.py")["compile_all"](tmp_path)
 
@@ -277,6 +278,7 @@ def test_a_mistyped_input_gets_the_nearest_name():
         components.train(model="m", data="d", max_step=3)
 
 
+@pytest.mark.integration
 def test_a_wrong_form_value_fails_the_first_step(runner, hub, model, capsys):
     hub.publish("org/m", model)
 
@@ -300,6 +302,7 @@ def halve_the_head(model: str, copy: str) -> str:
     return copy
 
 
+@pytest.mark.integration
 def test_components_work_in_a_users_own_pipeline_round_their_own_step(
     runner, model, dataset, data, store, tmp_path
 ):
@@ -330,6 +333,7 @@ def test_components_work_in_a_users_own_pipeline_round_their_own_step(
     }
 
 
+@pytest.mark.integration
 def test_the_committed_yaml_runs_with_only_a_model_and_a_dataset(
     runner, model, dataset, store, tmp_path
 ):

@@ -69,6 +69,7 @@ def test_an_example_pipeline_compiles(tmp_path, source):
     assert "mountPath: /mnt/kfp-finetune" in (tmp_path / "example.yaml").read_text()
 
 
+@pytest.mark.integration
 def test_the_other_snippets_run(monkeypatch, tmp_path, store):
     client, metric = (source for source in blocks("python") if "@dsl.pipeline" not in source)
     (tmp_path / "mine.py").write_text(metric)

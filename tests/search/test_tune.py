@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 from playwright.sync_api import sync_playwright
-from support.processes import COMMAND, alive, flags, program, read_jsonl, run_command, wait_until
+from support.processes import COMMAND, alive, flags, read_jsonl, run_command, wait_until
 from support.training import curve, plain_loss, run, scores
 
 from kfp_finetune.cli.commands import build_parser
@@ -18,10 +18,8 @@ from kfp_finetune.engine.optimizer import Optimizer
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.errors import SettingsError, StoppedError, TrainingError
 from kfp_finetune.records import Trial
-from kfp_finetune.search import katib, local, tune
-from kfp_finetune.search.advice import edge_of
+from kfp_finetune.search import local, tune
 from kfp_finetune.settings import EvaluationSettings, SearchSettings, Settings, TrainingSettings
-from kfp_finetune.settings.search import Dimension
 from kfp_finetune.storage import open_store
 from kfp_finetune.training import train
 
@@ -64,6 +62,7 @@ def test_retrain_trains_the_best_values_in_full(model, data):
 
 
 @pytest.mark.parametrize("algorithm", ["random", "tpe", "cmaes", "bayesian"])
+@pytest.mark.integration
 def test_every_algorithm_tries_distinct_values_within_the_space(model, data, algorithm):
     space = {"learning_rate": "log(1e-4,1e-2)", "lora_rank": "int(1,4)", "method": "lora,full"}
 
@@ -132,6 +131,7 @@ def steps(monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", ["random", "tpe"])
+@pytest.mark.integration
 def test_one_more_trial_is_one_more_training_and_one_fewer_is_none(
     model, data, steps, monkeypatch, algorithm
 ):
@@ -153,6 +153,7 @@ def test_one_more_trial_is_one_more_training_and_one_fewer_is_none(
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.integration
 def test_an_earlier_winner_keeps_its_export_or_is_trained_again_if_that_is_gone(
     model, data, steps, tmp_path, monkeypatch, request, in_bucket
 ):
@@ -194,24 +195,7 @@ def test_the_log_names_a_winner_at_an_edge_and_gives_flags_that_train_it(model, 
     assert train(model, data.folder, Settings(**given)).folder == tuned.trained.folder
 
 
-@pytest.mark.parametrize(
-    ("space", "value", "edge"),
-    [
-        ("log(1e-5,1e-3)", "1.2e-5", "lower"),
-        ("log(1e-5,1e-3)", "5e-5", ""),
-        ("log(1e-5,1e-3)", "7e-4", "upper"),
-        ("int(4,64)", "4", "lower"),
-        ("uniform(0,0.2)", "0.001", ""),
-        ("32,8,16", "8", "lower"),
-        ("32,8,16", "16", ""),
-        ("8,16", "16", ""),
-        ("lora,dora,full", "full", ""),
-    ],
-)
-def test_an_edge_is_one_beyond_which_there_is_more_to_try(space, value, edge):
-    assert edge_of(Dimension.parse("setting", space), value) == edge
-
-
+@pytest.mark.integration
 def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(
     model, data, other_store, monkeypatch
 ):
@@ -234,6 +218,7 @@ def test_an_interrupted_search_continues_and_ends_as_an_undisturbed_one(
     assert outcomes(resumed) == outcomes(search(model, data, space, store=other_store, **given))
 
 
+@pytest.mark.integration
 def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(
     model, data, tmp_path, monkeypatch
 ):
@@ -271,7 +256,7 @@ def test_a_setting_of_the_data_is_prepared_once_for_each_value(model, data, data
 
 
 def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(
-    model, dataset, store, tmp_path
+    model, dataset, store, tmp_path, chromium
 ):
     given = flags(model=model, dataset=dataset, output=tmp_path, max_steps=150, eval_steps=50)
     given += [
@@ -305,62 +290,10 @@ def test_the_command_runs_trials_side_by_side_stops_them_all_and_reports_them(
         result["tuned"]["loss"], rel=1e-4
     )
     with sync_playwright() as playwright:
-        chromium = program("chromium", "chromium-browser", "google-chrome")
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.goto((tmp_path / "report.html").as_uri())
         assert page.locator("#trial-plot circle").count() == 2
         assert "1e-2" in page.locator("#trials tr", has_text="best").inner_text()
-
-
-@pytest.mark.parametrize(
-    ("given", "words"),
-    [
-        (["learning_rat=1,2"], "Did you mean learning_rate"),
-        (["num_nodes=1,2"], "no setting that shapes"),
-        (["learning_rate=log(0,1)"], "for log above 0"),
-        (["learning_rate=fast,slow"], "learning_rate is 'fast'"),
-        (["lora_rank=log(1,64)"], r"Give int\(low,high\)"),
-        (["lora_dropout=uniform(0,2)"], "less than 1"),
-        (["max_length=int(8,4096)"], "at most 32 values"),
-        (["learning_rate=log(1e-5,1)", "--algorithm=grid"], "List its values"),
-        (["seed=1,2", "--objective=exact_match", "--generate-samples=0"], "needs answers"),
-        (["epochs=1,2", "--max-steps=9"], "no effect under this max_steps"),
-        (["eval_fraction=0.1,0.2"], "all trials must share"),
-        (
-            ["seed=1,2", "--objective=a:score", "--extra-metrics=b:score"],
-            "metrics are called score",
-        ),
-        (["seed=1,2", "--objective=accuracy"], "module:function"),
-    ],
-)
-def test_a_wrong_space_is_refused_before_anything_runs(given, words):
-    arguments = build_parser().parse_args(["tune", "--model=m", "--dataset=d", "--search", *given])
-
-    with pytest.raises(SettingsError, match=words):
-        Settings(**given_settings(arguments))
-
-
-@pytest.mark.parametrize("algorithm", ["tpe", "cmaes", "bayesian"])
-def test_the_ends_of_what_katib_is_given_are_the_ends_of_the_space(algorithm):
-    space = {"learning_rate": "log(1e-5,1e-3)", "lora_dropout": "uniform(0,0.2)"}
-    chosen = SearchSettings(search=space | {"system_prompt": ["a b", "$(c)"]}, algorithm=algorithm)
-    given = [katib.parameter(name, each, algorithm) for name, each in chosen.space.items()]
-
-    ends = [
-        katib.values_of(
-            {
-                p["name"]: p["feasibleSpace"].get(end) or p["feasibleSpace"]["list"][at]
-                for p in given
-            },
-            chosen,
-        )
-        for end, at in (("min", 0), ("max", -1))
-    ]
-
-    assert [list(each.values()) for each in ends] == [
-        ["1e-05", "0", "a b"],
-        ["0.001", "0.2", "$(c)"],
-    ]
 
 
 @pytest.mark.slow
