@@ -138,7 +138,7 @@ def test_a_restricted_namespace_admits_a_default_job_and_the_store_pod(
 
     wait_until(lambda: space.all("pods", "--selector=kfp-finetune/job"), 60)
     with pytest.raises(Unusable, match="violates PodSecurity"):
-        plan_job(dataclasses.replace(job(), is_ours=False), api)  # Its image may run as root.
+        plan_job(dataclasses.replace(job(), runs_worker=False), api)  # Its image may run as root.
     monkeypatch.delenv("KFP_POD_NAME")
     assert main(["doctor", *flags(namespace=space.name)]) == 0, capsys.readouterr()
 

@@ -18,9 +18,9 @@ from kfp_finetune.launch.status import read_status
 from kfp_finetune.settings import LaunchSettings
 
 
-def job(claim="store-claim", is_ours=True, **settings):
+def job(claim="store-claim", runs_worker=True, **settings):
     made = worker_job("ft-train", LaunchSettings(**settings), Path("/mnt/store"), claim)
-    return dataclasses.replace(made, is_ours=is_ours)
+    return dataclasses.replace(made, runs_worker=runs_worker)
 
 
 def step(mounts=None, **main):
@@ -118,7 +118,7 @@ def test_our_ranks_have_no_capability_and_are_as_confined_as_their_step():
 
     assert security(job()) == default
     assert security(job(), step(securityContext=confined)) == default | confined
-    assert security(job(is_ours=False, pod_patch=patch(runAsUser=7)))["capabilities"] == {
+    assert security(job(runs_worker=False, pod_patch=patch(runAsUser=7)))["capabilities"] == {
         "drop": ["ALL"]
     }
 
@@ -128,7 +128,7 @@ def test_a_users_image_can_still_be_root_write_to_the_store_and_run_sshd():
     runtime = yaml.safe_load((ROOT / "manifests/trainer/runtime.yaml").read_text())
     (nodes,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
 
-    found = security(job(is_ours=False), step(securityContext={"runAsNonRoot": True}))
+    found = security(job(runs_worker=False), step(securityContext={"runAsNonRoot": True}))
 
     assert "runAsNonRoot" not in found
     assert "NET_RAW" in found["capabilities"]["drop"]

@@ -187,7 +187,7 @@ def test_an_entry_that_was_harmed_in_the_bucket_is_made_again(machine, bucket, h
     else:
         bucket.files.rm_file(f"{address}/a")
 
-    with pytest.raises(SourceError, match="does not hold whole"):
+    with pytest.raises(SourceError, match="missing from the store or damaged"):
         machine().folder(address, "data")
     assert (machine().entry("things", {}, write_a("anew")) / "a").read_text() == "anew"
 
@@ -269,14 +269,14 @@ def test_a_builder_is_stopped_as_soon_as_it_has_lost_its_lease(machine, bucket, 
 def test_an_output_in_a_bucket_is_replaced_whole_and_other_objects_are_safe(bucket, store, model):
     output = parse_location(f"s3://{bucket.name}/out", "output")
     bucket.put("out-of-bounds", b"mine")
-    claim(output)
-    replace_contents(output, {"model": model, "adapter": model})
+    claim(output, store=store)
+    replace_contents(output, {"model": model, "adapter": model}, store)
     smaller = shutil.copytree(
         model, store.root / "m", ignore=shutil.ignore_patterns("*.json", "*.jinja")
     )
 
-    claim(output)
-    replace_contents(output, {"model": smaller, "adapter": None})
+    claim(output, store=store)
+    replace_contents(output, {"model": smaller, "adapter": None}, store)
 
     assert objects(bucket) == [
         "out-of-bounds",
@@ -284,7 +284,7 @@ def test_an_output_in_a_bucket_is_replaced_whole_and_other_objects_are_safe(buck
         "out/model/model.safetensors",
     ]
     with pytest.raises(OutputError, match="holds other files"):
-        claim(parse_location(f"s3://{bucket.name}", "output"))
+        claim(parse_location(f"s3://{bucket.name}", "output"), store=store)
 
 
 def test_a_node_without_the_steps_disk_hears_its_stop_and_reports_its_failure(machine):

@@ -48,6 +48,7 @@ def test_a_model_is_pinned_to_its_commit_and_follows_a_branch_that_moves(hub):
     assert download_model(f"hf://org/m@{first}") == old
 
 
+@pytest.mark.integration
 def test_processes_that_ask_at_once_download_once(hub):
     hub.publish("org/m", SMALL)
     command = [sys.executable, "-c", DOWNLOAD]
@@ -60,6 +61,7 @@ def test_processes_that_ask_at_once_download_once(hub):
     assert sorted(hub.downloads) == [(name, 0) for name in sorted(SMALL)]
 
 
+@pytest.mark.integration
 def test_a_killed_download_continues_from_its_last_byte(hub, store):
     weights = random.Random(0).randbytes(25 << 20)
     hub.publish("org/m", SMALL | {"model.safetensors": weights})
@@ -70,11 +72,34 @@ def test_a_killed_download_continues_from_its_last_byte(hub, store):
         wait_until(lambda: len(list(store.root.glob("models/*.partial/*.json"))) == 2)
         first.kill()
     hub.stall, hub.downloads = None, []
+    kept = next(store.root.glob(partial)).stat().st_size
 
     model = download_model("hf://org/m")
 
-    assert hub.downloads == [("model.safetensors", 20 << 20)]
+    assert hub.downloads == [("model.safetensors", kept)]
     assert (model.path / "model.safetensors").read_bytes() == weights
+
+
+def test_a_download_goes_on_for_as_long_as_each_dropped_connection_brings_some_bytes(hub):
+    weights = random.Random(0).randbytes(1000)
+    hub.publish("org/m", SMALL | {"model.safetensors": weights})
+    hub.cut_after = 100
+
+    model = download_model("hf://org/m")
+
+    starts = [start for name, start in hub.downloads if name == "model.safetensors"]
+    assert starts == list(range(0, 1000, 100))
+    assert (model.path / "model.safetensors").read_bytes() == weights
+
+
+def test_a_download_starts_over_if_the_server_ignores_ranges(hub):
+    hub.publish("org/m", SMALL)
+    hub.ignores_range, hub.cut_after = True, 3
+    with pytest.raises(TransferError):
+        download_model("hf://org/m")
+    hub.cut_after = None
+
+    assert (download_model("hf://org/m").path / "model.safetensors").read_bytes() == b"weights"
 
 
 def test_a_passing_server_error_is_retried(hub):

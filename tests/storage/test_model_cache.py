@@ -206,6 +206,7 @@ def test_with_the_store_in_a_bucket_only_the_first_pod_reads_the_weights(
     assert download_model(handed_on, third := new_pod("third")).path.is_relative_to(third.root)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("in_bucket", [False, True])
 def test_a_night_from_the_cache_has_the_same_training_key_and_pruning_spares_the_cache(
     hub, cache, model, dataset, other_store, tmp_path, monkeypatch, request, in_bucket

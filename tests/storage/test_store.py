@@ -9,14 +9,9 @@ from support.tiny import edit_json
 
 from kfp_finetune.core import hashing
 from kfp_finetune.errors import OutputError, StoreError
-from kfp_finetune.settings import Settings
 from kfp_finetune.storage import open_store
 from kfp_finetune.storage.output import (
-    claim,
     named_output,
-    output_folder,
-    replace_contents,
-    reserved,
 )
 
 KEY = {"uri": "somewhere"}
@@ -100,70 +95,8 @@ def test_a_step_pod_refuses_places_that_die_with_it(store, tmp_path, monkeypatch
         open_store()
 
 
-def test_an_output_folder_can_be_claimed_again_but_not_with_other_files_in_it(tmp_path):
-    claim(tmp_path)
-    (tmp_path / "model").mkdir()
-    claim(tmp_path)
-    (tmp_path / "thesis.tex").touch()
-
-    with pytest.raises(OutputError, match=r"thesis\.tex"):
-        claim(tmp_path)
-
-
-def test_a_model_folder_that_is_not_ours_is_never_claimed(tmp_path):
-    (tmp_path / "model").mkdir()
-
-    with pytest.raises(OutputError, match="holds other files"):
-        claim(tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
-
-
-def test_runs_of_two_names_or_on_two_files_get_two_default_outputs(store, tmp_path, monkeypatch):
-    def default(**settings):
-        return output_folder(Settings(model="hf://org/m", dataset="rows.csv", **settings), store)
-
-    here = default()
-    monkeypatch.chdir(tmp_path)
-
-    assert default(name="a") == store.root / "outputs/a"
-    assert default() != here
-
-
-@pytest.mark.parametrize(
-    ("inputs", "words"),
-    [
-        ({"model": "out/model"}, "a run replaces"),
-        ({"init_adapter": "out/adapter"}, "a run replaces"),
-        ({"dataset": "."}, "read as data"),
-    ],
-)
-def test_an_output_that_overlaps_an_input_is_refused(store, tmp_path, monkeypatch, inputs, words):
-    monkeypatch.chdir(tmp_path)
-    settings = Settings(**{"model": "m", "dataset": "d", "output": "out"} | inputs)
-
-    with pytest.raises(OutputError, match=words):
-        output_folder(settings, store)
-
-
 def test_one_damaged_manifest_hides_no_other_entry(store):
     store.entry("things", KEY, write("whole"))
     (store.entry("things", {}, write("other")) / ".manifest.json").write_text("")
 
     assert store.keys("things") == [KEY]
-
-
-def test_two_runs_cannot_share_an_output_folder(tmp_path):
-    with reserved(tmp_path), pytest.raises(OutputError, match="Another run"), reserved(tmp_path):
-        pass
-
-
-def test_a_failed_copy_replaces_nothing(tmp_path):
-    out, new = tmp_path / "out", tmp_path / "new"
-    out.mkdir()
-    (out / "result.json").write_text("old")
-    new.write_text("new")
-
-    with pytest.raises(FileNotFoundError):
-        replace_contents(out, {"result.json": new, "report.html": tmp_path / "absent"})
-
-    assert (out / "result.json").read_text() == "old"

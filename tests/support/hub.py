@@ -28,6 +28,8 @@ class Hub(ThreadingHTTPServer):
         self.failures = 0  # requests to answer with 503
         self.stall = None  # (file name, bytes): send this much, then wait for `released`
         self.corrupt = None  # a file name
+        self.cut_after = None  # bytes: close the connection after so much of each file
+        self.ignores_range = False
         self.released = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -111,6 +113,8 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, name, content, commit):
         hub = self.server
         start = int(re.match(r"bytes=(\d+)", self.headers["Range"] or "bytes=0")[1])
+        if hub.ignores_range:
+            start = 0
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
@@ -118,7 +122,9 @@ class _Handler(BaseHTTPRequestHandler):
             hub.downloads.append((name, start))
         body = bytes(len(content)) if hub.corrupt == name else content[start:]
         limit = hub.stall[1] if hub.stall and hub.stall[0] == name else None
-        self.reply(206 if start else 200, headers, body, limit)
+        self.reply(206 if start else 200, headers, body, limit or hub.cut_after)
+        if limit and self.command == "GET":
+            hub.released.wait(120)
 
     def reply(self, status, headers=None, body=b"", limit=None):
         self.send_response(status)
@@ -127,5 +133,3 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body[:limit])
-            if limit:
-                self.server.released.wait(120)

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs only when it runs, so that ``--help`` is quick."""
+"""The argument parser and most commands. Each imports lazily, so that ``--help`` is quick."""
 
 import argparse
 import io
@@ -26,7 +26,7 @@ from kfp_finetune.settings import (
 )
 from kfp_finetune.settings.site import COMPILED_IN
 
-_READING = {
+_DATA_SETTINGS = {
     *DatasetSettings.model_fields,
     *DataSettings.model_fields,
     *StorageSettings.model_fields,
@@ -34,7 +34,7 @@ _READING = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. 0: done, 2: bad input or settings, 3: rejected, 1: anything else."""
+    """Run a command. Return 0 if done, 2 for bad input, 3 for a rejected model, otherwise 1."""
     logs.configure(sys.stderr, logs.label)
     try:
         parsed = build_parser().parse_args(arguments)
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> Parser:
-    """The whole command line."""
+    """Build the parser of the whole command line."""
     parser = Parser(prog="kfp-finetune", description="Fine-tune language models with Kubeflow.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -61,13 +61,13 @@ def build_parser() -> Parser:
         command.set_defaults(command=function)
         return command
 
-    searching = SearchSettings.model_fields
-    run, tune = add(commands, "run", _run), add(commands, "tune", _tune)
+    run = add(commands, "run", _run)
+    tune = add(commands, "tune", _tune)
     run.usage = "%(prog)s --model URI --dataset URI --output DIR [SETTINGS]"
     tune.usage = (
         "%(prog)s --model URI --dataset URI --output DIR --search NAME=VALUES... [SETTINGS]"
     )
-    for command, left_out in ((run, searching), (tune, ())):
+    for command, left_out in ((run, SearchSettings.model_fields), (tune, ())):
         command.add_argument(
             "--verbose", action="store_true", help="Show KFP's and the libraries' logs."
         )
@@ -82,13 +82,14 @@ def build_parser() -> Parser:
     show.add_argument("--limit", type=int, metavar="N", help="Stop after this many rows.")
     add_settings(
         show,
-        _READING - {"eval_dataset", "eval_subset", "eval_split", "eval_fraction", "max_length"},
+        _DATA_SETTINGS
+        - {"eval_dataset", "eval_subset", "eval_split", "eval_fraction", "max_length"},
         "dataset",
     )
     prepare = add(data_commands, "prepare", _prepare)
     prepare.add_argument("dataset", metavar="URI", nargs="?", default=argparse.SUPPRESS)
     prepare.add_argument("--output", required=True, metavar="DIR")
-    add_settings(prepare, _READING | {"model", "output"}, "dataset", "output")
+    add_settings(prepare, _DATA_SETTINGS | {"model", "output"}, "dataset", "output")
 
     doctor = add(commands, "doctor", _doctor)
     doctor.add_argument("--namespace", default="", help="Where runs go. Default: kubectl's.")
@@ -108,7 +109,7 @@ def build_parser() -> Parser:
         "--fields",
         default="",
         metavar="NAME,...|all",
-        help="Settings that get a box of their own in the form, beside the usual dozen.",
+        help="Settings that get their own field in the run form, beside the usual ones.",
     )
     compile_.add_argument(
         "--pipeline",
@@ -118,10 +119,8 @@ def build_parser() -> Parser:
     # Its flags are the settings of an installation. A config file may set the default of any.
     add_settings(compile_, Settings.model_fields, *Settings.model_fields.keys() - {*COMPILED_IN})
 
-    submit, schedule = (
-        add(commands, "submit", remote.submit),
-        add(commands, "schedule", remote.schedule),
-    )
+    submit = add(commands, "submit", remote.submit)
+    schedule = add(commands, "schedule", remote.schedule)
     submit.add_argument("--follow", action="store_true", help="Wait for the result.")
     schedule.add_argument("--cron", required=True, help="As in Unix, in UTC: '0 2 * * *'.")
     for command in (submit, schedule):
@@ -129,18 +128,23 @@ def build_parser() -> Parser:
         remote.add_server_flags(command)
         add_settings(command, Settings.model_fields)
 
-    on_the_store = (stored.runs, stored.versions, stored.rollback, stored.prune, stored.download)
-    runs, versions, rollback, prune, download = (add(commands, f.__name__, f) for f in on_the_store)
-    runs.add_argument("line", metavar="NAME", nargs="?")
+    runs = add(commands, "runs", stored.runs)
+    runs.add_argument("name", metavar="NAME", nargs="?")
     runs.add_argument("--json", action="store_true", help="Print each whole record on a line.")
-    download.add_argument("uri", metavar="MODEL")
-    versions.add_argument("line", metavar="NAME", nargs="?")
-    rollback.add_argument("line", metavar="NAME")
+    versions = add(commands, "versions", stored.versions)
+    versions.add_argument("name", metavar="NAME", nargs="?")
+    rollback = add(commands, "rollback", stored.rollback)
+    rollback.add_argument("name", metavar="NAME")
     rollback.add_argument(
         "version", type=stored.version_number, nargs="?", help="Default: the one before."
     )
-    prune.add_argument("--days", type=float, default=30, help="Of not being used. Default: 30.")
-    prune.add_argument("--dry-run", action="store_true", help="Only list what would go.")
+    prune = add(commands, "prune", stored.prune)
+    prune.add_argument(
+        "--days", type=float, default=30, help="Delete what is unused for so long. Default: 30."
+    )
+    prune.add_argument("--dry-run", action="store_true", help="Only list what would be deleted.")
+    download = add(commands, "download", stored.download)
+    download.add_argument("uri", metavar="MODEL")
     for command in (runs, versions, rollback, prune, download):
         add_settings(command, {"s3_endpoint", "s3_region"})
         command.add_argument(
@@ -158,9 +162,18 @@ def build_parser() -> Parser:
 def _run(arguments: argparse.Namespace) -> int:
     """Run the finetune pipeline on this machine."""
     settings = Settings(**given_settings(arguments))
-    from kfp_finetune.cli.run import run_pipeline
+    from kfp_finetune.client.local.runner import run_pipeline
 
-    return run_pipeline(settings, verbose=arguments.verbose)
+    outcome, exit_status = run_pipeline(settings, verbose=arguments.verbose)
+    if outcome.result and outcome.status != "failed":
+        from kfp_finetune.cli.summary import summary
+        from kfp_finetune.storage import open_store
+        from kfp_finetune.storage.output import named_output, open_output
+
+        store = open_store(settings)
+        names = open_output(named_output(outcome.output, store), store).top_names()
+        print(summary(outcome.result, outcome.output, names))
+    return exit_status
 
 
 def _tune(arguments: argparse.Namespace) -> int:
@@ -183,7 +196,8 @@ def _show(arguments: argparse.Namespace) -> None:
     if arguments.limit is not None and arguments.limit < 0:
         raise SettingsError(f"--limit is {arguments.limit}, but it must be 0 or more.")
     given = given_settings(arguments)
-    source, settings = DatasetSettings.from_values(given), DataSettings.from_values(given)
+    source = DatasetSettings.from_values(given)
+    settings = DataSettings.from_values(given)
     storage = StorageSettings.from_values(given)
     from kfp_finetune.data.rows import RowReader
     from kfp_finetune.storage import download_dataset, open_store
@@ -194,7 +208,7 @@ def _show(arguments: argparse.Namespace) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8 in every locale.
     for row in itertools.islice(reader.rows(dataset), arguments.limit):
         line = json.dumps(row.as_json(), ensure_ascii=False)
-        # Valid JSON as they are, but many readers of lines would break a line at them.
+        # These characters are valid in JSON, but many readers would take them for line breaks.
         for separator in "\x85\u2028\u2029":
             line = line.replace(separator, f"\\u{ord(separator):04x}")
         print(line)
@@ -209,7 +223,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
 
     store = open_store(settings)
     folder = output_folder(settings, store)
-    claim(folder, "data", store)
+    claim(folder, "data", store=store)
     dataset, held_out = download_dataset(settings, store)
     data = prepare_dataset(
         dataset.path,
@@ -224,7 +238,8 @@ def _prepare(arguments: argparse.Namespace) -> None:
 def _doctor(arguments: argparse.Namespace) -> None:
     """Check that a cluster can run a job with these settings."""
     given = given_settings(arguments)
-    settings, storage = LaunchSettings.from_values(given), StorageSettings.from_values(given)
+    settings = LaunchSettings.from_values(given)
+    storage = StorageSettings.from_values(given)
     from kfp_finetune.cli.doctor import examine
 
     where = arguments.namespace, arguments.account, arguments.store
@@ -237,7 +252,7 @@ def _compile(arguments: argparse.Namespace) -> None:
     if path.suffix not in (".yaml", ".yml") or path.is_dir() or not path.parent.is_dir():
         raise SettingsError(f"--output is {path}; name a .yaml file in a folder that exists.")
     if path.exists() and not b"# PIPELINE DEFINITION".startswith(path.read_bytes()[:21]):
-        raise SettingsError(f"{path} exists and is no compiled pipeline; choose another --output.")
+        raise SettingsError(f"{path} exists and is not a pipeline; choose another --output.")
     from kfp_finetune.pipelines import FOR_A_SITE, Site, compile_pipeline
 
     fields = arguments.fields.replace(",", " ").split()

@@ -1,4 +1,4 @@
-"""``kfp-finetune doctor``: a run's checks of the cluster, without a run."""
+"""``kfp-finetune doctor``: the checks that a run makes of the cluster, without starting one."""
 
 from kfp_finetune.core.locations import STORE_MOUNT, in_step_pod
 from kfp_finetune.errors import SettingsError
@@ -8,7 +8,7 @@ from kfp_finetune.launch.inherited import Inherited
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.settings import LaunchSettings, StorageSettings
 
-# If a namespace is restricted, then any step that starts there has these.
+# A step in a restricted namespace must have these, so its job would inherit them.
 _STEP = Inherited(restrictions={"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}})
 
 
@@ -20,7 +20,7 @@ def examine(
     store: str = "",
     model_cache: str = "",
 ) -> str:
-    """Say what a run would launch, or raise what would stop it."""
+    """Describe what a run would launch, or raise the error that would stop it."""
     api = Api(namespace, account="" if in_step_pod() else account, patience=0)
     if model_cache and not api.get(CLAIMS, model_cache):
         raise SettingsError(

@@ -13,11 +13,13 @@ from kfp_finetune.settings.overrides import OVERRIDE
 
 
 class Parser(argparse.ArgumentParser):
-    """Refuses in one sentence, offers the nearest flag, and takes no abbreviations."""
+    """A parser with one-sentence errors, suggestions for mistyped flags, and no abbreviations."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # Also -1e-4 is a value, not a flag.
+        self._negative_number_matcher = re.compile(
+            r"-\.?\d"
+        )  # So that -1e-4 is a value, not a flag.
 
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
@@ -37,7 +39,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Joined(argparse.Action):
-    """A flag that may be given several times."""
+    """Joins the values of a repeated flag with commas."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         earlier = getattr(namespace, self.dest, "")
@@ -45,9 +47,10 @@ class _Joined(argparse.Action):
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *declared: str) -> None:
-    """Add ``--config`` and a flag for each named setting. A flag not given leaves no value.
+    """Add ``--config`` and a flag for each named setting. A flag that is not given sets nothing.
 
-    ``declared`` are settings that the command takes in a way of its own.
+    The settings in ``declared`` get no flag here, because the command declares or omits them
+    itself.
     """
     parser.add_argument(
         "--config",
@@ -76,7 +79,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str], *decla
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The settings of a command, from its config file and then its flags."""
+    """Return a command's settings: those of its config file, overridden by its flags."""
     names = arguments.setting_names
     flags = {name: value for name, value in vars(arguments).items() if name in names}
     values = read_config(arguments.config, arguments.overrides, flags)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that say where a run goes."""
+    """Add the flags that say where a run goes."""
     parser.add_argument(
         "--host", metavar="URL", help=f"KFP's address. A token goes in {KFP_TOKEN}."
     )
@@ -35,7 +35,7 @@ def submit(arguments: argparse.Namespace) -> int:
     print(run.id, flush=True)
     if not arguments.follow:
         return 0
-    log.info("Following the run. Ctrl-C ends only the following.")
+    log.info("Following the run. Ctrl-C stops following it, but does not cancel it.")
     result = run.wait().result
     print(summary(result, run.outcome.output, ()))
     return RejectedError.exit_status if result.status == "rejected" else 0
@@ -46,7 +46,7 @@ def schedule(arguments: argparse.Namespace) -> None:
     given = Settings(**given_settings(arguments)).model_dump()
     from kfp_finetune.client.cron import kfp_cron
 
-    kfp_cron(arguments.cron)
+    kfp_cron(arguments.cron)  # Report a wrong cron line before connecting.
     print(_client(arguments).schedule(cron=arguments.cron, **given))
 
 

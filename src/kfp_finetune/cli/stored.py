@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kfp_finetune.storage import Store
 
 _SILENT_SECONDS = 900
-"""A step that runs updates its run's record far more often."""
+"""A running step updates its record far more often, so a run this silent has probably died."""
 
 
 def runs(arguments: argparse.Namespace) -> None:
@@ -23,10 +23,10 @@ def runs(arguments: argparse.Namespace) -> None:
 
     store = _store(arguments)
     everything = outcomes(store)
-    found = [each for each in everything if arguments.line in (None, each.name)]
-    if arguments.line and not found:
-        advice = suggestion(arguments.line, {each.name for each in everything})
-        raise SettingsError(f"{store} has no record of a run of {arguments.line}.{advice}")
+    found = [each for each in everything if arguments.name in (None, each.name)]
+    if arguments.name and not found:
+        advice = suggestion(arguments.name, {each.name for each in everything})
+        raise SettingsError(f"{store} has no record of a run of {arguments.name}.{advice}")
     for each in found:
         if arguments.json:
             print(each.model_dump_json())
@@ -37,9 +37,9 @@ def runs(arguments: argparse.Namespace) -> None:
             note = f"{each.step}: {note}"
         if each.status == "running":
             silence = (datetime.now(UTC) - each.started).total_seconds() - each.seconds
-            note = each.step + (
-                f", silent for {duration(silence)}" if silence > _SILENT_SECONDS else ""
-            )
+            note = each.step
+            if silence > _SILENT_SECONDS:
+                note += f", silent for {duration(silence)}"
         print(
             f"{each.started:%Y-%m-%d %H:%M}Z  {each.name}  {each.status:<10}  "
             f"{f'v{number}' if number else '-':<4}  {duration(each.seconds):>7}  "
@@ -48,7 +48,7 @@ def runs(arguments: argparse.Namespace) -> None:
 
 
 def download(arguments: argparse.Namespace) -> None:
-    """Download a model into a store, as into the model cache that teams share."""
+    """Download a model into a store, for example to fill the model cache that teams share."""
     from kfp_finetune.storage import download_model
 
     store = _store(arguments, may_be_new=True)
@@ -60,17 +60,16 @@ def versions(arguments: argparse.Namespace) -> None:
     from kfp_finetune.storage.versions import VersionHistory, published_names
 
     store = _store(arguments)
-    if arguments.line:
-        VersionHistory(arguments.line, store).require_current()
-    for line in (
-        VersionHistory(name, store)
-        for name in ([arguments.line] if arguments.line else published_names(store))
-    ):
-        current = line.current()
-        for version in line.versions():
+    if arguments.name:
+        VersionHistory(arguments.name, store).require_current()
+    for name in [arguments.name] if arguments.name else published_names(store):
+        history = VersionHistory(name, store)
+        current = history.current()
+        for version in history.versions():
+            star = "*" if version == current else " "
             print(
-                f"{'*' if version == current else ' '} {line.name}  v{version.number}  "
-                f"{version.created}  loss {version.tuned.loss:.4f}  {line.place}/v{version.number}"
+                f"{star} {history.name}  v{version.number}  {version.created}  "
+                f"loss {version.tuned.loss:.4f}  {history.place}/v{version.number}"
             )
 
 
@@ -78,18 +77,21 @@ def rollback(arguments: argparse.Namespace) -> None:
     """Make another version the current one."""
     from kfp_finetune.storage.versions import VersionHistory
 
-    version = VersionHistory(arguments.line, _store(arguments)).roll_back(arguments.version)
-    print(f"{arguments.line} v{version.number} is current.")
-    log.info("A copy elsewhere follows at the next run. To move a service now, call Client.serve.")
+    version = VersionHistory(arguments.name, _store(arguments)).roll_back(arguments.version)
+    print(f"{arguments.name} v{version.number} is current.")
+    log.info(
+        "The next run also rolls back the copy in publish_to. To roll back a service now, "
+        "call Client.serve."
+    )
 
 
 def version_number(text: str) -> int:
-    """``v3`` or ``3``."""
+    """Parse ``v3`` or ``3``."""
     return int(text.removeprefix("v"))
 
 
 def prune(arguments: argparse.Namespace) -> None:
-    """Delete what nothing has used lately from the store. Published versions stay."""
+    """Delete the store's entries that have not been used lately. Published versions stay."""
     if not arguments.days >= 0:
         raise SettingsError(f"--days is {arguments.days}, but it must be 0 or more.")
     from kfp_finetune.publishing.retention import prune
@@ -99,7 +101,7 @@ def prune(arguments: argparse.Namespace) -> None:
 
 
 def _store(arguments: argparse.Namespace, *, may_be_new: bool = False) -> "Store":
-    from kfp_finetune.storage.opening import open_store
+    from kfp_finetune.storage import open_store
 
     settings = StorageSettings.from_values(given_settings(arguments))
     store = open_store(settings, arguments.store or "")

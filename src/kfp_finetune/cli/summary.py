@@ -1,4 +1,4 @@
-"""A run's outcome for a terminal."""
+"""Formatting a run's result for a terminal."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ from kfp_finetune.records import Result
 
 
 def summary(result: Result, folder: object, names: Collection[str]) -> str:
-    """A run's outcome in a few lines."""
+    """Summarise a result in a few lines. ``names`` are the files in its output ``folder``."""
     base, tuned = result.base, result.tuned
     early = result.stop_reason == "early_stopping"
     ending = f"{'stopped early after' if early else 'ran'} {result.steps} steps"

@@ -1,11 +1,12 @@
-"""The same calls for a KFP server and for this machine."""
+"""``Client``, which offers the same calls for a KFP server and for this machine."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from kfp_finetune.client.cron import kfp_cron
-from kfp_finetune.client.runs import LocalRun, Run
+from kfp_finetune.client.local.local_run import LocalRun
+from kfp_finetune.client.runs import Run
 from kfp_finetune.core.locations import OTHER_CLAIMS, STORE_MOUNT, parse_location
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import Settings
@@ -48,11 +49,13 @@ class Client:
         from kfp_finetune.client.server import Server  # Slow to import.
 
         self._server = Server(host, namespace, token, **kfp_options)
-        self._image, self._store, self._experiment = pipeline_image, store, experiment
+        self._image = pipeline_image
+        self._store = store
+        self._experiment = experiment
 
     @classmethod
     def local(cls) -> Self:
-        """A client that runs the pipelines on this machine. It needs the extra ``train``."""
+        """Return a client that runs the pipelines on this machine. It needs the extra ``train``."""
         return cls.__new__(cls)
 
     def train(self, *, model: str | Path, dataset: str | Path, **settings: object) -> Run:
@@ -76,7 +79,7 @@ class Client:
         )
 
     def submit(self, settings: Settings) -> Run:
-        """Start a run: a search if the settings have one."""
+        """Start a fine-tune, or a search if the settings have ``search``."""
         if not self._server:
             return LocalRun(settings)
         return self._start(
@@ -86,8 +89,9 @@ class Client:
     def schedule(
         self, *, model: str | Path, dataset: str | Path, cron: str, **settings: object
     ) -> str:
-        """Create or replace the recurring run of a ``name``; give its id. ``cron`` is in UTC."""
-        chosen, when = _settings(model=model, dataset=dataset, **settings), kfp_cron(cron)
+        """Create or replace the recurring run of a ``name``; return its id. ``cron`` is in UTC."""
+        chosen = _settings(model=model, dataset=dataset, **settings)
+        when = kfp_cron(cron)
         if not self._server:
             raise SettingsError(
                 "Only a KFP server keeps a schedule. On this machine, put the settings in a file, "
@@ -99,20 +103,20 @@ class Client:
         )
 
     def serve(self, run: Run | str, **settings: object) -> Run | None:
-        """Serve the current version of a name, or of a run's once it has ended, with KServe.
+        """Serve the current version of a published name with KServe.
 
-        On a cluster this is a run of its own, to wait for. Locally it is done on return.
+        Given a run, this waits for it and serves its name. On a cluster it returns a run of its
+        own, to wait for. Locally the service is deployed when it returns.
         """
         earlier = {}
         if isinstance(run, Run):
-            assert run.wait().settings and run.settings  # noqa: PT018
-            earlier, name = run.settings.model_dump(), published_name(run.settings)
+            run.wait()
+            assert run.settings
+            earlier = run.settings.model_dump()
+            name = published_name(run.settings)
         else:
             name = run
-        service = "".join(c if c.isalnum() else "-" for c in name.lower())[-40:].lstrip(
-            "-0123456789"
-        )
-        given = earlier | {"serve_as": earlier.get("serve_as") or service.strip("-")} | settings
+        given = earlier | {"serve_as": earlier.get("serve_as") or _service_name(name)} | settings
         whole = _settings(**{"model": "unused", "dataset": "unused"} | given | {"name": name})
         if not self._server:
             from kfp_finetune.publishing.serving import serve
@@ -132,7 +136,7 @@ class Client:
     def _upload(
         self, server: "Server", name: str, settings: Settings
     ) -> tuple[dict[str, str], dict[str, object]]:
-        """A pipeline's version on the server, and the settings as its arguments."""
+        """Upload a pipeline, and return its version's ids and the settings as its arguments."""
         from kfp_finetune.pipelines import FOR_A_SITE, Site
 
         pipeline = FOR_A_SITE[name](Site(self._store, compiled_in(settings)))
@@ -141,8 +145,10 @@ class Client:
 
 
 def _pipeline_for(settings: Settings) -> str:
-    """The name of the pipeline that some settings call for, if a cluster can see their inputs."""
-    for name in (name for name in _LOCATIONS if getattr(settings, name)):
+    """Check that a cluster can use these settings, and return the pipeline's name."""
+    for name in _LOCATIONS:
+        if not getattr(settings, name):
+            continue
         place = parse_location(getattr(settings, name), name)
         if isinstance(place, Path) and not any(
             map(place.is_relative_to, (STORE_MOUNT, OTHER_CLAIMS))
@@ -154,6 +160,12 @@ def _pipeline_for(settings: Settings) -> str:
     if settings.notify and not settings.notify_names_a_secret:
         raise SettingsError(f"notify is {settings.notify}, but on a cluster it names a Secret.")
     return "tune_and_finetune" if settings.search else "finetune"
+
+
+def _service_name(name: str) -> str:
+    """Shorten a published name to a DNS label that starts with a letter."""
+    label = "".join(c if c.isalnum() else "-" for c in name.lower())
+    return label[-40:].lstrip("-0123456789").rstrip("-")
 
 
 def _settings(**values: Any) -> Settings:

@@ -1,12 +1,14 @@
-"""A run on a KFP server.
+"""The handle of a run on a KFP server.
 
-KFP's API gives no output of a task. So the task that ends a run prints its record as one line, and
-this reads that pod's log.
+KFP's API does not give a task's outputs. So the task that ends a run prints the run's record as one
+line, and the client reads it from that pod's log.
 """
 
+import functools
 import itertools
 from typing import Any
 
+from kfp_finetune import pipelines
 from kfp_finetune.client.runs import Run
 from kfp_finetune.client.server import Server
 from kfp_finetune.core import logs
@@ -17,56 +19,55 @@ from kfp_finetune.settings.groups import published_name
 
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 _STEPS = ("check", "download", "prepare", "train", "evaluate", "publish", "deliver", "serve")
-_READINGS = 3
-"""A server that cannot give a log just now answers as it does for one that is gone."""
-_RETRIED = ("download", "prepare", "train", "evaluate", "publish")
-"""The steps that have a retry policy and an annotation."""
+_LOG_ATTEMPTS = 3
+"""The server answers alike for a log that is deleted and one that is briefly unavailable."""
 
 
 class ClusterRun(Run):
-    """Logs each step's state as it changes."""
+    """Polls the server, and logs each step's state as it changes."""
 
     poll_seconds = 10.0
     outage_seconds = 1800.0
 
     def __init__(self, server: Server, id: str, settings: Settings) -> None:
         super().__init__(id, settings)
-        self._server, self._steps, self._unanswered = server, dict[str, str](), 0.0
-        self._name, self._readings = published_name(settings), 0
-        self._labels = len(settings.step_labels)
+        self._server = server
+        self._step_states: dict[str, str] = {}
+        self._outage_so_far = 0.0
+        self._log_attempts = 0
+        self._name = published_name(settings)
+        self._label_count = len(settings.step_labels)
 
     def cancel(self) -> None:
         self._server.terminate(self.id)
 
-    def _look(self) -> Outcome | None:
+    def _poll(self) -> Outcome | None:
         try:
             run = self._server.get(self.id)
             self._log_steps(run)
             outcome = self._outcome_of(run) if run.state in _ENDED else None
         except ClusterError:
-            self._unanswered += self.poll_seconds
-            if self._unanswered > self.outage_seconds:
+            self._outage_so_far += self.poll_seconds
+            if self._outage_so_far > self.outage_seconds:
                 raise
             return None
-        self._unanswered = 0.0
+        self._outage_so_far = 0.0
         return outcome
 
     def _log_steps(self, run: Any) -> None:
         for task in _tasks(run):
             name = task.display_name
-            if name in _STEPS and task.state and self._steps.get(name) != task.state:
-                self._steps[name] = task.state
+            if name in _STEPS and task.state and self._step_states.get(name) != task.state:
+                self._step_states[name] = task.state
                 logs.log.info("%s: %s", name, task.state.lower())
 
     def _outcome_of(self, run: Any) -> Outcome | None:
         step, nodes = _last_nodes(run)
-        # Argo names a pod after its template, and KFP names that after what the task has.
-        metadata = f"metadata-0-{self._labels}-" if self._labels else ""
-        prefix = f"metadata-1-{self._labels}-retry-" if step in _RETRIED else metadata
-        texts = (self._server.log(run, node, f"{prefix}system-container-impl") for node in nodes)
+        template = _argo_template(step, self._label_count)
+        texts = (self._server.log(run, node, template) for node in nodes)
         text = next((text for text in texts if "[kfp-finetune " in text), "")
-        self._readings += 1
-        if not text and self._readings < _READINGS:
+        self._log_attempts += 1
+        if not text and self._log_attempts < _LOG_ATTEMPTS:
             return None
         printed = logs.tagged(text, "outcome")
         outcome = (
@@ -77,7 +78,7 @@ class ClusterRun(Run):
         was_terminated = "CANCELING" in itertools.takewhile(lambda s: s not in _ENDED, earlier)
         if was_terminated and run.state != "SUCCEEDED" and not (outcome and outcome.result):
             known = outcome if outcome and outcome.status == "terminated" else None
-            return known or self._unrecorded("terminated")
+            return known or self._fallback_outcome("terminated")
         if outcome:
             return outcome
         gone = (
@@ -85,8 +86,31 @@ class ClusterRun(Run):
             f"it. The store has the run's record: see kfp-finetune runs {self._name}."
         )
         if run.state == "SUCCEEDED":
-            return self._unrecorded("succeeded", "" if step == "serve" else gone)
-        return self._unrecorded("failed", *logs.failure_in(text) or (gone, 1))
+            return self._fallback_outcome("succeeded", "" if step == "serve" else gone)
+        return self._fallback_outcome("failed", *logs.failure_in(text) or (gone, 1))
+
+
+def _argo_template(step: str, label_count: int) -> str:
+    """Return the name of a step's Argo template, which is part of its pod's name.
+
+    KFP puts the task's numbers of annotations and labels into it, and whether it is retried. Our
+    retried steps have one annotation, and the others have none.
+    """
+    if step in _retried_steps():
+        return f"metadata-1-{label_count}-retry-system-container-impl"
+    if label_count:
+        return f"metadata-0-{label_count}-system-container-impl"
+    return "system-container-impl"
+
+
+@functools.cache
+def _retried_steps() -> set[str]:
+    return {
+        name
+        for component in pipelines.finetune.pipeline_spec.components.values()
+        for name, task in component.dag.tasks.items()
+        if task.HasField("retry_policy")
+    }
 
 
 def _tasks(run: Any) -> list[Any]:
@@ -95,10 +119,11 @@ def _tasks(run: Any) -> list[Any]:
 
 
 def _last_nodes(run: Any) -> tuple[str, list[str]]:
-    """The last step to start, and the ids of the Argo nodes that may be its pod, likeliest first.
+    """Return the last step that started, and the Argo nodes that may be its pod, likeliest first.
 
-    A task names its children but not itself, so the tree cannot be followed down. The pod is a
-    child of a later node called executor, or, where nothing is retried, of the step itself.
+    A task lists its children's node ids but not its own, so the tree cannot be followed down. The
+    pod is a child of a later node called executor or, if the step has no retries, of the step
+    itself.
     """
     tasks = _tasks(run)
     steps = [task for task in tasks if task.display_name in (*_STEPS, "clean-up")]

@@ -1,4 +1,4 @@
-"""A Unix cron line as KFP's, which has seconds first and no day 7."""
+"""Translating a Unix cron line into KFP's, which starts with seconds and has no weekday 7."""
 
 import re
 
@@ -26,7 +26,7 @@ _NICKNAMES = {
 
 
 def kfp_cron(cron: str) -> str:
-    """Five fields mean what they do in Unix. Six have seconds first, as in KFP."""
+    """Validate a cron line, and translate it. A line with six fields starts with seconds."""
     fields = _NICKNAMES.get(cron.strip(), cron).lower().split()
     if len(fields) not in (5, 6):
         raise SettingsError(
@@ -35,24 +35,29 @@ def kfp_cron(cron: str) -> str:
         )
     fields = ["0", *fields][-6:]
     *_, days = [_values(text, *field) for text, field in zip(fields, _FIELDS, strict=True)]
-    if not fields[-1].startswith("*"):  # A star also decides how the two kinds of day combine.
+    if not fields[-1].startswith("*"):  # A star stays, as it affects how day and weekday combine.
         fields[-1] = ",".join(map(str, sorted({day % 7 for day in days})))
     return " ".join(fields)
 
 
 def _values(text: str, what: str, low: int, high: int, names: tuple[str, ...]) -> set[int]:
+    """Return the values that one field selects."""
+    invalid = SettingsError(f"cron has {text!r} as its {what}, which runs from {low} to {high}.")
     values = set[int]()
     numbered = re.sub(
         "[a-z]+", lambda m: str(low + names.index(m[0])) if m[0] in names else m[0], text
     )
     for part in numbered.split(","):
         found = re.fullmatch(r"(?:\*|(\d+)(?:-(\d+))?)(?:/([1-9]\d*))?", part)
-        first = int(found[1] or low) if found else -1
-        last = int(found[2] or (found[1] if found[1] and not found[3] else high)) if found else -1
-        last = 7 if names == _DAYS and last == 0 < first else last
-        if not found or not low <= first <= last <= high:
-            raise SettingsError(
-                f"cron has {text!r} as its {what}, which runs from {low} to {high}."
-            )
-        values.update(range(first, last + 1, int(found[3] or 1)))
+        if not found:
+            raise invalid
+        start, end, step = found.groups()
+        first = int(start or low)
+        is_single_value = start and not end and not step
+        last = first if is_single_value else int(end or high)
+        if names == _DAYS and first > 0 and last == 0:  # As in fri-sun.
+            last = 7
+        if not low <= first <= last <= high:
+            raise invalid
+        values.update(range(first, last + 1, int(step or 1)))
     return values

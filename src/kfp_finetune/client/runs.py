@@ -1,13 +1,8 @@
-"""A run that has been started, wherever that was."""
+"""The handle of a run, on a cluster or on this machine."""
 
-import subprocess
-import sys
-import tempfile
 import time
-import uuid
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Literal, Self
 
 from kfp_finetune.errors import FinetuneError, JobError, StoppedError, TerminatedError
@@ -18,27 +13,28 @@ State = Literal["running", "succeeded", "rejected", "failed", "terminated"]
 
 
 class Run(ABC):
-    """A run, whose outcome is asked for once, when it has ended."""
+    """A run that has been started. Its outcome is fetched once, when it has ended."""
 
     poll_seconds = 0.5
 
     def __init__(self, id: str, settings: Settings | None) -> None:
-        self.id, self.settings = id, settings
+        self.id = id
+        self.settings = settings
         self._outcome: Outcome | None = None
         self._started = datetime.now(UTC)
 
     @abstractmethod
     def cancel(self) -> None:
-        """Stop the run. The same run again continues from its last checkpoint."""
+        """Stop the run. Starting it again resumes from its last checkpoint."""
 
     @abstractmethod
-    def _look(self) -> Outcome | None:
-        """The outcome, if the run has ended."""
+    def _poll(self) -> Outcome | None:
+        """Return the outcome, or None if the run has not ended."""
 
     @property
     def state(self) -> State:
-        """As of now. A run that found nothing changed has succeeded."""
-        self._outcome = self._outcome or self._look()
+        """The current state. A run that found nothing changed counts as succeeded."""
+        self._outcome = self._outcome or self._poll()
         status = self._outcome.status if self._outcome else "running"
         return "succeeded" if status == "unchanged" else status
 
@@ -46,7 +42,7 @@ class Run(ABC):
         """Return when the run has a result, which may be a rejection.
 
         Raises:
-            JobError: with the failed step's own message, if it has none.
+            JobError: if the run has failed, with the failed step's own message.
             TerminatedError: a kind of ``JobError``, if someone ended the run.
             TimeoutError: after ``timeout`` seconds. The run goes on.
         """
@@ -64,7 +60,7 @@ class Run(ABC):
 
     @property
     def outcome(self) -> Outcome:
-        """How the run ended, whichever way that was, with its time and GPU-hours."""
+        """How the run ended, with its time and GPU-hours. A failed run has an outcome too."""
         if self.state == "running":
             raise FinetuneError(f"The run {self.id} has not ended. Call wait() first.")
         assert self._outcome
@@ -77,40 +73,9 @@ class Run(ABC):
             raise FinetuneError(f"The run {self.id} has no result. {outcome.message}".strip())
         return outcome.result
 
-    def _unrecorded(self, status: State, message: str = "", exit_status: int = 1) -> Outcome:
-        """The outcome of a run whose own record is not to be had."""
+    def _fallback_outcome(self, status: State, message: str = "", exit_status: int = 1) -> Outcome:
+        """Make an outcome for a run whose own record cannot be read."""
         code = {"succeeded": 0, "terminated": StoppedError.exit_status}.get(status, exit_status)
         return Outcome(
             run_id=self.id, started=self._started, status=status, message=message, exit_status=code
         )
-
-
-class LocalRun(Run):
-    """``kfp-finetune run`` or ``tune``, in a process of its own."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(str(uuid.uuid4()), settings)
-        self._scratch = tempfile.TemporaryDirectory(prefix="kfp-finetune-")
-        self._is_cancelled = False
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kfp_finetune.cli.run", self.id, self._scratch.name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-        )
-        assert self._process.stdin
-        with self._process.stdin as given:
-            given.write(settings.model_dump_json().encode())
-
-    def cancel(self) -> None:
-        self._is_cancelled = True
-        self._process.terminate()
-        self._process.wait()
-
-    def _look(self) -> Outcome | None:
-        if (status := self._process.poll()) is None:
-            return None
-        if (folder := Path(self._scratch.name)).joinpath(Outcome.file_name).exists():
-            return Outcome.read(folder)
-        if self._is_cancelled:
-            return self._unrecorded("terminated")
-        return self._unrecorded("failed", f"Its process ended with status {status}.")

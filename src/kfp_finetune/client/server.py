@@ -1,4 +1,4 @@
-"""What we ask of a KFP server, through KFP's own client."""
+"""The requests that we make to a KFP server, through KFP's own client."""
 
 import contextlib
 import io
@@ -30,12 +30,12 @@ _IN_CLUSTER = "http://ml-pipeline.kubeflow.svc.cluster.local:8888"
 
 class _Client(kfp.Client):  # type: ignore[misc]
     def get_kfp_healthz(self, sleep_duration: int = 0) -> Any:
-        """KFP's own tries five times, and then reports a refused token as a time-out."""
+        """Ask once. KFP's method tries five times, and reports a refused token as a timeout."""
         return self._healthz_api.healthz_service_get_healthz()
 
 
 class Server:
-    """One namespace of one server."""
+    """One namespace of a KFP server."""
 
     def __init__(
         self, host: str | None, namespace: str | None, token: str | None, **options: Any
@@ -49,12 +49,12 @@ class Server:
         token = (token or os.environ.get(KFP_TOKEN, "")).strip() or None
         # With a token and no host, KFP's client would ask localhost.
         self._host = self._host or (_IN_CLUSTER if token else None)
-        with self._explained():
+        with self._translated_errors():
             self._client = _Client(self._host, existing_token=token, **options)
-            health = json.loads(self._text("/apis/v2beta1/healthz"))
+            health = json.loads(self._get_text("/apis/v2beta1/healthz"))
         self._is_ui = "apiServerReady" in health
-        _require_version(health.get("tag_name") or health.get("apiServerTagName") or "")
-        self._namespace = None  # A server with one user refuses to be given one.
+        _require_supported_version(health.get("tag_name") or health.get("apiServerTagName") or "")
+        self._namespace = None  # A single-user server refuses requests that name a namespace.
         if health.get("multi_user"):
             self._namespace = namespace or self._client.get_user_namespace()
             if not self._namespace:
@@ -62,12 +62,14 @@ class Server:
         self._pod_namespace = self._namespace or namespace or "kubeflow"
 
     def upload(self, pipeline: Any, image: str | None) -> dict[str, str]:
-        """Make sure that the server has this very pipeline, as a version named by its content."""
-        name, client, namespace = f"kfp-finetune-{pipeline.name}", self._client, self._namespace
-        with tempfile.TemporaryDirectory() as folder, self._explained():
+        """Upload a pipeline as a version named by its hash, unless the server already has it."""
+        name = f"kfp-finetune-{pipeline.name}"
+        client = self._client
+        namespace = self._namespace
+        with tempfile.TemporaryDirectory() as folder, self._translated_errors():
             compile_pipeline(pipeline, path := Path(folder, "pipeline.yaml"), image)
             version = f"{name}-{__version__}-{sha256_of(path)[:12]}"
-            pipeline_id = _again_on_conflict(
+            pipeline_id = _retry_on_conflict(
                 lambda: (
                     client.get_pipeline_id(name, namespace=namespace)
                     or client.upload_pipeline(str(path), name, namespace=namespace).pipeline_id
@@ -75,12 +77,12 @@ class Server:
             )
 
             def get_or_upload() -> Any:
-                found = client.list_pipeline_versions(pipeline_id, filter=_named(version))
-                return (found.pipeline_versions or [None])[0] or client.upload_pipeline_version(
-                    str(path), version, pipeline_id=pipeline_id
-                )
+                found = client.list_pipeline_versions(pipeline_id, filter=_name_filter(version))
+                if found.pipeline_versions:
+                    return found.pipeline_versions[0]
+                return client.upload_pipeline_version(str(path), version, pipeline_id=pipeline_id)
 
-            chosen = _again_on_conflict(get_or_upload)
+            chosen = _retry_on_conflict(get_or_upload)
         return {"pipeline_id": pipeline_id, "version_id": chosen.pipeline_version_id}
 
     def start(
@@ -90,8 +92,8 @@ class Server:
         name: str,
         parameters: Mapping[str, object],
     ) -> str:
-        """Start a run, and give its id."""
-        with self._explained():
+        """Start a run, and return its id."""
+        with self._translated_errors():
             where = self._experiment(experiment)
             run = self._client.run_pipeline(where, name, params=dict(parameters), **version)
         return str(run.run_id)
@@ -104,11 +106,12 @@ class Server:
         parameters: Mapping[str, object],
         cron: str,
     ) -> str:
-        """Put a recurring run in the place of any of the same name. KFP cannot change one.
+        """Create a recurring run that replaces any of the same name, as KFP cannot edit one.
 
-        The old one is disabled. Deleting it would delete its run in progress, with no exit task.
+        The old one is only disabled. Deleting it would delete its run in progress, with no exit
+        task.
         """
-        with self._explained():
+        with self._translated_errors():
             where = self._experiment(experiment)
             earlier = self._recurring(where, name)
             created = self._client.create_recurring_run(
@@ -120,22 +123,22 @@ class Server:
                 params=dict(parameters),
                 **version,
             )
-            for each in earlier:  # Only now, so that a refusal leaves the old one running.
+            for each in earlier:  # This comes last, so that a refusal leaves the old one running.
                 self._client.disable_recurring_run(each)
         return str(created.recurring_run_id)
 
     def get(self, run_id: str) -> Any:
-        """A run as the server has it."""
-        with self._explained():
+        """Return the server's description of a run."""
+        with self._translated_errors():
             return self._client.get_run(run_id)
 
     def terminate(self, run_id: str) -> None:
         """End a run. Its exit handler deletes its jobs."""
-        with self._explained():
+        with self._translated_errors():
             self._client.terminate_run(run_id)
 
     def log(self, run: Any, node: str, template: str) -> str:
-        """The log of an Argo node, by routes that KFP's client lacks. Empty if there is none."""
+        """Return the log of an Argo node, or "" if there is none. KFP's client has no such call."""
         workflow, _, suffix = node.rpartition("-")
         pod = f"{workflow}-{template}-{suffix}"
         # Once the pod is gone, the API server finds its archived log by node, and the UI by day.
@@ -145,15 +148,17 @@ class Server:
             query["podnamespace"] = self._pod_namespace
             routes = [f"/k8s/pod/logs?{urlencode(query)}"]
         for route in routes:
-            with self._explained():
+            with self._translated_errors():
                 try:
-                    return self._text(route)
+                    return self._get_text(route)
                 except kfp_server_api.ApiException as error:
                     if error.status in (429, 502, 503, 504):  # Either host says 500 for no log.
                         raise
         return ""
 
-    def _text(self, path: str) -> str:
+    def _get_text(self, path: str) -> str:
+        # Only this private member has the client's host, credentials and TLS settings, which is
+        # why pyproject.toml bounds kfp's version.
         options = {"_return_http_data_only": True, "_preload_content": False}
         answer = self._client._run_api.api_client.call_api(
             path, "GET", auth_settings=["Bearer"], _request_timeout=60, **options
@@ -166,20 +171,23 @@ class Server:
                 self._client.create_experiment(name, namespace=self._namespace).experiment_id
             )
 
-        return _again_on_conflict(get_or_create)
+        return _retry_on_conflict(get_or_create)
 
     def _recurring(self, experiment: str, name: str) -> list[str]:
-        """The enabled recurring runs of a name, which are its newest."""
+        """Return the ids of the enabled recurring runs of a name, which are among its newest."""
         found = self._client.list_recurring_runs(
-            page_size=100, sort_by="created_at desc", experiment_id=experiment, filter=_named(name)
+            page_size=100,
+            sort_by="created_at desc",
+            experiment_id=experiment,
+            filter=_name_filter(name),
         )
         return [
             each.recurring_run_id for each in found.recurring_runs or [] if each.status == "ENABLED"
         ]
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Without the client's own prints, and with errors that quote no header."""
+    def _translated_errors(self) -> Iterator[None]:
+        """Silence KFP's client, and translate its errors, which can quote the token, into ours."""
         server = f"KFP at {self._host or 'this cluster'}"
         try:
             with (
@@ -203,8 +211,8 @@ class Server:
             ) from None
 
 
-def _again_on_conflict(get_or_create: Callable[[], T]) -> T:
-    """Another client may create the same thing between our looking and our creating."""
+def _retry_on_conflict(get_or_create: Callable[[], T]) -> T:
+    """Retry once, because another client may create the object between our get and create."""
     try:
         return get_or_create()
     except kfp_server_api.ApiException as error:
@@ -213,7 +221,7 @@ def _again_on_conflict(get_or_create: Callable[[], T]) -> T:
     return get_or_create()
 
 
-def _require_version(tag: str) -> None:
+def _require_supported_version(tag: str) -> None:
     found = re.match(r"v?(\d+)\.(\d+)\.", tag)
     if found and (int(found[1]), int(found[2])) < OLDEST:
         raise SettingsError(
@@ -222,7 +230,7 @@ def _require_version(tag: str) -> None:
         )
 
 
-def _named(name: str) -> str:
+def _name_filter(name: str) -> str:
     return json.dumps(
         {"predicates": [{"operation": 1, "key": "display_name", "stringValue": name}]}
     )

@@ -1,4 +1,4 @@
-"""Running a command on one or many nodes, and looking after it. It knows nothing of models."""
+"""Running a command on one or many nodes, and supervising it. Nothing here knows of models."""
 
 from kfp_finetune.launch.follow import run_job
 from kfp_finetune.launch.job import Job, runs_locally

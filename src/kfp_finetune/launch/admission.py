@@ -1,9 +1,9 @@
-"""Whether a namespace admits a job's pods. A dry run of the job itself does not tell."""
+"""Checking that a namespace admits a job's pods, which a dry run of the job does not show."""
 
 from kfp_finetune.launch.api import JOBS, PODS, Api, Object, Refused
 from kfp_finetune.launch.kinds import Unusable
 
-# Refusals that no waiting ends. A full quota is not among them.
+# These refusals are permanent. A quota that is merely full is not among them.
 _ADVICE = {
     "violates PodSecurity": "Change the pod's securityContext in pod_patch, or use a namespace "
     "with a lower Pod Security level. job_kind=job adds no container of an operator's.",
@@ -13,8 +13,8 @@ _ADVICE = {
 }
 
 
-def lasting_refusal(message: str) -> str | None:
-    """The cause and the fix, if the API server's message means that a pod is never admitted."""
+def permanent_refusal(message: str) -> str | None:
+    """Return the cause and the fix, if the message means that a pod will never be admitted."""
     for words, advice in _ADVICE.items():
         if words in message:
             cause = message.partition("is forbidden: ")[2] or message
@@ -23,15 +23,17 @@ def lasting_refusal(message: str) -> str | None:
 
 
 def check_admission(templates: list[Object], api: Api) -> list[str]:
-    """Try each pod template in a dry run, and give the doubts that remain.
+    """Create each pod in a dry run, and return warnings for the user.
 
-    Our Role grants no right to create pods, but KFP's own usually does. Without it, the only
-    evidence is Pod Security's warning about a Job, which does not say whether it is enforced.
+    Our Role grants no right to create pods, but KFP's own usually does. Without that right, the
+    only evidence is Pod Security's warning about a Job, which does not say whether the level is
+    enforced.
 
     Raises:
         Unusable: if a pod would be refused.
     """
-    may_try_pods, doubts = api.may("create", PODS), []
+    may_try_pods = api.may("create", PODS)
+    warnings = []
     name = {"generateName": "ft-probe-"}
     for template in templates:
         spec = template["spec"] | {"restartPolicy": "Never"}
@@ -43,12 +45,12 @@ def check_admission(templates: list[Object], api: Api) -> list[str]:
             else:
                 job = {"apiVersion": JOBS.api_version, "kind": "Job", "metadata": name}
                 job["spec"] = {"template": template | {"spec": spec}}
-                doubts += [each for each in api.warnings(JOBS, job) if "PodSecurity" in each]
+                warnings += [each for each in api.warnings(JOBS, job) if "PodSecurity" in each]
         except Refused as refusal:
-            # Any other refusal may be meant for pods that no controller owns, as this one is.
-            if explanation := lasting_refusal(refusal.reason):
+            # Other refusals may apply only to pods without an owner, such as this probe.
+            if explanation := permanent_refusal(refusal.reason):
                 raise Unusable(explanation) from None
     return [
-        f"The job's pods {doubt}. If the namespace enforces that level, they will not start."
-        for doubt in doubts[:1]
+        f"The job's pods {warning}. If the namespace enforces that level, they will not start."
+        for warning in warnings[:1]
     ]

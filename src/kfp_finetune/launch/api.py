@@ -1,4 +1,4 @@
-"""The Kubernetes API as plain JSON, patient through an outage."""
+"""A small Kubernetes API client that works on plain JSON, and retries through an outage."""
 
 import json
 import os
@@ -17,8 +17,8 @@ from kfp_finetune.errors import ClusterError
 Object = dict[str, Any]
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-# 401: a token that has just been rotated. 0: the client's word for a TLS failure.
-_PASSING = (0, 401, 408, 429, 500, 502, 503, 504)
+# A token that has just been rotated gives 401. The client reports a TLS failure as status 0.
+_TRANSIENT = (0, 401, 408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -30,31 +30,32 @@ class Resource:
 
     @property
     def group(self) -> str:
-        """The API group; empty for the core."""
+        """The API group, which is empty for the core API."""
         return self.api_version.rpartition("/")[0]
 
     @property
     def root(self) -> str:
-        """The path of the group's version."""
-        return f"/{'apis' if self.group else 'api'}/{self.api_version}"
+        """The URL path of the API group and version."""
+        return f"/apis/{self.api_version}" if self.group else f"/api/{self.api_version}"
 
 
-PODS, SERVICES, EVENTS, CLAIMS = (
-    Resource("v1", plural) for plural in ("pods", "services", "events", "persistentvolumeclaims")
-)
+PODS = Resource("v1", "pods")
+SERVICES = Resource("v1", "services")
+EVENTS = Resource("v1", "events")
+CLAIMS = Resource("v1", "persistentvolumeclaims")
 JOBS = Resource("batch/v1", "jobs")
 NETWORK_POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
 EXPERIMENTS = Resource("kubeflow.org/v1beta1", "experiments")
 
 
 def owned_by(owner: Object) -> list[Object]:
-    """The ``ownerReferences`` of an object that is to be deleted with another."""
+    """Return the ``ownerReferences`` that have an object deleted together with ``owner``."""
     name = {key: owner["metadata"][key] for key in ("name", "uid")}
     return [{key: owner[key] for key in ("apiVersion", "kind")} | name]
 
 
 class Refused(ClusterError):
-    """The API server answered, and said no."""
+    """The API server answered with an error status."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(f"Kubernetes refused (HTTP {status}): {reason}")
@@ -65,7 +66,7 @@ class Api:
     """One namespace of the cluster that this pod is in, or that the kubeconfig names."""
 
     def __init__(self, namespace: str = "", *, account: str = "", patience: float = 1800) -> None:
-        """``account``: a ServiceAccount to act as. ``patience``: seconds of outage to bear."""
+        """``account`` is a ServiceAccount to impersonate; ``patience`` is the seconds to retry."""
         self.patience = patience
         configuration = client.Configuration()
         try:
@@ -88,28 +89,28 @@ class Api:
             self._client.set_default_header("Impersonate-User", user)
 
     def get(self, resource: Resource, name: str) -> Object | None:
-        """An object, if it exists."""
+        """Return an object, or None if it does not exist."""
         found = self._unless_missing("GET", f"{self._path(resource)}/{name}")
         return json.loads(found) if found else None
 
     def find(self, resource: Resource, **selectors: str) -> list[Object]:
-        """The objects that match a ``labelSelector`` or ``fieldSelector``."""
+        """List the objects that match a ``labelSelector`` or ``fieldSelector``."""
         return list(json.loads(self._call("GET", self._path(resource), selectors))["items"])
 
     def create(self, resource: Resource, body: Object, *, dry_run: bool = False) -> Object:
-        """Create an object. Strictly: otherwise an unknown field, a mount say, is dropped."""
+        """Create an object, with strict validation so that no unknown field is silently dropped."""
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return dict(json.loads(self._call("POST", self._path(resource), query, body)))
 
     def warnings(self, resource: Resource, body: Object) -> list[str]:
-        """What the server warns of in a dry run of creating an object."""
-        response = self._respond("POST", self._path(resource), {"dryRun": "All"}, body)
+        """Return the server's warnings from a dry run of creating an object."""
+        response = self._request_with_retries("POST", self._path(resource), {"dryRun": "All"}, body)
         # Each header is: 299 - "text", with quotes inside it escaped.
         quoted = re.findall(r'"((?:[^"\\]|\\.)*)"', response.headers.get("Warning", ""))
         return [re.sub(r"\\(.)", r"\1", text) for text in quoted]
 
     def patch(self, resource: Resource, name: str, body: Object) -> Object:
-        """Merge fields into an object, and leave its others as they are."""
+        """Apply a JSON merge patch to an object."""
         path = f"{self._path(resource)}/{name}"
         return dict(json.loads(self._call("PATCH", path, {"fieldValidation": "Strict"}, body)))
 
@@ -119,7 +120,7 @@ class Api:
         self._unless_missing("DELETE", f"{self._path(resource)}/{name}", query)
 
     def log(self, pod: str, **options: object) -> str | None:
-        """A pod's log; None if it has none yet, or its node cannot be reached."""
+        """Return a pod's log, or None if it has none yet or its node cannot be reached."""
         try:
             found = self._request("GET", f"{self._path(PODS)}/{pod}/log", options, None).data
         except (Refused, urllib3.exceptions.HTTPError):
@@ -127,12 +128,12 @@ class Api:
         return bytes(found).decode(errors="replace")
 
     def serves(self, resource: Resource) -> bool:
-        """Whether the cluster has this kind, in this version."""
+        """Return whether the cluster has this resource, in this version."""
         listed = json.loads(self._unless_missing("GET", resource.root) or "{}")
         return any(each["name"] == resource.plural for each in listed.get("resources", []))
 
     def may(self, verb: str, resource: Resource) -> bool:
-        """Whether the caller has a right."""
+        """Return whether RBAC allows the caller a verb on a resource."""
         plural, _, part = resource.plural.partition("/")
         attributes = {"group": resource.group, "resource": plural, "subresource": part}
         review = {
@@ -155,15 +156,18 @@ class Api:
             raise
 
     def _call(self, method: str, path: str, query: Object, body: Object | None = None) -> bytes:
-        return bytes(self._respond(method, path, query, body).data)
+        return bytes(self._request_with_retries(method, path, query, body).data)
 
-    def _respond(self, method: str, path: str, query: Object, body: Object | None) -> Any:
-        started, pause = time.monotonic(), 0.0
+    def _request_with_retries(
+        self, method: str, path: str, query: Object, body: Object | None
+    ) -> Any:
+        started = time.monotonic()
+        pause = 0.0
         while True:
             try:
                 return self._request(method, path, query, body)
             except (Refused, urllib3.exceptions.HTTPError) as error:
-                if isinstance(error, Refused) and error.status not in _PASSING:
+                if isinstance(error, Refused) and error.status not in _TRANSIENT:
                     raise
                 if (waited := time.monotonic() - started) >= self.patience:
                     raise ClusterError(
@@ -171,11 +175,14 @@ class Api:
                     ) from None
             if not pause:
                 log.warning("The Kubernetes API does not answer; trying again.")
-            time.sleep(pause := min(10, pause * 2 or 0.5))
+            pause = min(10, max(0.5, pause * 2))
+            time.sleep(pause)
 
     def _request(self, method: str, path: str, query: Object, body: Object | None) -> Any:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
+            # The underscored arguments come from the client's code generator, which is why
+            # pyproject.toml bounds its version.
             response = self._client.call_api(
                 path,
                 method,
@@ -193,5 +200,5 @@ class Api:
             except (TypeError, ValueError, KeyError):
                 reason = error.reason
             raise Refused(error.status, reason) from None
-        response.read(cache_content=True)  # A connection that breaks now is tried again too.
+        response.read(cache_content=True)  # Read here, so that a broken body is retried too.
         return response

@@ -1,7 +1,7 @@
-"""A Job as Kubernetes' Go types write it back.
+"""Normalising a Job so that it survives a round trip through Kubernetes' Go types.
 
 Katib reads a trial's Job into those types, writes it out again, and refuses the Experiment if any
-field has gone or changed. They leave out most empty values, and rewrite quantities.
+field has gone or changed. The Go types omit most empty values, and rewrite quantities.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from kubernetes.utils import parse_quantity
 
-# Maps whose keys are the user's. Any other empty object, such as emptyDir, has a meaning.
+# These maps have free-form keys, and are omitted if empty. Other empty objects (emptyDir) are not.
 _MAPS = {
     "annotations", "labels", "limits", "matchLabels", "nodeSelector", "options", "overhead",
     "requests", "volumeAttributes",
@@ -24,7 +24,7 @@ _QUANTITIES = ("sizeLimit", "divisor")
 
 
 def canonical(value: Any) -> Any:
-    """An object with the same meaning, which survives the round trip unchanged."""
+    """Return an equivalent object that survives the round trip unchanged."""
     if isinstance(value, list):
         return [canonical(item) for item in value]
     if not isinstance(value, dict):
@@ -43,7 +43,7 @@ def canonical(value: Any) -> Any:
 
 
 def canonical_quantity(text: str) -> str:
-    """A whole number with the largest suffix that it allows: 1024Mi is 1Gi, and 1.5G is 1500M."""
+    """Rewrite a quantity as an integer with the largest suffix: 1024Mi is 1Gi, 1.5G is 1500M."""
     number = math.ceil(parse_quantity(text) * 1000)
     base, suffixes = 1000, ["m", "", "k", "M", "G", "T", "P", "E"]
     if text.endswith("i") and number % (1000 * 1024) == 0:

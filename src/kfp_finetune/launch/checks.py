@@ -1,4 +1,4 @@
-"""Everything that can be known about a job before it is started, with the fix for each fault."""
+"""The checks before a job is submitted, and the choice of its kind. Each error names its fix."""
 
 import os
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ _COMMON_RIGHTS: Rights = {
 
 @dataclass(frozen=True)
 class Plan:
-    """A job as the object that this cluster has accepted in a dry run."""
+    """The manifest of a job, which this cluster has accepted in a dry run."""
 
     kind: Kind
     manifest: Object
@@ -43,9 +43,9 @@ class Plan:
 
 
 def plan_job(job: Job, api: Api, assumed: Inherited | None = None) -> Plan:
-    """Check rights, claim and settings, and choose the kind.
+    """Check the RBAC rights, the claim and the settings, and choose the kind of job.
 
-    ``assumed`` is what the job inherits if this process is no step on the cluster.
+    ``assumed`` is what the job inherits if this process is not a step on the cluster.
 
     Raises:
         Unusable: with the cause and the fix.
@@ -100,7 +100,7 @@ def _candidates(job: Job) -> list[Kind]:
 
 
 def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]) -> Object:
-    require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.further_rights)
+    require_rights(api, {kind.resource: ("create", "get", "list", "delete")} | kind.extra_rights)
     manifest = {
         "apiVersion": kind.resource.api_version,
         "kind": kind.name,
@@ -125,7 +125,7 @@ def _manifest(kind: Kind, job: Job, template: Object, api: Api, notes: list[str]
 
 
 def require_rights(api: Api, rights: Rights) -> None:
-    """Refuse an account that lacks any of some rights."""
+    """Raise if the account lacks any of these rights."""
     missing = [
         f"{verb} {resource.plural}"
         for resource, verbs in rights.items()
@@ -141,7 +141,7 @@ def require_rights(api: Api, rights: Rights) -> None:
 
 
 def _check_claim(job: Job, api: Api) -> bool:
-    """Whether the claim serves one node only."""
+    """Check that the job can write to the claim. Return whether only one node can mount it."""
     claim = api.get(CLAIMS, job.claim)
     if claim is None:
         raise Unusable(
@@ -170,7 +170,7 @@ def _check_image(job: Job, inherited: Inherited) -> None:
         return
     if not inherited.image:
         raise Unusable("image is empty, and there is no step's pod to take it from. Set image.")
-    if job.is_ours and job.settings.gpus_per_node and torch_is_cpu_only():
+    if job.runs_worker and job.settings.gpus_per_node and torch_is_cpu_only():
         raise Unusable(
             f"gpus_per_node is {job.settings.gpus_per_node}, but {inherited.image} has no CUDA. "
             "Set image to one built from images/cuda.Dockerfile."

@@ -1,4 +1,4 @@
-"""A job on Kubernetes. It is polled, not watched, so there is no watch to expire."""
+"""The back end that runs a job on Kubernetes. It polls, so that there is no watch to expire."""
 
 import math
 import time
@@ -20,22 +20,25 @@ _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 class ClusterBackend(Backend):
-    """The job as one of the :data:`~kfp_finetune.launch.kinds.KINDS`."""
+    """Runs the job as one of the :data:`~kfp_finetune.launch.kinds.KINDS`."""
 
     poll_seconds = 2.0
 
     def __init__(self, job: Job, api: Api | None = None) -> None:
-        self._job, self._api = job, api or Api()
+        self._job = job
+        self._api = api or Api()
         plan = plan_job(job, self._api)
         for note in plan.notes:
             log.warning("%s", note)
-        self._kind, self._manifest = plan.kind, plan.manifest
+        self._kind = plan.kind
+        self._manifest = plan.manifest
         self.saves_when_removed = plan.kind.saves_when_deleted
         # Another run's job is replaced, not followed: our exit handler would not find it.
         self._spec_hash = digest([job.run_id, plan.manifest["spec"]])
         self._manifest["metadata"].setdefault("annotations", {})[SPEC_ANNOTATION] = self._spec_hash
         self._pods: dict[str, Object] = {}
-        self._shown: dict[str, tuple[datetime, int]] = {}
+        # For each pod: the timestamp of the last line shown, and how many lines had that one.
+        self._log_positions: dict[str, tuple[datetime, int]] = {}
         self._abandoned: set[str] = set()
 
     def attach(self) -> bool:
@@ -55,7 +58,7 @@ class ClusterBackend(Backend):
         try:
             created: Object | None = self._api.create(self._kind.resource, self._manifest)
         except Refused as refusal:
-            if refusal.status != 409:  # An earlier try got through, and its answer did not.
+            if refusal.status != 409:  # 409: an earlier try succeeded, but its answer was lost.
                 raise
             created = self._api.get(self._kind.resource, self._job.name)
         if created:
@@ -65,7 +68,7 @@ class ClusterBackend(Backend):
         log.info("Started the %s %s (%s).", self._kind.name, self._job.name, shape)
 
     def status(self) -> Status:
-        # Pods first: if the job then says that all is well, their end was no failure.
+        # Read the pods first. If the job then reports success, their ending was not a failure.
         pods = {pod["metadata"]["uid"]: pod for pod in self._list_pods()}
         nodes = [
             pod
@@ -85,7 +88,7 @@ class ClusterBackend(Backend):
         expected = self._job.settings.num_nodes + self._kind.extra_pods
         status = read_status(job, list(self._pods.values()), expected, vanished)
         if status.phase == "queued":
-            self._pods = pods  # Those of before a preemption are not missed afterwards.
+            self._pods = pods  # Pods that a preemption removed must not count as vanished.
         if status.phase == "starting" and not status.detail:
             names = self._kind.object_names(self._job.name)
             return explain_start(self._api, job, names, list(pods.values()))
@@ -95,7 +98,8 @@ class ClusterBackend(Backend):
         if not (leader := self._pod("")):
             return []
         uid = leader["metadata"]["uid"]
-        last_time, seen_at_last_time = self._shown.get(uid, (_LONG_AGO, 0))
+        last_time, seen_at_last_time = self._log_positions.get(uid, (_LONG_AGO, 0))
+        # sinceTime has whole seconds, so the answer repeats lines that must be skipped.
         since = last_time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         lines, repeats = [], 0
         for line in (self._log(leader, timestamps="true", sinceTime=since) or "").split("\n")[:-1]:
@@ -110,7 +114,7 @@ class ClusterBackend(Backend):
             if when > last_time or repeats > seen_at_last_time:
                 lines.append(text)
                 last_time, seen_at_last_time = when, repeats
-        self._shown[uid] = (last_time, seen_at_last_time)
+        self._log_positions[uid] = (last_time, seen_at_last_time)
         return lines
 
     def printed_within(self, seconds: float) -> bool:
@@ -124,9 +128,9 @@ class ClusterBackend(Backend):
 
     def remove(self, *, wait: bool) -> None:
         self._api.delete(self._kind.resource, self._job.name)
-        patience = time.monotonic() + self._job.settings.stop_seconds + 60
+        deadline = time.monotonic() + self._job.settings.stop_seconds + 60
         while wait and (pods := self._list_pods()):
-            if time.monotonic() > patience:
+            if time.monotonic() > deadline:
                 # Its node is most likely gone. Such a pod is not part of the next attempt.
                 log.warning("The pod %s does not end; going on.", pods[0]["metadata"]["name"])
                 self._abandoned = {pod["metadata"]["uid"] for pod in pods} | self._abandoned
@@ -139,11 +143,10 @@ class ClusterBackend(Backend):
         return [pod for pod in found if pod["metadata"]["uid"] not in self._abandoned]
 
     def _pod(self, host: str) -> Object | None:
-        """The pod with a host name; without one, that of rank 0."""
+        """Return the pod with a host name, or that of rank 0 if ``host`` is empty."""
         for pod in self._pods.values():
-            if host and host.partition(".")[0] == pod["spec"].get(
-                "hostname", pod["metadata"]["name"]
-            ):
+            hostname = pod["spec"].get("hostname", pod["metadata"]["name"])
+            if host and host.partition(".")[0] == hostname:
                 return pod
             if not host and self._is_leader(pod):
                 return pod
@@ -163,7 +166,7 @@ class ClusterBackend(Backend):
             owners = companion["metadata"]["ownerReferences"]
             if found and found["metadata"].get("ownerReferences") == owners:
                 continue
-            self._api.delete(resource, self._job.name)  # That of an earlier attempt.
+            self._api.delete(resource, self._job.name)  # An earlier attempt may have left one.
             try:
                 self._api.create(resource, companion)
             except Refused as refusal:
@@ -172,11 +175,12 @@ class ClusterBackend(Backend):
 
 
 def delete_run_jobs(run_id: str, api: Api | None = None) -> list[str]:
-    """Delete every job that a run has left, of any kind, and give their names."""
+    """Delete every job that a run has left, of any kind, and return their names."""
     if not run_id:  # Jobs that were started without an id belong to no run.
         return []
-    api, deleted = api or Api(patience=300), []
-    # An Experiment first, or it would start new trials.
+    api = api or Api(patience=300)
+    deleted = []
+    # Delete Katib Experiments first, or they would start new trials.
     for resource in (EXPERIMENTS, *(kind.resource for kind in KINDS.values())):
         if api.serves(resource) and api.may("list", resource):
             for job in api.find(resource, labelSelector=f"{RUN_LABEL}={run_label(run_id)}"):

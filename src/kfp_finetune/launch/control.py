@@ -1,9 +1,24 @@
-"""How a job and the step that follows it talk: small files in one folder of the store.
+"""Control files: how a step and its job talk, through small files in one folder of the store.
 
-``heartbeat`` changes while a step follows the job, and ``progress`` while the job gets on. ``stop``
-asks every rank to save and end, and ``watching`` says that the ranks will see that request.
-``failure.json`` is the first failing rank's own error. ``launch/supervise.sh`` reads them too.
-Only changes of content count, never times, so the nodes' clocks need not agree.
+The store is the only thing that a step and its job's nodes are sure to share, whatever the kind of
+job and its image. These are the files:
+
+- ``heartbeat``: the step keeps rewriting it. A job that sees no change for ``orphan_minutes`` has
+  lost its step, and stops itself.
+- ``progress``: the ranks keep rewriting it. A step that sees no change for ``stall_minutes``
+  restarts the job.
+- ``stop``: asks all nodes to save and exit, and holds the reason. The step or any node may write
+  it, and the first writer wins.
+- ``watching``: says that the ranks poll ``stop`` themselves, and so need no signal.
+- ``failure.json``: the error of the first rank that failed. Later errors are its consequences.
+- ``reserve``: 64 KiB that are deleted to make room for ``failure.json`` on a full disk.
+
+On each node, ``supervise.sh`` wraps the command. It checks ``heartbeat`` and ``stop`` once a
+second, sends SIGTERM unless ``watching`` exists, and kills the command after ``stop_seconds``. If
+the command fails, it writes ``stop``, so that the other nodes end too.
+
+Readers compare contents, never timestamps, so the machines' clocks need not agree. ``relay.py``
+carries the files if the store is a bucket.
 """
 
 import contextlib
@@ -27,15 +42,15 @@ class Failure(Record):
     message: str
     exit_status: int = 1
     may_pass: bool = False
-    """Whether starting again from the checkpoint could help."""
+    """Whether the failure may be transient, so that a restart from the checkpoint could help."""
     is_planned: bool = False
-    """Whether the next attempt is sure to differ, and so does not count as a restart."""
+    """Whether the job asked for the restart, as for a smaller micro-batch. It is not counted."""
 
 
 class Control:
-    """One job's folder."""
+    """Reads and writes the control files of one job."""
 
-    OF_ONE_ATTEMPT = ("stop", "watching", "progress", Failure.file_name)
+    PER_ATTEMPT_FILES = ("stop", "watching", "progress", Failure.file_name)
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -43,24 +58,24 @@ class Control:
         self._last_progress = -float("inf")
 
     def reset(self) -> None:
-        """Forget the last attempt."""
+        """Delete the files of the last attempt."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in self.OF_ONE_ATTEMPT:
+        for name in self.PER_ATTEMPT_FILES:
             (self.folder / name).unlink(missing_ok=True)
         (self.folder / "reserve").write_bytes(bytes(1 << 16))
 
     def exists(self, path: Path) -> bool:
-        """Whether the job has left a file in the store."""
+        """Return whether the job has left a file in the store."""
         return path.exists()
 
     @contextlib.contextmanager
     def beating(self, seconds: float) -> Iterator[None]:
-        """Keep the heartbeat going, also while the caller waits for something."""
+        """Rewrite the heartbeat every ``seconds``, from a background thread."""
         self.folder.mkdir(parents=True, exist_ok=True)
 
         def beat(done: threading.Event) -> None:
             while True:
-                self._change("heartbeat")
+                self._write_new_token("heartbeat")
                 if done.wait(seconds):
                     return
 
@@ -68,39 +83,42 @@ class Control:
             yield
 
     def note_progress(self) -> None:
-        """Say that the job is getting on. Cheap enough to call at every turn."""
+        """Record that the job is making progress. This writes at most once a second."""
         if time.monotonic() - self._last_progress > 1:
             self._last_progress = time.monotonic()
-            self._change("progress")
+            self._write_new_token("progress")
 
     def progress(self) -> str | None:
-        """A value that differs whenever progress has been noted."""
+        """Return a token that changes whenever progress is recorded."""
         return self._read("progress")
 
     def announce_watching(self) -> None:
-        """Promise to look for stop requests, so that no signal is needed."""
-        self._change("watching")
+        """Declare that the ranks poll for stop requests, so that they need no signal."""
+        self._write_new_token("watching")
 
     def is_watched(self) -> bool:
-        """Whether the job's processes will see a stop request."""
+        """Return whether the ranks poll for stop requests."""
         return self._read("watching") is not None
 
     def request_stop(self, reason: str) -> None:
-        """Ask the job to save and end. The first reason given is the one that stays."""
+        """Ask the job to save and exit. Only the first reason is kept."""
         self._write_first("stop", reason)
 
     def stop_reason(self) -> str | None:
-        """``terminated``, ``abandoned``, ``exit STATUS HOST``, the step's own, or None."""
+        """Return why the job was asked to stop, or None if it was not.
+
+        A node writes ``terminated``, ``abandoned`` or ``exit STATUS HOST``; a step writes any text.
+        """
         return self._read("stop")
 
     def record_failure(self, failure: Failure) -> None:
-        """Leave an error, unless another rank was first."""
-        with contextlib.suppress(OSError):  # Makes room to say that the disk is full.
+        """Record an error, unless another rank has already done so."""
+        with contextlib.suppress(OSError):  # Make room, in case the disk is full.
             (self.folder / "reserve").unlink()
         self._write_first(Failure.file_name, failure.model_dump_json())
 
     def failure(self) -> Failure | None:
-        """The first error that a rank left."""
+        """Return the first error that a rank recorded, if any."""
         try:
             return Failure.model_validate_json(self._read(Failure.file_name) or "")
         except ValueError:
@@ -109,16 +127,14 @@ class Control:
     def _read(self, name: str) -> str | None:
         try:
             # Listing makes an NFS client look again for a file that it remembers as missing.
-            return (
-                (self.folder / name).read_text().strip()
-                if name in os.listdir(self.folder)
-                else None
-            )
+            if name not in os.listdir(self.folder):
+                return None
+            return (self.folder / name).read_text().strip()
         except OSError:
             return None
 
-    def _change(self, name: str) -> None:
-        # Overwritten in place at one length, which also works on a full disk.
+    def _write_new_token(self, name: str) -> None:
+        # Overwriting in place with the same length also works on a full disk.
         with contextlib.suppress(OSError):
             (self.folder / name).touch()
             with (self.folder / name).open("r+") as file:

@@ -1,4 +1,4 @@
-"""A user's own image and command, looked after like our own jobs."""
+"""Running a user's own image and command, with the same supervision as our jobs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ def launch_job(
     run_id: str = "",
     store: Store | None = None,
 ) -> Path:
-    """Run a command on every node (in an MPIJob: on the launcher), and give its output folder.
+    """Run a command on every node (in an MPIJob: on the launcher), and return its output folder.
 
     The command finds ``KFP_FINETUNE_MODEL``, ``KFP_FINETUNE_DATA`` and ``KFP_FINETUNE_OUTPUT`` in
     its environment, beside the ``PET_*`` variables that torchrun reads. After a lost pod it is
@@ -43,15 +43,16 @@ def launch_job(
     """
     if isinstance(command, str) or not command or not all(isinstance(w, str) for w in command):
         raise SettingsError('command must be a list of strings, such as ["torchrun", "train.py"].')
-    store, secrets = store or open_store(), secrets or SecretSettings()
-    chosen = settings or JobSettings()
+    store = store or open_store()
+    secrets = secrets or SecretSettings()
+    settings = settings or JobSettings()
     inputs = {
         f"KFP_FINETUNE_{name.upper()}": str(store.folder(str(location), name)) if location else ""
         for name, location in (("model", model), ("data", data))
     }
-    identity = [run_id, list(command), inputs, str(output), chosen.values_of(JobSettings)]
+    identity = [run_id, list(command), inputs, str(output), settings.values_of(JobSettings)]
     name = f"ft-custom-{digest(identity)[:12]}"
-    if not store.is_folder and not runs_locally(chosen):
+    if not store.is_folder and not runs_locally(settings):
         raise SettingsError(
             f"The store is {store}, but a command of your own reads and writes a shared volume. "
             "Call use_store on this task and on those that make its inputs."
@@ -70,7 +71,7 @@ def launch_job(
         store_root=store.root,
         claim=store.settings.pvc_name,
         command=list(command),
-        settings=chosen,
+        settings=settings,
         env=inputs | {"KFP_FINETUNE_OUTPUT": str(folder)},
         secret_env=dict.fromkeys(HF_SECRETS, secrets.hf_secret)
         | dict.fromkeys(S3_KEYS, secrets.s3_secret),

@@ -1,4 +1,4 @@
-"""The one routine that starts a job, follows it, restarts it and takes it away."""
+"""The loop that submits a job, polls it, restarts it after a failure, and deletes it."""
 
 import itertools
 import threading
@@ -15,9 +15,9 @@ from kfp_finetune.launch.local import LocalBackend
 from kfp_finetune.launch.meter import Gauge
 
 _SETTLE_SECONDS = 30
-"""Time for a pod's status to say why its command ended."""
+"""How long to wait for a pod's status to say why its command ended."""
 _HURRIED_SECONDS = 20
-"""After SIGTERM, the longest wait for a job that cannot save once it is deleted."""
+"""After SIGTERM, how long to wait for a job that cannot save once it is deleted."""
 _STOP_REASONS = {
     "terminated": "A pod of the job was told to end (deleted, evicted or preempted).",
     "abandoned": "The job stopped itself, because it saw no heartbeat of this step.",
@@ -61,11 +61,11 @@ class _Follower:
         beat = min(5.0, settings.orphan_minutes * 60 / 5)
         with self.control.beating(beat), on_termination(self._interrupt):
             try:
-                self._attempts()
+                self._run_attempts()
             finally:
                 self.ending = True
                 try:
-                    self._wind_down()
+                    self._stop_and_remove()
                 except ClusterError as error:
                     log.warning("Could not delete the job; it will stop by itself. %s", error)
                 finally:
@@ -75,19 +75,19 @@ class _Follower:
     def _interrupt(self, number: int) -> None:
         if not self.ending:
             self.ending = self.interrupted = True
-            raise StoppedError("Stopped on request. The same run again continues from here.")
+            raise StoppedError("Stopped on request. Run again to continue from here.")
 
-    def _attempts(self) -> None:
+    def _run_attempts(self) -> None:
         limit = self.job.settings.max_restarts
         attached = self.backend.attach() and self.control.stop_reason() is None
         restarts = 0
         for attempt in itertools.count():
             if self._has_result():
                 return
-            if attached and not attempt:
+            if attached and attempt == 0:
                 log.info("Following %s, which is under way already.", self.job.name)
             else:
-                self._wind_down()
+                self._stop_and_remove()
                 self.control.reset()
                 self.backend.submit()
             failure = self._follow()
@@ -101,7 +101,7 @@ class _Follower:
             if restarts == limit:
                 raise JobError(
                     f"{failure.message}\nGave up after {limit} restarts (max_restarts). "
-                    "The same run again continues from the last checkpoint."
+                    "Run again to continue from the last checkpoint."
                 )
             restarts += 1
             log.warning("%s\nRestart %d of %d.", failure.message, restarts, limit)
@@ -115,33 +115,37 @@ class _Follower:
         return bool(self.job.result and self.control.exists(self.job.result))
 
     def _follow(self) -> Failure | None:
-        """Watch one attempt until it ends."""
+        """Poll one attempt until it ends. Return its failure, or None if it succeeded."""
         settings = self.job.settings
-        seen: tuple[object, ...] = ()
-        said, lines, since = "", 0, time.monotonic()
+        last_state: tuple[object, ...] = ()
+        last_change = time.monotonic()
+        last_detail = ""
+        lines = 0
         while True:
             if self.cancel and self.cancel.is_set():
                 self._interrupt(0)
             status = self._status()
-            lines += self._relay()
+            lines += self._forward_log()
             if status.phase == "succeeded":
                 return None
             if status.phase == "queued":
-                if not status.has_pods:  # It keeps its place, and starts afresh when admitted.
+                if not status.has_pods:  # The job stays in its queue, and restarts when admitted.
                     self.control.reset()
             elif status.phase == "failed" or self.control.stop_reason() or self.control.failure():
                 return self._diagnose(status)
-            if status.detail and status.detail != said:
-                log.info("Waiting: %s", said := status.detail)
+            if status.detail and status.detail != last_detail:
+                last_detail = status.detail
+                log.info("Waiting: %s", status.detail)
 
-            # A user's command shows progress by printing; our ranks say so themselves.
-            now = (status.phase, self.control.progress(), 0 if self.job.is_ours else lines)
-            if now != seen:
-                seen, since = now, time.monotonic()
-            waited = time.monotonic() - since
+            # A user's command shows progress by printing; our ranks use the control file.
+            state = (status.phase, self.control.progress(), 0 if self.job.runs_worker else lines)
+            if state != last_state:
+                last_state = state
+                last_change = time.monotonic()
+            waited = time.monotonic() - last_change
             if status.phase == "running" and waited > settings.stall_minutes * 60:
-                if not self.job.is_ours and self.backend.printed_within(waited):
-                    since = time.monotonic()
+                if not self.job.runs_worker and self.backend.printed_within(waited):
+                    last_change = time.monotonic()
                     continue
                 message = f"The job made no progress for {duration(waited)} (stall_minutes)."
                 return Failure(message=message, may_pass=True)
@@ -153,48 +157,50 @@ class _Follower:
             time.sleep(self.backend.poll_seconds)
 
     def _diagnose(self, status: Status) -> Failure:
-        """Find the first cause: when one node fails, the others soon fail because of it."""
-        word, _, rest = (self.control.stop_reason() or "").partition(" ")
+        """Find the root cause of a failure. When one node fails, the others soon fail too."""
+        reason, _, rest = (self.control.stop_reason() or "").partition(" ")
         exit_status, _, host = rest.partition(" ")
-        patience = time.monotonic() + _SETTLE_SECONDS
-        while word in ("exit", "") and status.phase == "running" and time.monotonic() < patience:
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while reason in ("exit", "") and status.phase == "running" and time.monotonic() < deadline:
             time.sleep(self.backend.poll_seconds)
             status = self._status()
-        self._relay()
+        self._forward_log()
 
-        own = self.control.failure()
+        rank_failure = self.control.failure()
         if status.cause == "final":
             return Failure(message=status.detail)
         if status.cause == "input":
             return Failure(
                 message=f"{status.detail}\n{self.backend.last_lines(host)}".strip(), exit_status=2
             )
-        if own and not own.may_pass:
-            return own
+        if rank_failure and not rank_failure.may_pass:
+            return rank_failure
         if status.cause == "taken":
             return Failure(message=status.detail, may_pass=True)
-        if word in _STOP_REASONS or (status.cause == "lost" and word != "exit"):
-            return Failure(message=_STOP_REASONS.get(word, status.detail), may_pass=True)
-        if own:
-            return own
+        if reason in _STOP_REASONS or (status.cause == "lost" and reason != "exit"):
+            return Failure(message=_STOP_REASONS.get(reason, status.detail), may_pass=True)
+        if rank_failure:
+            return rank_failure
         what = f"The command on {host} ended with status {exit_status}." if host else status.detail
         return Failure(
             message=f"{what} Its last lines:\n{self.backend.last_lines(host)}",
-            may_pass=self.job.is_ours,
+            may_pass=self.job.runs_worker,
         )
 
-    def _relay(self) -> int:
-        """Show the first node's new lines, and count them."""
+    def _forward_log(self) -> int:
+        """Log the first node's new lines, and return how many there were."""
         lines = self.backend.new_lines()
         for line in lines:
-            if own := logs.TAGGED_LINE.match(line):
-                say = {"debug": log.debug, "info": log.info}.get(own["level"], log.warning)
-                say("%s", own["text"])
+            if tagged := logs.TAGGED_LINE.match(line):
+                say = {"debug": log.debug, "info": log.info}.get(tagged["level"], log.warning)
+                say("%s", tagged["text"])
+            elif self.job.runs_worker:
+                log.debug("%s", line)
             else:
-                (log.debug if self.job.is_ours else log.info)("%s", line)
+                log.info("%s", line)
         return len(lines)
 
-    def _wind_down(self) -> None:
+    def _stop_and_remove(self) -> None:
         """Let the job save, then remove it."""
         self.control.request_stop("ended by its step")
         seconds = self.job.settings.stop_seconds
@@ -205,10 +211,10 @@ class _Follower:
             # in their pods' grace period. Where they cannot, they save on the request above, and
             # the run's exit handler deletes the job if this process does not live to do it.
             seconds = 0 if self.backend.saves_when_removed else min(seconds, _HURRIED_SECONDS)
-        patience = time.monotonic() + seconds
-        while time.monotonic() < patience and self.control.is_watched():
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and self.control.is_watched():
             status = self._status()
-            self._relay()
+            self._forward_log()
             if status.phase != "running":
                 break
             time.sleep(self.backend.poll_seconds)

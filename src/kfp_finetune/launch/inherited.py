@@ -1,4 +1,4 @@
-"""What a job takes over from the pod of its step."""
+"""What a job's pods inherit from the pod of its step."""
 
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -18,12 +18,12 @@ class Mount:
     path: str
     sub_path: str
     env: dict[str, str]
-    """The variables that point into it."""
+    """The environment variables that point into the volume."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inherited:
-    """With these, a job reads the files and reaches the servers that its step does."""
+    """The pod settings that let a job reach the same files and servers as its step."""
 
     image: str = ""
     pull_secrets: list[str] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Inherited:
     """References to the keys of the step's S3 Secret, for a job whose store is a bucket."""
     mounts: list[Mount] = field(default_factory=list)
     node: str = ""
-    """Set if the volume can be on one node only."""
+    """The step's node, if the job must run there because the claim is ReadWriteOnce."""
 
     @classmethod
     def from_pod(cls, pod: Object, *, same_node: bool) -> "Inherited":
@@ -64,14 +64,14 @@ class Inherited:
 
 
 def secret_variable(secret: str, key: str) -> Object:
-    """A variable from the key of the same name in a Secret. Neither need exist."""
+    """Return an ``env`` item that reads an optional Secret's key of the same name."""
     reference = {"name": secret, "key": key, "optional": True}
     return {"name": key, "valueFrom": {"secretKeyRef": reference}}
 
 
 def _s3_secrets(env: list[Object], mounted: dict[PurePosixPath, Object]) -> list[Object]:
-    # A job gets variables even if the step has files: its pod escapes every "$" in a setting, so
-    # no text can expand into them.
+    # A step has its keys as files, so that "$(NAME)" in a setting cannot expand to them. A job
+    # can safely have variables, because pod_template escapes every "$".
     secret = mounted.get(PurePosixPath(SECRETS_MOUNT / "s3"), {}).get("secret")
     found = {key: secret_variable(secret["secretName"], key) for key in S3_KEYS} if secret else {}
     found |= {each["name"]: each for each in env if each["name"] in S3_KEYS and "valueFrom" in each}

@@ -1,4 +1,4 @@
-"""What a job is, and what a place that runs jobs must offer."""
+"""The description of a job, and the interface of the back ends that run one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,48 +12,49 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import JobSettings
 
 RENDEZVOUS_VARIABLE = "KFP_FINETUNE_RENDEZVOUS"
-"""Names the folder in which the ranks of a local job meet. torch's TCPStore would listen on every
-interface, whatever address it is given, and has no authentication."""
+"""Names the folder for a local job's file-based rendezvous. We avoid torch's TCPStore, which
+listens on every interface, whatever address it is given, and has no authentication."""
 DEADLINE_PASSED = (
-    "The job reached its deadline (deadline_hours). The same run again continues from the last "
-    "checkpoint."
+    "The job reached its deadline (deadline_hours). Run again to continue from the last checkpoint."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One command on every node, with the store at the same path as in the step."""
+    """A command that runs on every node, with the store at the same path as in the step."""
 
     name: str
     run_id: str = ""
     folder: Path
-    """Its control folder, in the store."""
+    """The folder of its control files, in the store."""
     store_root: Path
     claim: str
-    """Empty if the store is a bucket: each node then has a disk of its own at ``store_root``."""
+    """The store's claim. It is empty for a bucket: each node then has its own ``store_root``."""
     command: list[str]
     settings: JobSettings
     env: dict[str, str] = field(default_factory=dict)
     secret_env: dict[str, str] = field(default_factory=dict)
-    """Variables to take from the key of the same name in a Secret, if it exists."""
+    """Maps a variable to the Secret that may hold its value, under a key of the same name."""
     needs_mpi: bool = False
-    is_ours: bool = False
-    """Whether it runs our ranks in our image. They resume, so any crash is worth a restart."""
+    runs_worker: bool = False
+    """Whether the command is our worker, not a user's. It resumes, so any crash is restarted."""
     result: Path | None = None
     """A file that exists once the work is done."""
 
     @property
     def supervised_command(self) -> list[str]:
-        """The command inside the script that stops it when it is told to, or is abandoned."""
+        """The command wrapped in ``supervise.sh``, which stops it on request or when orphaned."""
         script = files("kfp_finetune.launch").joinpath("supervise.sh").read_text()
         limits = (math.ceil(self.settings.orphan_minutes * 60), self.settings.stop_seconds)
         arguments = [str(self.folder), *map(str, limits), *self.command]
-        relay = [self.command[0], "-m", "kfp_finetune.launch.relay", str(self.folder)]
-        return [*([] if self.claim else relay), "sh", "-c", script, "supervise", *arguments]
+        supervised = ["sh", "-c", script, "supervise", *arguments]
+        if self.claim:
+            return supervised
+        return [self.command[0], "-m", "kfp_finetune.launch.relay", str(self.folder), *supervised]
 
     @property
     def environment(self) -> dict[str, str]:
-        """The variables of every node, apart from those that say which node it is."""
+        """The environment variables that are the same on every node."""
         return {
             "PYTHONUNBUFFERED": "1",
             # torchrun would wait 15 minutes for a late node, and give its ranks 30 seconds to save.
@@ -66,18 +67,23 @@ class Job:
 
 @dataclass(frozen=True)
 class Status:
-    """A job at one moment."""
+    """The state of a job at one moment."""
 
     phase: Literal["queued", "starting", "running", "succeeded", "failed"]
     detail: str = ""
     cause: Literal["", "lost", "taken", "final", "input"] = ""
-    """Of a failure. lost: a pod is gone, perhaps only because another failed. taken: the cluster
-    took a pod away. final: a restart cannot help. input: the settings are at fault."""
+    """Why the job failed, where that is known.
+
+    - lost: a pod is gone, perhaps only because another one failed.
+    - taken: the cluster evicted or preempted a pod.
+    - final: a restart cannot help.
+    - input: the settings are at fault.
+    """
     has_pods: bool = True
 
 
 class Backend(ABC):
-    """Where one job runs."""
+    """Runs one job, on this machine or on a cluster."""
 
     poll_seconds: float
     outlives_step = True
@@ -89,7 +95,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attach(self) -> bool:
-        """Whether this very job is under way already."""
+        """Return whether this same job is already running, as after a retry of the step."""
 
     @abstractmethod
     def submit(self) -> None:
@@ -97,19 +103,19 @@ class Backend(ABC):
 
     @abstractmethod
     def status(self) -> Status:
-        """Look at the job."""
+        """Poll the job."""
 
     @abstractmethod
     def new_lines(self) -> list[str]:
-        """What the first node has printed since the last call."""
+        """Return what the first node has printed since the last call."""
 
     def printed_within(self, seconds: float) -> bool:
-        """Whether any other node may have printed something lately."""
+        """Return whether any node may have printed something in the last ``seconds``."""
         return False
 
     @abstractmethod
     def last_lines(self, host: str) -> str:
-        """The end of one node's output, or of the first node's if that one is unknown."""
+        """Return the end of a node's output, or of the first node's if ``host`` is unknown."""
 
     @abstractmethod
     def remove(self, *, wait: bool) -> None:
@@ -117,13 +123,14 @@ class Backend(ABC):
 
 
 def runs_locally(settings: JobSettings) -> bool:
-    """Whether a job runs on this machine, or in this pod."""
+    """Return whether a job runs on this machine or in this pod, and not in pods of its own."""
     if settings.job_kind == "local" or in_step_pod():
         return settings.job_kind == "local"
     if settings.job_kind != "auto" or settings.num_nodes > 1:
         name = "num_nodes" if settings.job_kind == "auto" else "job_kind"
         raise SettingsError(
-            f"{name} is {getattr(settings, name)}, which needs a cluster, and this is no step on "
-            f"one. Upload the compiled pipeline to KFP, or remove {name} and use procs_per_node."
+            f"{name} is {getattr(settings, name)}, which needs a cluster, and this process is not "
+            f"a KFP step. Upload the compiled pipeline to KFP, or remove {name} and use "
+            "procs_per_node."
         )
     return True

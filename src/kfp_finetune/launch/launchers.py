@@ -1,7 +1,8 @@
-"""torchrun, accelerate, mpirun and deepspeed, each starting the same worker.
+"""Starting the worker on every rank with torchrun, accelerate, mpirun or deepspeed.
 
-This module runs on a node, and becomes the launcher. Every kind of job describes the nodes in the
-``PET_*`` variables, which only torchrun reads by itself; an MPIJob has a host file instead.
+This module runs on a node, and replaces its own process with the launcher. Every kind of job
+describes the nodes in the ``PET_*`` variables, which only torchrun reads by itself. An MPIJob has a
+host file instead.
 """
 
 import os
@@ -24,7 +25,7 @@ WORKER = "kfp_finetune.worker"
 def worker_job(
     name: str, settings: LaunchSettings, store_root: Path, claim: str, *, locally: bool = False
 ) -> Job:
-    """The job that starts the worker on every rank."""
+    """Return the job that starts the worker on every rank."""
     folder = store_root / "jobs" / name
     python = sys.executable if locally else "python3"
     return Job(
@@ -35,12 +36,12 @@ def worker_job(
         command=[python, "-m", "kfp_finetune.launch.launchers", settings.launcher, str(folder)],
         settings=settings,
         needs_mpi=settings.needs_mpi,
-        is_ours=True,
+        runs_worker=True,
     )
 
 
 def missing_launcher(launcher: str) -> str | None:
-    """What to do, if a launcher is not installed here."""
+    """Return installation advice if a launcher is not installed here."""
     if launcher == "mpirun" and not shutil.which("mpirun"):
         return "launcher is mpirun, which is not installed. Install OpenMPI (openmpi-bin)."
     if launcher in ("accelerate", "deepspeed") and not find_spec(launcher):
@@ -52,7 +53,7 @@ def missing_launcher(launcher: str) -> str | None:
 
 
 def command(launcher: str, folder: str, env: dict[str, str], hosts: list[str]) -> list[str]:
-    """The launcher's command line. Variables that the ranks need are added to ``env``."""
+    """Return the launcher's command line, and add the variables that the ranks need to ``env``."""
     nodes, processes = int(env["PET_NNODES"]), int(env["PET_NPROC_PER_NODE"])
     address = env["MASTER_ADDR"] = hosts[0] if hosts else env["PET_MASTER_ADDR"]
     port = env["MASTER_PORT"] = env.get("PET_MASTER_PORT", "29500")
@@ -96,13 +97,13 @@ def command(launcher: str, folder: str, env: dict[str, str], hosts: list[str]) -
 
 
 def main(launcher: str, folder: str) -> int:
-    """Become the launcher."""
+    """Replace this process with the launcher."""
     if advice := missing_launcher(launcher):
         Control(Path(folder)).record_failure(Failure(message=advice, exit_status=2))
         return 2
     env = dict(os.environ)
     if launcher == "mpirun" and RENDEZVOUS_VARIABLE in env:
-        # OpenMPI binds that port to every address, and does not start without it.
+        # OpenMPI binds its daemon port to every address, and does not start without it.
         logs.configure(sys.stdout, logs.tag)
         logs.log.warning(
             "mpirun listens for its daemons on every network interface, though the ranks do not. "

@@ -1,4 +1,4 @@
-"""A job on this machine, or inside the step's own pod."""
+"""The back end that runs a job on this machine, or inside the step's own pod."""
 
 import contextlib
 import os
@@ -15,13 +15,14 @@ from kfp_finetune.launch.meter import local_gpus
 
 
 class LocalBackend(Backend):
-    """A child process, in a process group of its own."""
+    """Runs the job as a child process, in a process group of its own."""
 
     poll_seconds = 0.2
     outlives_step = False
 
     def __init__(self, job: Job) -> None:
-        self._job, self._gpus = job, local_gpus(job.settings)
+        self._job = job
+        self._gpus = local_gpus(job.settings)
         self._process: subprocess.Popen[str] | None = None
         self._unread: deque[str] = deque()
         self._last: deque[str] = deque(maxlen=30)
@@ -32,7 +33,7 @@ class LocalBackend(Backend):
     def submit(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        # It is new for each attempt, on a local disk, and closed to other users.
+        # The folder is new for each attempt, on a local disk, and closed to other users.
         self._rendezvous = tempfile.TemporaryDirectory(
             prefix="kfp-finetune-", ignore_cleanup_errors=True
         )

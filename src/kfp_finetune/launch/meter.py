@@ -1,4 +1,4 @@
-"""The GPU time of all the work that this process has started."""
+"""Metering the GPU time of all the work that this process has started."""
 
 import contextlib
 import threading
@@ -9,17 +9,19 @@ from kfp_finetune.core import machine
 from kfp_finetune.settings.jobs import ScaleSettings
 
 _lock = threading.Lock()
-_seconds, _gpus, _since = 0.0, 0, time.monotonic()
+_seconds = 0.0  # GPU-seconds used until _since.
+_gpus = 0  # GPUs held from _since on.
+_since = time.monotonic()
 
 
 def gpu_seconds() -> float:
-    """The total so far, which grows while a job runs. Any thread may ask."""
+    """Return the GPU-seconds used so far, including those of running jobs. It is thread-safe."""
     with _lock:
         return _seconds + _gpus * (time.monotonic() - _since)
 
 
 class Gauge:
-    """The GPUs that one job holds. They count towards the total until it is set to 0."""
+    """The number of GPUs that one job holds. They are metered until it is set to 0."""
 
     def __init__(self) -> None:
         self._held = 0
@@ -29,12 +31,14 @@ class Gauge:
         global _seconds, _gpus, _since
         with _lock:
             now = time.monotonic()
-            _seconds, _since = _seconds + _gpus * (now - _since), now
-            _gpus, self._held = _gpus + gpus - self._held, gpus
+            _seconds += _gpus * (now - _since)
+            _since = now
+            _gpus += gpus - self._held
+            self._held = gpus
 
 
 def local_gpus(settings: ScaleSettings) -> int:
-    """The GPUs that work on this machine takes. Under auto, each process takes one if it can."""
+    """Return how many GPUs local work takes. Under auto, each process takes one if it can."""
     if settings.gpus_per_node is not None:
         return settings.gpus_per_node
     return min(settings.processes, machine.gpus())
@@ -42,7 +46,7 @@ def local_gpus(settings: ScaleSettings) -> int:
 
 @contextlib.contextmanager
 def using_local_gpus(settings: ScaleSettings) -> Iterator[None]:
-    """Count the GPUs of work that this process does itself, without a job."""
+    """Meter the GPUs of work that this process does itself, without a job."""
     gauge = Gauge()
     gauge.set(local_gpus(settings))
     try:

@@ -18,31 +18,31 @@ JOB_LABEL = "kfp-finetune/job"
 
 
 def run_label(run_id: str) -> str:
-    """A run's id as a label value that no other id has. A UUID stays as it is."""
+    """Turn a run's id into a unique, valid label value. A UUID stays as it is."""
     readable = re.sub(r"[^A-Za-z0-9]+", "-", run_id)[:63].strip("-")
     if readable == run_id:
         return run_id
-    # No id that stays as it is has an underscore.
+    # An id that is kept as it is has no underscore, so this cannot collide with one.
     return f"{readable[:22] or 'run'}_{digest(run_id)[:40]}"
 
 
 def job_metadata(job: Job) -> Object:
-    """The metadata of the job's own object."""
+    """Return the metadata of the job's own object."""
     labels = job.settings.labels | {JOB_LABEL: job.name}
     if job.run_id:
         labels[RUN_LABEL] = run_label(job.run_id)
     if job.settings.queue:
         labels["kueue.x-k8s.io/queue-name"] = job.settings.queue
-    return _filled(name=job.name, labels=labels, annotations=dict(job.settings.annotations))
+    return _non_empty(name=job.name, labels=labels, annotations=dict(job.settings.annotations))
 
 
 def variables(values: dict[str, str]) -> list[Object]:
-    """A container's ``env``."""
-    return [{"name": name, "value": _literal(value)} for name, value in values.items()]
+    """Turn a dictionary into a container's ``env``."""
+    return [{"name": name, "value": _escape_dollars(value)} for name, value in values.items()]
 
 
 def pod_template(job: Job, inherited: Inherited) -> Object:
-    """One node's pod, with the user's patch applied and nothing empty in it."""
+    """Return the pod template of one node, with ``pod_patch`` applied and no empty fields."""
     settings = job.settings
     limits = {"memory": settings.memory, settings.gpu_resource: str(settings.gpus_per_node or "")}
     limits |= settings.extra_resources
@@ -56,20 +56,22 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
     paths = {name: value for mount in inherited.mounts for name, value in mount.env.items()}
     if not job.claim:
         secrets += [each for each in inherited.s3_secrets if each["name"] not in job.environment]
-    container = _filled(
+    container = _non_empty(
         name=CONTAINER,
         image=settings.image or inherited.image,
-        command=[_literal(word) for word in job.supervised_command],
+        command=[_escape_dollars(word) for word in job.supervised_command],
         env=variables(paths | job.environment | cores) + secrets,
-        resources=_filled(requests=_filled(cpu=settings.cpu, **limits), limits=_filled(**limits)),
+        resources=_non_empty(
+            requests=_non_empty(cpu=settings.cpu, **limits), limits=_non_empty(**limits)
+        ),
         volumeMounts=mounts,
     )
-    spec = _filled(
+    spec = _non_empty(
         restartPolicy="Never",
         terminationGracePeriodSeconds=settings.stop_seconds + 10,
         containers=[container],
         volumes=volumes,
-        affinity=_on_node(inherited.node) if inherited.node else {},
+        affinity=_node_affinity(inherited.node) if inherited.node else {},
         nodeSelector=settings.node_selector,
         tolerations=settings.tolerations,
         serviceAccountName=settings.service_account,
@@ -83,24 +85,24 @@ def pod_template(job: Job, inherited: Inherited) -> Object:
     container["securityContext"] = security_context(job, inherited, patched)
     # An Istio sidecar would break the rendezvous, and keep the pod alive after its command.
     labels = {"sidecar.istio.io/inject": "false", **settings.labels, JOB_LABEL: job.name}
-    metadata = _filled(labels=labels, annotations=settings.annotations)
+    metadata = _non_empty(labels=labels, annotations=settings.annotations)
     return dict(merge({"metadata": metadata, "spec": spec}, settings.pod_patch))
 
 
 def with_container(template: Object, **changes: Any) -> Object:
-    """A copy of a template with changes merged into our container."""
+    """Return a copy of a template with changes merged into our container."""
     container, *others = template["spec"]["containers"]
     spec = template["spec"] | {"containers": [merge(container, changes), *others]}
     return template | {"spec": spec}
 
 
 def without_restart_policy(template: Object) -> Object:
-    """For operators that take it from the replica, and warn of a template that has one."""
+    """Drop ``restartPolicy``, for operators that set it per replica and warn if a pod has it."""
     return dict(merge(template, {"spec": {"restartPolicy": None}}))
 
 
 def merge(base: Any, patch: Any) -> Any:
-    """Objects merge by key and lists of named objects by name; null removes a key."""
+    """Patch an object: maps merge by key, lists of named items by name, and None removes a key."""
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {key: merge(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
@@ -114,7 +116,7 @@ def merge(base: Any, patch: Any) -> Any:
 
 
 def _volumes(job: Job, inherited: Inherited) -> tuple[list[Object], list[Object]]:
-    """The pod's ``volumes``, and our container's ``volumeMounts``."""
+    """Return the pod's ``volumes`` and our container's ``volumeMounts``."""
     disk = {"persistentVolumeClaim": {"claimName": job.claim}} if job.claim else {"emptyDir": {}}
     volumes: list[Object] = [
         {"name": "store", **disk},
@@ -133,21 +135,21 @@ def _volumes(job: Job, inherited: Inherited) -> tuple[list[Object], list[Object]
             volumes.append({"name": mount.name, **mount.source})
         name = "store" if is_store else mount.name
         mounts.append(
-            _filled(name=name, mountPath=mount.path, subPath=mount.sub_path, readOnly=True)
+            _non_empty(name=name, mountPath=mount.path, subPath=mount.sub_path, readOnly=True)
         )
     return volumes, mounts
 
 
-def _on_node(name: str) -> Object:
+def _node_affinity(name: str) -> Object:
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     return {"nodeAffinity": required}
 
 
-def _filled(**fields: Any) -> Object:
+def _non_empty(**fields: Any) -> Object:
     return {name: value for name, value in fields.items() if value}
 
 
-def _literal(text: str) -> str:
-    """Kubernetes expands ``$(NAME)`` and halves ``$$`` in commands and variables."""
+def _escape_dollars(text: str) -> str:
+    """Escape ``$``, because Kubernetes expands ``$(NAME)`` and ``$$`` in commands and ``env``."""
     return text.replace("$", "$$")

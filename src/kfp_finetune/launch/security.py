@@ -1,4 +1,4 @@
-"""What a job's pods may do, and who may connect to them."""
+"""The security context of a job's pods, and the NetworkPolicy that isolates them."""
 
 from kfp_finetune.launch.api import NETWORK_POLICIES, Api, Object, Refused, owned_by
 from kfp_finetune.launch.inherited import Inherited
@@ -10,7 +10,7 @@ _UNUSED_BY_ROOT = ["FSETID", "MKNOD", "NET_RAW", "SETFCAP", "SETPCAP"]
 
 
 def security_context(job: Job, inherited: Inherited, pod: Object) -> Object:
-    """The default for our container, given the spec of its pod with ``pod_patch`` applied."""
+    """Return our container's default, given its pod's spec with ``pod_patch`` applied."""
     container: Object = next(iter(pod.get("containers", [])), {})
     given = pod.get("securityContext", {}) | container.get("securityContext", {})
     if given.get("privileged"):  # Kubernetes refuses this together with any of the below.
@@ -20,7 +20,7 @@ def security_context(job: Job, inherited: Inherited, pod: Object) -> Object:
     elif "runAsNonRoot" in given:
         may_be_root = not given["runAsNonRoot"]
     else:
-        may_be_root = not job.is_ours
+        may_be_root = not job.runs_worker
     if may_be_root:
         return {"allowPrivilegeEscalation": False, "capabilities": {"drop": _UNUSED_BY_ROOT}}
     # These are set on the container, because operators add containers that do run as root.
@@ -34,8 +34,8 @@ def isolate(owner: Object, pods: Object, api: Api) -> None:
     torch.distributed has no authentication, and its ranks unpickle what they receive.
     """
     if not api.may("create", NETWORK_POLICIES):
-        return  # The plan's notes have said so.
-    # Each attempt has a policy of its own, which is collected with its owner. So a step needs no
+        return  # plan_job has warned about this.
+    # Each attempt has a policy of its own, which is deleted with its owner. So a step needs no
     # right to change or delete policies, which would extend to those of the administrator.
     name = f"{owner['metadata']['name']}-{owner['metadata']['uid'][:8]}"
     policy = {

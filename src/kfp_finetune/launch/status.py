@@ -1,4 +1,4 @@
-"""What a job's object and its pods say about it."""
+"""Deriving a job's status from its Kubernetes object and its pods."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -9,24 +9,23 @@ from kfp_finetune.launch.job import DEADLINE_PASSED, Status
 _NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_RUN = (126, 127)
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
-_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
+_NORMAL_WAITING = ("", "ContainerCreating", "PodInitializing")
+_CAUSES_BY_PRIORITY = ("final", "input", "taken", "", "lost")
 
 
 def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: list[str]) -> Status:
-    """Judge a job. ``vanished`` names pods that it had earlier."""
+    """Return a job's status. ``vanished`` names the pods that it had and that are gone."""
     conditions = true_conditions(job)
     if conditions.keys() & {"Complete", "Succeeded"}:
         return Status("succeeded")
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if failed and "DeadlineExceeded" in failed.get("reason", ""):
         return Status("failed", DEADLINE_PASSED, "final")
-    if is_suspended(job) and not failed:  # Also again, when Kueue has preempted it.
+    if is_suspended(job) and not failed:  # Kueue also suspends a job that it preempts.
         alive = any(pod["metadata"]["name"] not in vanished for pod in pods)
         return Status("queued", "the job is suspended until its queue admits it.", has_pods=alive)
     if faults := [fault for pod in pods for fault in _faults(pod)]:
-        return min(
-            faults, key=lambda fault: ("final", "input", "taken", "", "lost").index(fault.cause)
-        )
+        return min(faults, key=lambda fault: _CAUSES_BY_PRIORITY.index(fault.cause))
     if vanished:
         return Status("failed", f"The pod {vanished[0]} is gone.", "lost")
     if failed:
@@ -39,22 +38,22 @@ def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: l
 
 
 def why_pending(pods: list[Object]) -> str:
-    """The first reason that any pod's status gives for its not running yet."""
+    """Return the first reason that a pod's status gives for not running yet."""
     return next(filter(None, map(_why_pending, pods)), "")
 
 
 def running(pods: list[Object]) -> list[Object]:
-    """The pods whose containers have started, and have not all ended."""
+    """Return the pods that are in the phase Running."""
     return [pod for pod in pods if pod["status"]["phase"] == "Running"]
 
 
 def is_suspended(job: Object) -> bool:
-    """Whether a job is held back, as Kueue does."""
+    """Return whether a job is suspended, which is how Kueue holds it in a queue."""
     return bool(job["spec"].get("suspend") or job["spec"].get("runPolicy", {}).get("suspend"))
 
 
 def true_conditions(item: Object) -> dict[str, Object]:
-    """By their type."""
+    """Return an object's conditions that are true, by type."""
     conditions = item.get("status", {}).get("conditions") or []
     return {each["type"]: each for each in conditions if each["status"] == "True"}
 
@@ -70,7 +69,7 @@ def _faults(pod: Object) -> Iterator[Status]:
     if is_lost:
         why = f"{taken.get('reason')}: {taken.get('message', '')}" if taken else "deleted"
         yield Status("failed", f"The pod {name} was lost ({why}).", "taken" if taken else "lost")
-    if not is_lost:
+    else:
         yield from _init_faults(pod)
     for container in status.get("containerStatuses", []):
         ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
@@ -119,6 +118,8 @@ def _why_pending(pod: Object) -> str:
             )
         if reason in _PULL_FAILED:
             return f"the image {image} cannot be pulled. Check image and image_pull_secrets."
-        if reason not in _ON_ITS_WAY:  # Such as CreateContainerConfigError, for a missing Secret.
+        if (
+            reason not in _NORMAL_WAITING
+        ):  # Such as CreateContainerConfigError, for a missing Secret.
             return f"the pod {name} has {reason}: {waiting.get('message', container['name'])}"
     return ""

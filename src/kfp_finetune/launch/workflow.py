@@ -13,7 +13,7 @@ _RUN_LABEL, _WORKFLOW_LABEL = "pipeline/runid", "workflows.argoproj.io/workflow"
 
 
 class Workflow:
-    """The Argo Workflow round this pod, and its other pods."""
+    """The Argo Workflow that owns this pod, and its other pods."""
 
     def __init__(self, api: Api | None = None) -> None:
         self._api = api or Api(patience=300)
@@ -31,11 +31,11 @@ class Workflow:
         return self._labels[_RUN_LABEL]
 
     def has_pod(self, uid: str) -> bool:
-        """Whether a pod of this run still exists."""
+        """Return whether a pod of this run still exists."""
         return any(pod["metadata"]["uid"] == uid for pod in self._pods())
 
     def was_terminated(self) -> bool:
-        """KFP terminates a run by setting its Workflow's deadline to 0."""
+        """Return whether the run was terminated, which KFP does by setting a deadline of 0."""
         name = self._labels.get(_WORKFLOW_LABEL)
         try:
             found = self._api.get(WORKFLOWS, name) if name else None
@@ -45,7 +45,7 @@ class Workflow:
         return bool(found and found["spec"].get("activeDeadlineSeconds") == 0)
 
     def last_failure(self) -> tuple[str, int] | None:
-        """The message and exit status of the last pod that failed, if it is still there."""
+        """Return the message and exit status of the last pod that failed, if it still exists."""
         failed = [pod for pod in self._pods() if pod["status"]["phase"] == "Failed"]
         if not failed:
             return None

@@ -1,1 +1,1 @@
-"""The record that each run leaves, and telling people of it."""
+"""The record of how each run went, and the webhook that reports it."""

@@ -1,4 +1,4 @@
-"""What a run's exit task does: it deletes the jobs, completes the record and tells of it."""
+"""What a run's exit task does: it deletes the jobs, completes the record and posts it."""
 
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,9 @@ from kfp_finetune.outcomes.record import RunRecord
 if TYPE_CHECKING:
     from kfp_finetune.launch.workflow import Workflow
 
-_NO_WORD = "ended without giving a reason. Its pod was lost, or the system killed it."
-
 
 def delete_jobs(run_id: str) -> list[str]:
-    """Delete the jobs that a run has left on a cluster, and give their names."""
+    """Delete the jobs that a run has left on a cluster, and return their names."""
     if not in_step_pod():
         return []
     from kfp_finetune.launch.cluster import delete_run_jobs  # Slow to import.
@@ -24,7 +22,7 @@ def delete_jobs(run_id: str) -> list[str]:
 
 
 def conclude(record: RunRecord, notify: str = "") -> None:
-    """Give a record its last status, where its steps could not, and post it."""
+    """Set a record's final status if no step could, and post it to the ``notify`` webhook."""
     if in_step_pod() and record.outcome.status in ("running", "failed"):
         from kfp_finetune.launch.workflow import Workflow  # Slow to import.
 
@@ -34,7 +32,10 @@ def conclude(record: RunRecord, notify: str = "") -> None:
             logs.log.warning("Cannot ask the cluster how the run ended. %s", error)
     if record.outcome.status == "running":
         step = record.outcome.step
-        record.fail(f"{f'The step {step}, or the next,' if step else 'The first step'} {_NO_WORD}")
+        who = f"The step {step}, or the next," if step else "The first step"
+        record.fail(
+            f"{who} ended without giving a reason. Its pod was lost, or the system killed it."
+        )
     record.update(was_concluded=True)
     if notify:
         post(record.outcome, notify)

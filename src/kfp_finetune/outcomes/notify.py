@@ -1,4 +1,4 @@
-"""Posting a run's outcome to a webhook. Its URL is a credential, and reaches no message."""
+"""Posting a run's outcome to a webhook. The URL is a credential, so it is never logged."""
 
 import html
 import http.client
@@ -20,7 +20,7 @@ FIRST_PAUSE_SECONDS = 2.0
 
 
 def webhook_url(notify: str) -> str:
-    """The URL that the setting ``notify`` stands for."""
+    """Read the URL from the Secret or the environment variable that ``notify`` names."""
     url = (URL_FILE.read_text() if URL_FILE.is_file() else os.environ.get(notify, "")).strip()
     if not re.fullmatch(r"https?://[^\s@/]+\S*", url):
         fix = f"Set the environment variable {notify} to the webhook's URL."
@@ -31,7 +31,7 @@ def webhook_url(notify: str) -> str:
 
 
 def post(outcome: Outcome, notify: str) -> None:
-    """Post an outcome as JSON. A webhook that does not take it costs a warning."""
+    """Post an outcome as JSON. A failure only logs a warning."""
     retrying = Retrying(
         retry=retry_if_exception(
             lambda error: getattr(error, "code", 500) in (429, *range(500, 600))
@@ -53,7 +53,7 @@ def post(outcome: Outcome, notify: str) -> None:
 
 
 def _body(outcome: Outcome) -> bytes:
-    """The record without its result, whose settings may hold prompts, and ``text`` for a chat."""
+    """Return the record plus a ``text`` for chat tools. The result is left out: it has prompts."""
     text = (
         f"{outcome.name or outcome.run_id}: {outcome.status} after {duration(outcome.seconds)}. "
         f"{outcome.message:.1500}"

@@ -17,19 +17,21 @@ from kfp_finetune.storage.output import named_output, open_output
 
 RUNS = "runs"
 SAVE_SECONDS = 30.0
-"""How much of a killed step's time and GPU-hours the record may lack."""
-TERMINATED = "The run was terminated. The same run again continues from its last checkpoint."
+"""How often a running step saves its time and GPU-hours, in case it is killed."""
+TERMINATED = "The run was terminated. Run again to continue from its last checkpoint."
 
 
 class RunRecord:
-    """One run's outcome so far. A store that cannot be written costs the record, never the run."""
+    """One run's outcome so far. A failure to save it never fails the run."""
 
     def __init__(self, store: Store | None, key: str, run_id: str = "") -> None:
-        self._store, self.key, self._lock = store, key, threading.RLock()
+        self.key = key
+        self._store = store
+        self._lock = threading.RLock()
         self.outcome = _load(store, key) or Outcome(run_id=run_id or key, started=datetime.now(UTC))
 
     def reload(self) -> None:
-        """Take over what other processes have recorded."""
+        """Read what other processes have recorded."""
         self.outcome = _load(self._store, self.key) or self.outcome
 
     def update(self, **changes: object) -> None:
@@ -47,16 +49,16 @@ class RunRecord:
                 logs.log.debug("Could not save the run's outcome: %s", error)
 
     def succeed(self, result: Result) -> None:
-        """End with a result, which may be a rejection."""
+        """Record the run's result, which may be a rejection."""
         status = RejectedError.exit_status if result.status == "rejected" else 0
         self.update(status=result.status, message=result.verdict, exit_status=status, result=result)
 
     def fail(self, message: str, exit_status: int = 1, **changes: object) -> None:
-        """End without one."""
+        """Record that the run has failed without a result."""
         self.update(status="failed", message=message, exit_status=exit_status, **changes)
 
     def terminate(self) -> None:
-        """Say that the run was ended on purpose, unless it came to its result first."""
+        """Record that the run was terminated, unless it already has a result."""
         if self.outcome.status in ("running", "failed"):
             self.update(
                 status="terminated", message=TERMINATED, exit_status=StoppedError.exit_status
@@ -64,7 +66,7 @@ class RunRecord:
 
     @contextlib.contextmanager
     def noting_failure(self, step: str) -> Iterator[None]:
-        """Record why a step fails. Steps that run side by side record nothing else."""
+        """Record why a step fails. Steps that run in parallel record only this."""
         try:
             yield
         except RejectedError:
@@ -75,8 +77,10 @@ class RunRecord:
 
     @contextlib.contextmanager
     def step(self, name: str) -> Iterator[None]:
-        """Record a step's time, GPU-hours and failure. Those of earlier attempts are added to."""
-        before, began, gpus_before = self.outcome, time.monotonic(), gpu_seconds()
+        """Record a step's time, GPU-hours and failure, adding to those of earlier attempts."""
+        before = self.outcome
+        began = time.monotonic()
+        gpus_before = gpu_seconds()
 
         def save() -> None:
             seconds = before.step_seconds.get(name, 0) + time.monotonic() - began
@@ -96,19 +100,19 @@ class RunRecord:
 
 
 def record_keys(store: Store, run_id: str = "") -> list[str]:
-    """The folders of all records, or of one KFP run's: it has one for each nested fine-tune."""
+    """List the folders of all records, or those of one KFP run, which has one per fine-tune."""
     keys = sorted(store.place(store.root / RUNS).top_names())
     return [key for key in keys if not run_id or run_id in (key, key.rpartition(".")[0])]
 
 
 def outcomes(store: Store) -> list[Outcome]:
-    """Every run, oldest first."""
+    """Return the outcome of every run, oldest first."""
     found = filter(None, (_load(store, key, logging.WARNING) for key in record_keys(store)))
     return sorted(found, key=lambda outcome: outcome.started)
 
 
 def _load(store: Store | None, key: str, level: int = logging.DEBUG) -> Outcome | None:
-    """A run that cannot reach its store fails with a message of its own, and needs no warning."""
+    """Read a record. Errors are quiet by default, as a run reports a broken store itself."""
     try:
         return store.place(store.root / RUNS / key).load(Outcome) if store else None
     except (OSError, ValueError, KeyError, FinetuneError) as error:

@@ -1,4 +1,4 @@
-"""Models and datasets from ``hf://``, ``s3://``, ``pvc://`` or a path, and the store."""
+"""The store, the output folder, and downloads from ``hf://``, ``s3://``, ``pvc://`` or a path."""
 
 from kfp_finetune.storage.folder_store import FolderStore
 from kfp_finetune.storage.opening import open_store

@@ -1,4 +1,4 @@
-"""A prefix in a bucket that we write to. Every request is tried again if it may pass."""
+"""Reading and writing under a prefix in an S3 bucket, with retries after transient errors."""
 
 import copy
 import hashlib
@@ -14,20 +14,21 @@ from kfp_finetune.core.locations import S3Location
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.places import Place
 from kfp_finetune.storage.transfer.remote import PARALLEL_FILES, with_retries
-from kfp_finetune.storage.transfer.s3 import BLOCK_BYTES, client_options, explained
+from kfp_finetune.storage.transfer.s3 import BLOCK_BYTES, client_options, translated_errors
 
 T = TypeVar("T")
 
 _CONFLICTS = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
-_DELETED_AT_ONCE = 1000
+_DELETE_BATCH = 1000
 
 
 class Bucket(Place):
     """The objects under a prefix."""
 
     def __init__(self, location: S3Location, settings: StorageSettings) -> None:
-        self.location, self.options = location, client_options(settings)
-        with explained(location, writing=True):
+        self.location = location
+        self.options = client_options(settings)
+        with translated_errors(location, writing=True):
             self._client = s3fs.S3FileSystem(**self.options)
 
     def __str__(self) -> str:
@@ -39,19 +40,21 @@ class Bucket(Place):
         return inner
 
     def names(self) -> list[str]:
-        prefix, found, more = self._key(""), list[str](), dict[str, str]()
+        prefix = self._key("")
+        found: list[str] = []
+        continuation: dict[str, str] = {}
         while True:
-            page = self._request("list_objects_v2", Prefix=prefix, **more)
+            page = self._request("list_objects_v2", Prefix=prefix, **continuation)
             found += (item["Key"].removeprefix(prefix) for item in page.get("Contents", []))
             if not page.get("IsTruncated"):
                 return [name for name in found if name and not name.endswith("/")]
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+            continuation = {"ContinuationToken": page["NextContinuationToken"]}
 
     def read(self, name: str) -> bytes | None:
         return self.read_version(name)[0]
 
     def read_version(self, name: str) -> tuple[bytes | None, str]:
-        """A small object and its ETag."""
+        """Return a small object and its ETag, or ``(None, "")`` if it does not exist."""
 
         def get() -> tuple[bytes | None, str]:
             try:
@@ -59,18 +62,21 @@ class Bucket(Place):
                     "get_object", Bucket=self.location.bucket, Key=self._key(name)
                 )
             except FileNotFoundError as error:
-                if _code(error) != "NoSuchKey":
+                if _error_code(error) != "NoSuchKey":
                     raise
                 return None, ""
             return sync(self._client.loop, answer["Body"].read), answer["ETag"]
 
-        return self._attempt(get)
+        return self._with_retries(get)
 
     def write(self, name: str, content: bytes) -> None:
         self._request("put_object", Key=self._key(name), Body=content)
 
     def write_if(self, name: str, content: bytes, version: str = "") -> bool:
-        """Write an object if it still has an ETag, or without one if it does not exist."""
+        """Write an object only if its ETag is still ``version``, and return whether it was.
+
+        An empty ``version`` means that the object must not exist.
+        """
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         place = {"Bucket": self.location.bucket, "Key": self._key(name)}
 
@@ -78,13 +84,13 @@ class Bucket(Place):
             try:
                 self._client.call_s3("put_object", Body=content, **place, **condition)
             except OSError as error:
-                if _code(error) not in _CONFLICTS:
+                if _error_code(error) not in _CONFLICTS:
                     raise
                 return False
             return True
 
-        # A request that is sent again after a lost answer fails on its own first try.
-        return self._attempt(put) or self.read(name) == content
+        # If the response was lost, the retry conflicts with our own write, so check the content.
+        return self._with_retries(put) or self.read(name) == content
 
     def sha256(self, name: str) -> str:
         def read() -> str:
@@ -97,20 +103,20 @@ class Bucket(Place):
                 return ""
             return hashed.hexdigest()
 
-        return self._attempt(read)
+        return self._with_retries(read)
 
     def upload(self, folder: Path, names: Iterable[str]) -> None:
-        """Copy files of a folder here."""
+        """Upload some files of a folder."""
         self.receive({name: folder / name for name in names})
 
     def receive(self, sources: Mapping[str, "Path | Bucket"]) -> None:
-        """Copy files here under the given names. The server copies its own objects."""
+        """Store files under the given names. Objects in S3 are copied by the server."""
 
         def send(name: str) -> None:
             if isinstance(source := sources[name], Bucket):
-                self._attempt(lambda: self._client.cp_file(str(source), self._path(name)))
+                self._with_retries(lambda: self._client.cp_file(str(source), self._path(name)))
             else:
-                self._attempt(lambda: self._client.put_file(str(source), self._path(name)))
+                self._with_retries(lambda: self._client.put_file(str(source), self._path(name)))
 
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
             list(pool.map(send, sources))
@@ -123,10 +129,10 @@ class Bucket(Place):
     def delete(self, names: Iterable[str]) -> None:
         """Delete some objects."""
         keys = [{"Key": self._key(name)} for name in names]
-        for start in range(0, len(keys), _DELETED_AT_ONCE):
-            chosen = {"Objects": keys[start : start + _DELETED_AT_ONCE], "Quiet": True}
+        for start in range(0, len(keys), _DELETE_BATCH):
+            chosen = {"Objects": keys[start : start + _DELETE_BATCH], "Quiet": True}
             if self._request("delete_objects", Delete=chosen).get("Errors"):
-                with explained(self.location, writing=True):
+                with translated_errors(self.location, writing=True):
                     raise PermissionError
 
     def _key(self, name: str) -> str:
@@ -137,17 +143,17 @@ class Bucket(Place):
 
     def _request(self, method: str, **arguments: object) -> Any:
         bucket = self.location.bucket
-        return self._attempt(lambda: self._client.call_s3(method, Bucket=bucket, **arguments))
+        return self._with_retries(lambda: self._client.call_s3(method, Bucket=bucket, **arguments))
 
-    def _attempt(self, action: Callable[[], T]) -> T:
+    def _with_retries(self, action: Callable[[], T]) -> T:
         def once() -> T:
-            with explained(self.location, writing=True):
+            with translated_errors(self.location, writing=True):
                 return action()
 
         return with_retries(once)
 
 
-def _code(error: BaseException) -> str | None:
-    """The server's own name for an error that s3fs has translated."""
+def _error_code(error: BaseException) -> str | None:
+    """Return the S3 error code behind an error that s3fs has translated."""
     response = getattr(error.__cause__ or error.__context__, "response", {})
     return response.get("Error", {}).get("Code")  # type: ignore[no-any-return]

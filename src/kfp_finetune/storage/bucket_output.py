@@ -1,4 +1,4 @@
-"""An output that is a prefix in a bucket."""
+"""Delivering a run's output to a prefix in a bucket."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,13 +12,17 @@ from kfp_finetune.storage.store import Store
 def replace_objects(
     location: S3Location, contents: Mapping[str, Path | None], store: Store
 ) -> None:
-    """As ``replace_contents``. A bucket cannot swap a folder, so everything is first staged in
-    it, and ``result.json`` is absent while the server copies the files into place."""
+    """Do what ``replace_contents`` does, in a bucket.
+
+    A bucket cannot swap a folder atomically. So local files are first uploaded to a staging prefix,
+    and ``result.json`` is absent while the server copies the files into place.
+    """
     output = Bucket(location, store.settings)
     sources: dict[str, Path | Bucket] = {}
     for name, path in contents.items():
-        for inner in (store.names(path) if path.is_dir() else [""]) if path else ():
-            assert path
+        if path is None:
+            continue
+        for inner in store.names(path) if path.is_dir() else [""]:
             file = store.copy_source(path / inner) if store.entry_name(path) else path / inner
             sources[Path(name, inner).as_posix()] = file
     staging = output / ".incoming"

@@ -1,7 +1,8 @@
-"""A store in a bucket. Each machine or pod mirrors the entries that it uses on its own disk.
+"""A store in an S3 bucket. Each machine or pod mirrors the entries that it uses on its own disk.
 
-An entry's files are uploaded first and its manifest last, which commits it. A step's pod leaves
-the weights in the bucket: only the ranks need them.
+S3 cannot rename a folder. So an entry's files are uploaded to their final prefix, and writing the
+manifest, which comes last, commits the entry. A :class:`Lease` serves as its lock. A step's pod
+mirrors an entry without its weights, because only the ranks need them.
 """
 
 import contextlib
@@ -18,9 +19,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from kfp_finetune.core.hashing import digest, list_files
+from kfp_finetune.core.hashing import list_files
 from kfp_finetune.core.locations import (
-    STORE_MOUNT,
     STORE_VARIABLE,
     Location,
     S3Location,
@@ -33,31 +33,25 @@ from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.bucket import Bucket
 from kfp_finetune.storage.lease import EXPIRY_SECONDS, Lease
 from kfp_finetune.storage.manifests import Manifest, Uploads
-from kfp_finetune.storage.roots import cache_folder, named_bucket
 from kfp_finetune.storage.store import Store
-from kfp_finetune.storage.transfer.remote import copy_files
+from kfp_finetune.storage.transfer.remote import INCOMPLETE, copy_files
 from kfp_finetune.storage.transfer.s3 import S3Objects
 from kfp_finetune.storage.usage import ENTRY, KINDS, EntryKind, entry_names
 
 _IN_ENTRY = re.compile(rf"({ENTRY}|published/[\w.-]+/v\d+)(/.*)?")
+"""Matches a path inside a folder that has a manifest: an entry or a published version."""
 
 
 class BucketStore(Store):
-    """``root`` is the mirror. It may be lost at any time between two steps."""
+    """``root`` is the local mirror, which may be lost between any two steps."""
 
     is_folder = False
 
     def __init__(
-        self,
-        settings: StorageSettings | None = None,
-        root: Path | None = None,
-        location: S3Location | None = None,
+        self, settings: StorageSettings | None, *, location: S3Location, root: Path
     ) -> None:
-        location = location or named_bucket()
-        assert location
+        super().__init__(settings, root=root)
         self.location = location
-        mirror = cache_folder() / "buckets" / digest(str(location))[:12]
-        super().__init__(settings, root or (STORE_MOUNT if STORE_MOUNT.is_dir() else mirror))
         self._leases: dict[Path, Lease] = {}
 
     def __str__(self) -> str:
@@ -65,7 +59,7 @@ class BucketStore(Store):
 
     @cached_property
     def bucket(self) -> Bucket:
-        """The store itself."""
+        """The prefix that holds the store."""
         return Bucket(self.location, self.settings)
 
     @property
@@ -78,17 +72,15 @@ class BucketStore(Store):
 
     def require_writable(self) -> None:
         super().require_writable()
-        self._owner  # noqa: B018
+        self._owner  # noqa: B018 (Its first use makes a test write to the bucket.)
 
     def place(self, path: Path) -> Bucket:
         return self.bucket / path.relative_to(self.root).as_posix()
 
     def address(self, path: Path) -> str:
-        return (
-            f"{self}/{path.relative_to(self.root).as_posix()}"
-            if self._entry_of(path)
-            else str(path)
-        )
+        if not self._entry_of(path):
+            return str(path)
+        return f"{self}/{path.relative_to(self.root).as_posix()}"
 
     def locate(self, text: str, setting: str) -> Location:
         location = super().locate(text, setting)
@@ -97,8 +89,8 @@ class BucketStore(Store):
             return location
         if not self.is_intact(self.root / inside[1]):
             raise SourceError(
-                f"{setting} is {location}, which the store does not hold whole. Run the step "
-                "that makes it again."
+                f"{setting} is {location}, which is missing from the store or damaged. "
+                "Rerun the step that makes it."
             )
         return self.root / inside[0]
 
@@ -108,25 +100,25 @@ class BucketStore(Store):
         return super().local_path(location)
 
     def names(self, folder: Path) -> list[str]:
-        return sorted({*super().names(folder), *self._left_in_bucket(folder)})
+        return sorted({*super().names(folder), *self._unfetched(folder)})
 
     def hashes(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
-        left, ordered = self._left_in_bucket(folder), sorted(names)
-        here = super().hashes(folder, (name for name in ordered if name not in left))
-        return {name: left.get(name) or here[name] for name in ordered}
+        names = sorted(names)
+        unfetched = self._unfetched(folder)
+        local = super().hashes(folder, (name for name in names if name not in unfetched))
+        return {name: unfetched.get(name) or local[name] for name in names}
 
     def ensure_local(self, path: Path) -> None:
         if (entry := self._entry_of(path)) and not self._mirror(entry, path):
             raise StoreError(
                 f"{self.address(entry)} was changed or removed after it was stored. "
-                "Run again, and it is made anew."
+                "Run again to rebuild it."
             )
 
     def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
-        return self._manifest(self._path(kind, key)) is not None
+        return self._manifest(self.entry_path(kind, key)) is not None
 
     def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
-        """The keys of one kind of entry."""
         stored = (Path(kind, name) for name in (self.bucket / kind).names())
         found = (
             self._manifest(self.root / p.parent) for p in stored if p.name == Manifest.file_name
@@ -152,7 +144,7 @@ class BucketStore(Store):
         name = entry.with_suffix(".lock").relative_to(self.root).as_posix()
         if (first := self.bucket.read(name)) is None:
             return False
-        for _ in range(10):  # A lease that is held keeps changing.
+        for _ in range(10):  # A live holder keeps rewriting its lease.
             time.sleep(EXPIRY_SECONDS / 10)
             if self.bucket.read(name) != first:
                 return True
@@ -171,13 +163,13 @@ class BucketStore(Store):
         with super().locked(path):
             name = path.with_suffix(".lock").relative_to(self.root).as_posix()
             self._leases[path] = Lease(self.bucket, name, self._owner)
-            # Going on after losing it would mix two runs' files, so the step stops as on SIGTERM.
+            # Writing on after losing the lease would mix two runs' files, so the step is stopped.
             with self._leases[path].held(lambda: os.kill(os.getpid(), signal.SIGTERM)):
                 yield
 
     @cached_property
     def _owner(self) -> str:
-        """A name for this disk. Asking for it first also proves that the bucket can be written."""
+        """The id of this mirror in leases. Its first use checks that the bucket is writable."""
         with FileLock(self.root / ".owner.lock"):
             if not (path := self.root / ".owner").exists():
                 path.write_text(uuid.uuid4().hex)
@@ -191,15 +183,17 @@ class BucketStore(Store):
         return owner
 
     def is_intact(self, entry: Path) -> bool:
-        return self._mirror(entry, None if in_step_pod() else entry)
+        return self._mirror(entry, weights_under=None if in_step_pod() else entry)
 
-    def _clear(self, entry: Path) -> None:
+    def _remove_damaged(self, entry: Path) -> None:
         self.place(entry).delete([Manifest.file_name])
-        super()._clear(entry)
+        super()._remove_damaged(entry)
 
     def _commit(self, partial: Path, entry: Path, key: dict[str, Any]) -> None:
         self._leases[entry].renew()
-        place, uploads = self.place(entry), self.place(partial).load(Uploads)
+        place = self.place(entry)
+        # A job's nodes upload their own files, and list them in this record.
+        uploads = self.place(partial).load(Uploads)
         files = uploads.files if uploads else self.upload(partial)
         present = set(place.names())
         if missing := files.keys() - present:
@@ -216,8 +210,10 @@ class BucketStore(Store):
             raise StoreError(f"{place} was changed while it was being stored. Run again.")
 
     def _entry_of(self, path: Path) -> Path | None:
-        inside = path.is_relative_to(self.root) and path.relative_to(self.root).as_posix()
-        return self.root / found[1] if inside and (found := _IN_ENTRY.fullmatch(inside)) else None
+        if not path.is_relative_to(self.root):
+            return None
+        found = _IN_ENTRY.fullmatch(path.relative_to(self.root).as_posix())
+        return self.root / found[1] if found else None
 
     def _manifest(self, entry: Path) -> Manifest | None:
         try:
@@ -225,8 +221,8 @@ class BucketStore(Store):
         except (ValueError, KeyError, TypeError):
             return None
 
-    def _left_in_bucket(self, folder: Path) -> dict[str, str]:
-        """The hashes of the files under a folder of the mirror that have not been fetched."""
+    def _unfetched(self, folder: Path) -> dict[str, str]:
+        """Return the hashes, by name, of a folder's files that are only in the bucket."""
         if not (entry := self._entry_of(folder)):
             return {}
         paths = {entry / name: hashed for name, hashed in Manifest.read(entry).files.items()}
@@ -237,8 +233,13 @@ class BucketStore(Store):
         }
 
     def _mirror(self, entry: Path, weights_under: Path | None) -> bool:
-        """Bring an entry here, once for all processes, and say whether it is whole."""
-        manifest, place = self._manifest(entry), self.place(entry)
+        """Fetch and verify an entry, and return whether it is intact.
+
+        Safetensors files are fetched only if they lie under ``weights_under``. The processes of one
+        machine share the download.
+        """
+        place = self.place(entry)
+        manifest = self._manifest(entry)
         if manifest is None or manifest.files.keys() - set(place.names()):
             return False
         wanted = {
@@ -249,15 +250,12 @@ class BucketStore(Store):
         }
         entry.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".mirror")):
-            here = [
-                n
-                for n in list_files(entry)
-                if not n.startswith((".incomplete", Manifest.file_name))
-            ]
-            for name, hashed in self.hasher.hashes(entry, here).items():
+            ignored = (INCOMPLETE, Manifest.file_name)
+            local = [name for name in list_files(entry) if not name.startswith(ignored)]
+            for name, hashed in self.hasher.hashes(entry, local).items():
                 if manifest.files.get(name) != hashed:
                     (entry / name).unlink()
-            for _ in range(2):  # The first try may continue a download of an older version.
+            for _ in range(2):  # The first try may resume a download of an older version.
                 if missing := [name for name in wanted if not (entry / name).exists()]:
                     log.debug("Fetching %d files of %s", len(missing), place)
                     copy_files(S3Objects(place.location, self.settings), missing, entry)
@@ -267,7 +265,8 @@ class BucketStore(Store):
                 for name in damaged:
                     (entry / name).unlink()
             if damaged:
-                place.delete([Manifest.file_name])  # Or no step that skips weights would know.
+                # Uncommit the entry, or steps that do not fetch weights would go on trusting it.
+                place.delete([Manifest.file_name])
                 return False
             manifest.write(entry)
         return True

@@ -1,4 +1,7 @@
-"""A store in a folder that every step and rank can see, such as a mounted volume."""
+"""A store in a folder that every step and rank can see, such as a mounted volume.
+
+Its locks are ``flock`` locks, which the kernel releases when their process dies.
+"""
 
 import os
 import shutil
@@ -11,10 +14,8 @@ from filelock import FileLock, Timeout
 
 from kfp_finetune.core.hashing import list_files
 from kfp_finetune.errors import FinetuneError, SourceError
-from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.places import Folder, Place
-from kfp_finetune.storage.roots import default_root
 from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.usage import KINDS, EntryKind, entry_names
 
@@ -23,9 +24,6 @@ class FolderStore(Store):
     """``root`` is the store itself. An entry is committed by renaming its folder."""
 
     is_folder = True
-
-    def __init__(self, settings: StorageSettings | None = None, root: Path | None = None) -> None:
-        super().__init__(settings, root or default_root())
 
     def __str__(self) -> str:
         return str(self.root)
@@ -52,7 +50,7 @@ class FolderStore(Store):
             (folder / name).unlink(missing_ok=True)
             try:
                 os.link(path, folder / name)
-            except OSError:  # Some shared volumes have no links.
+            except OSError:  # Some shared volumes have no hard links.
                 shutil.copyfile(path, folder / name)
 
     def unfinished(self) -> set[str]:
@@ -66,16 +64,16 @@ class FolderStore(Store):
             return True
 
     def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
-        return (self._path(kind, key) / Manifest.file_name).is_file()
+        return (self.entry_path(kind, key) / Manifest.file_name).is_file()
 
     def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
+        """Return the keys of all committed entries of one kind, newest first."""
         manifests = (self.root / kind).glob(f"*[0-9a-f]/{Manifest.file_name}")
         newest_first = sorted(manifests, key=lambda path: path.stat().st_mtime, reverse=True)
         found = []
         for path in newest_first:
-            with suppress(
-                FinetuneError, ValueError, KeyError
-            ):  # One damaged entry blocks no other.
+            # A damaged manifest must not hide the other entries.
+            with suppress(FinetuneError, ValueError, KeyError):
                 found.append(Manifest.read(path.parent).key)
         return found
 

@@ -1,7 +1,19 @@
-"""A lock in a bucket: an object that its holder keeps changing.
+"""A lease: a lock in a bucket that expires when its holder dies.
 
-Whoever sees it stand still for :data:`EXPIRY_SECONDS` takes it over, with a conditional write. Only
-changes count, never times, so no clocks need agree.
+Two runs on different machines must not build the same entry at once. S3 has no locks, and nothing
+would release one after its holder was killed. So the lock is an object, ``<owner> <random token>``,
+which the holder must keep rewriting:
+
+- Every write is conditional on the ETag that was just read (compare-and-swap), so only one of two
+  competing writers succeeds.
+- The holder writes a new token ten times per :data:`EXPIRY_SECONDS`, and deletes the object when it
+  is done.
+- A waiter polls the object, and takes it over when it is absent or has not changed for
+  :data:`EXPIRY_SECONDS`. It measures that on its own clock, so the machines' clocks need not agree.
+
+A holder that cannot reach the bucket for that long may lose the lease while it is still working.
+Its next renewal finds another owner and calls ``on_loss``, which stops the step. The store also
+renews the lease just before it commits an entry, so the loser commits nothing.
 """
 
 import contextlib
@@ -19,36 +31,42 @@ EXPIRY_SECONDS = 30.0
 
 
 class Lease:
-    """``owner`` names a disk whose own lock the caller holds: a lease in that name is dead."""
+    """The lease in the object ``name``.
+
+    ``owner`` identifies this machine's disk. The caller holds the matching file lock on that disk,
+    so an existing lease with the same owner was left by a dead process and is taken at once.
+    """
 
     def __init__(self, bucket: Bucket, name: str, owner: str) -> None:
-        self._bucket, self._name, self._owner = bucket, name, owner.encode()
+        self._bucket = bucket
+        self._name = name
+        self._owner = owner.encode()
 
     @contextlib.contextmanager
     def held(self, on_loss: Callable[[], None]) -> Iterator[None]:
-        """Wait for the lease, and keep it."""
+        """Wait for the lease, renew it in a background thread, and release it at the end."""
         self._acquire()
 
-        def keep(done: threading.Event) -> None:
+        def keep_renewing(done: threading.Event) -> None:
             while not done.wait(EXPIRY_SECONDS / 10):
                 try:
                     self.renew()
                 except StoreError as error:
                     log.error("%s", error)
                     return on_loss()
-                except FinetuneError:
+                except FinetuneError:  # The bucket is unreachable; the lease may still be ours.
                     continue
 
         try:
-            with in_background(keep):
+            with in_background(keep_renewing):
                 yield
         finally:
             with contextlib.suppress(FinetuneError):
-                self.renew()
+                self.renew()  # Raises, and so skips the deletion, if the lease is another run's.
                 self._bucket.delete([self._name])
 
     def renew(self) -> None:
-        """Make sure that the lease is ours, and will be for a while."""
+        """Extend the lease, or raise ``StoreError`` if another run has taken it over."""
         while True:
             content, version = self._bucket.read_version(self._name)
             if not (content or b"").startswith(self._owner):
@@ -60,15 +78,18 @@ class Lease:
                 return
 
     def _acquire(self) -> None:
-        seen, since = None, time.monotonic()
+        last_content = None
+        unchanged_since = time.monotonic()
         while True:
             content, version = self._bucket.read_version(self._name)
             is_free = content is None or content.startswith(self._owner)
-            if not is_free and seen is None:
+            if not is_free and last_content is None:
                 log.info("Waiting for another run that holds %s", self._bucket / self._name)
-            if content != seen:
-                seen, since = content, time.monotonic()
-            if (is_free or time.monotonic() - since > EXPIRY_SECONDS) and self._take(version):
+            if content != last_content:
+                last_content = content
+                unchanged_since = time.monotonic()
+            has_expired = time.monotonic() - unchanged_since > EXPIRY_SECONDS
+            if (is_free or has_expired) and self._take(version):
                 return
             time.sleep(EXPIRY_SECONDS / 30)
 

@@ -1,4 +1,4 @@
-"""A lock on a file. It is the kernel's, so it ends with its process."""
+"""A file lock, which the kernel releases when its process dies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ WAITING = "Waiting for another run that is making %s"
 
 @contextmanager
 def holding(path: Path, made: Path) -> Iterator[None]:
-    """Hold a lock while making something, and say so if that means waiting."""
+    """Hold the lock file ``path``, and log that ``made`` is being waited for if it is taken."""
     lock = FileLock(path)
     try:
         lock.acquire(timeout=0)

@@ -6,7 +6,7 @@ from kfp_finetune.records import Record
 
 
 class Manifest(Record):
-    """What an entry was made from, and the SHA-256 of each of its files."""
+    """The key of an entry, and the SHA-256 of each of its files."""
 
     file_name = ".manifest.json"
 
@@ -15,7 +15,7 @@ class Manifest(Record):
 
 
 class Uploads(Record):
-    """The SHA-256 of the files that a job's nodes have put into an entry. The job's last word."""
+    """The SHA-256 of each file that a job's nodes uploaded. The job writes this record last."""
 
     file_name = "uploads.json"
 

@@ -20,7 +20,6 @@ from kfp_finetune.errors import OutputError
 from kfp_finetune.records import Outcome, Record, Result
 from kfp_finetune.settings import Settings
 from kfp_finetune.settings.groups import published_name
-from kfp_finetune.storage.opening import open_store
 from kfp_finetune.storage.places import Folder, Place
 from kfp_finetune.storage.store import Store
 
@@ -38,20 +37,20 @@ _CONTENTS = {
 
 
 class Marker(Record):
-    """Says that a folder is an output of ours, and may be written again."""
+    """Marks a folder as an output of ours, which a later run may overwrite."""
 
     file_name = ".kfp-finetune.json"
 
 
 def output_folder(settings: Settings, store: Store) -> Output:
-    """The place that ``output`` names, or the one in the store that stands in for it."""
+    """Return the location that ``output`` names, or the default one in the store."""
     folder = named_output(settings.output or f"{store}/outputs/{published_name(settings)}", store)
-    _require_apart(folder, settings, store)
+    _require_no_overlap(folder, settings, store)
     return folder
 
 
-def _require_apart(output: Output, settings: Settings, store: Store) -> None:
-    """A run replaces what its output folder holds, and reads all that a dataset folder holds."""
+def _require_no_overlap(output: Output, settings: Settings, store: Store) -> None:
+    """Refuse an output that contains an input, or that lies inside a dataset's folder."""
 
     def comparable(location: Location) -> Path:
         is_local = isinstance(location, Path | VolumeLocation)
@@ -75,14 +74,14 @@ def _require_apart(output: Output, settings: Settings, store: Store) -> None:
 
 
 def named_output(output: str, store: Store) -> Output:
-    """The place that ``output`` names, provided that it outlives the step."""
+    """Parse the setting ``output``, and refuse a folder that would vanish with the step's pod."""
     location = parse_location(output, "output")
     if isinstance(location, S3Location):
         return location
-    folder, is_folder = store.local_path(location), store.is_folder
-    lasting = (store.root, OTHER_CLAIMS) if is_folder else (OTHER_CLAIMS,)
-    if in_step_pod() and not any(map(folder.is_relative_to, lasting)):
-        other = f"pvc://{store.settings.pvc_name}" if is_folder else "s3://bucket"
+    folder = store.local_path(location)
+    in_store_volume = store.is_folder and folder.is_relative_to(store.root)
+    if in_step_pod() and not in_store_volume and not folder.is_relative_to(OTHER_CLAIMS):
+        other = f"pvc://{store.settings.pvc_name}" if store.is_folder else "s3://bucket"
         raise OutputError(
             f"output is {folder}, on the disk of one step's pod, where it would be lost. "
             f"Use {other}/some/folder, or leave output empty."
@@ -91,7 +90,7 @@ def named_output(output: str, store: Store) -> Output:
 
 
 def open_output(output: Output, store: Store) -> Place:
-    """An output's files."""
+    """Open an output folder or prefix."""
     if isinstance(output, Path):
         return Folder(output)
     from kfp_finetune.storage.bucket import Bucket  # Slow to import, and often not needed.
@@ -99,15 +98,14 @@ def open_output(output: Output, store: Store) -> Place:
     return Bucket(output, store.settings)
 
 
-def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | None = None) -> None:
-    """Mark a folder as ours, unless it holds something that a run could overwrite or mix with."""
+def claim(folder: Output, kind: Literal["run", "data"] = "run", *, store: Store) -> None:
+    """Mark a folder as our output. Refuse it if it holds files that are not from an earlier run."""
+    place = open_output(folder, store)
     try:
         if isinstance(folder, Path):
             folder.mkdir(parents=True, exist_ok=True)
-            place: Place = Folder(folder)
-            names = {path.name for path in folder.iterdir()}
+            names = {path.name for path in folder.iterdir()}  # Empty folders count too.
         else:
-            place = open_output(folder, store or open_store())
             names = place.top_names()
         allowed = _CONTENTS[kind] if Marker.file_name in names else set()
         visible = {name for name in names if not name.startswith(".")}
@@ -124,10 +122,10 @@ def claim(folder: Output, kind: Literal["run", "data"] = "run", store: Store | N
 
 
 def set_result_aside(place: Place) -> None:
-    """Keep an earlier run's ``result.json`` from passing for that of the run which now begins."""
+    """Rename an earlier run's ``result.json``, so that nobody takes it for the new run's."""
     if (earlier := place.read(Result.file_name)) is None:
         return
-    # After a rejection, the result that describes model/ is the one that was set aside before.
+    # A rejected run leaves model/ alone, so the result that was set aside earlier still applies.
     if b'"status": "rejected"' not in earlier or place.read(PREVIOUS_RESULT) is None:
         place.write(PREVIOUS_RESULT, earlier)
     (place / Result.file_name).remove()
@@ -135,7 +133,7 @@ def set_result_aside(place: Place) -> None:
 
 @contextmanager
 def reserved(folder: Path) -> Iterator[None]:
-    """Keep a second run on this machine out of a claimed folder while this one lives."""
+    """Lock an output folder, so that a second run on this machine cannot write to it."""
     lock = FileLock(folder / ".run.lock")
     try:
         lock.acquire(timeout=0)
@@ -149,14 +147,11 @@ def reserved(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def replace_contents(
-    folder: Output, contents: Mapping[str, Path | None], store: Store | None = None
-) -> None:
+def replace_contents(folder: Output, contents: Mapping[str, Path | None], store: Store) -> None:
     """Copy files and folders in under the given names, and remove the names mapped to ``None``.
 
-    Everything is copied before anything is replaced, so a full disk costs no earlier result.
+    Everything is copied before anything is replaced, so a full disk leaves the old output intact.
     """
-    store = store or open_store()
     if isinstance(folder, S3Location):
         from kfp_finetune.storage.bucket_output import replace_objects  # Slow to import.
 
@@ -171,8 +166,10 @@ def replace_contents(
         try:
             for name, source in contents.items():
                 (incoming / name).parent.mkdir(exist_ok=True)
-                if source is not None:
-                    (shutil.copytree if source.is_dir() else shutil.copy)(source, incoming / name)
+                if source and source.is_dir():
+                    shutil.copytree(source, incoming / name)
+                elif source:
+                    shutil.copy(source, incoming / name)
             for top in dict.fromkeys(Path(name).parts[0] for name in contents):
                 if (folder / top).exists():
                     (folder / top).rename(outgoing / top)

@@ -1,4 +1,4 @@
-"""The little that a folder and a bucket's prefix can both do."""
+"""One interface for small files in a folder and in a bucket."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -14,41 +14,41 @@ R = TypeVar("R", bound=Record)
 
 
 class Place(ABC):
-    """Files by their relative POSIX paths. ``str`` gives its location."""
+    """A folder or a bucket prefix. Files have relative POSIX names; ``str`` gives the location."""
 
     options: Mapping[str, Any] = MappingProxyType({})
-    """With which fsspec opens that location."""
+    """The storage options with which fsspec can open this location."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> Self:
-        """The place of that name within this one."""
+        """Return the place of a file or folder inside this one."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Every file, at any depth."""
+        """List every file, at any depth."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
-        """A small file, or None if there is none."""
+        """Return the content of a small file, or None if it does not exist."""
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None:
-        """Replace a small file in one move."""
+        """Write a small file atomically."""
 
     @abstractmethod
     def sha256(self, name: str) -> str:
-        """Of a file as it is now; empty if there is none."""
+        """Return the SHA-256 of a file, or "" if it does not exist."""
 
     @abstractmethod
     def remove(self) -> None:
-        """Delete this file, or everything in here."""
+        """Delete this file, or this folder with all that it holds."""
 
     def top_names(self) -> set[str]:
-        """The files, and the folders with files, that lie directly in here."""
+        """List the files and non-empty folders that lie directly in this place."""
         return {name.partition("/")[0] for name in self.names()}
 
     def load(self, kind: type[R]) -> R | None:
-        """The record of a kind, if there is one."""
+        """Read the record of a class, or return None if its file does not exist."""
         content = self.read(kind.file_name)
         return None if content is None else kind.parse(content, f"{self}/{kind.file_name}")
 

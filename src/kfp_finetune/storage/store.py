@@ -1,7 +1,12 @@
-"""The store: the one place, shared by all steps and runs, where results are kept by content.
+"""The store: a content-addressed cache of results, shared by all steps and runs.
 
-An entry is built under a temporary name by whoever holds its lock, gets a manifest of its files,
-and is then renamed into place. The locks are the kernel's, so they end with their process.
+A result is an *entry*: the folder ``<kind>/<digest of its key>``, where the key holds everything
+that determines the content. The process that holds the entry's lock builds it in
+``<entry>.partial``, and then commits it with a manifest of its files' hashes. An entry without a
+manifest does not exist, and one whose files differ from the manifest is built again.
+
+This module has what does not depend on where the entries are kept. ``folder_store`` and
+``bucket_store`` have the rest.
 """
 
 import hashlib
@@ -34,7 +39,7 @@ from kfp_finetune.storage.usage import USED, EntryKind, Use, entry_names
 
 
 class Store(ABC):
-    """What a store in a folder and one in a bucket have in common. ``open_store`` gives either.
+    """The interface of a store. Get one from ``open_store``.
 
     ``root`` is the folder on this machine where entries are built and read.
     """
@@ -42,22 +47,100 @@ class Store(ABC):
     is_folder: ClassVar[bool]
     """Whether every machine sees the files under ``root``, so that nothing has to be uploaded."""
 
-    def __init__(self, settings: StorageSettings | None, root: Path) -> None:
+    def __init__(self, settings: StorageSettings | None = None, *, root: Path) -> None:
         self.settings = settings or StorageSettings()
         self.root = root.absolute()
         self.hasher = FileHasher(self.root / "hashes")
 
     @abstractmethod
     def __str__(self) -> str:
-        """Give the location of the store."""
+        """Return the location of the store."""
 
     @property
     @abstractmethod
     def environment(self) -> dict[str, str]:
-        """What a job's node needs to find the store, apart from its volume and credentials."""
+        """The variables that tell a job's nodes where the store is. They hold no credentials."""
+
+    # Building and finding entries.
+
+    def entry(
+        self,
+        kind: EntryKind,
+        key: dict[str, Any],
+        build: Callable[[Path], None],
+        *,
+        resume: bool = False,
+        needs: Iterable[Path | None] = (),
+    ) -> Path:
+        """Return the entry for a key. It is built at most once, however many processes ask.
+
+        Args:
+            kind: The store's subfolder.
+            key: Everything that determines the content, as JSON values.
+            build: Fills the folder that it is given.
+            resume: Give ``build`` what an interrupted attempt left, not an empty folder.
+            needs: The entry's inputs. Pruning keeps them for as long as it keeps the entry.
+        """
+        entry = self.entry_path(kind, key)
+        needs = list(needs)
+        self.note_use(entry, needs)
+        with ExitStack() as stack:
+            if not (found := self.is_intact(entry)):
+                stack.enter_context(self.locked(entry))
+            # Another process may have built the entry while this one waited for the lock.
+            if found or self.is_intact(entry):
+                log.info("Reusing %s from an earlier run.", self.address(entry))
+                return entry
+            self._remove_damaged(entry)
+            partial = entry.with_suffix(".partial")
+            if not resume:
+                self.remove(partial)
+            partial.mkdir(exist_ok=True)
+            (partial / Manifest.file_name).unlink(missing_ok=True)
+            build(partial)
+            self._commit(partial, entry, key)
+            self.note_use(entry, needs)
+        return entry
+
+    def entry_path(self, kind: EntryKind, key: dict[str, Any]) -> Path:
+        """Return the folder that a key's entry has, or would have."""
+        return self.root / kind / digest(key)[:24]
+
+    def find(self, kind: EntryKind, key: dict[str, Any]) -> Path | None:
+        """Return the entry for a key if it exists and is intact."""
+        if not self.has(kind, key):
+            return None
+        entry = self.entry_path(kind, key)
+        self.note_use(entry)
+        return entry if self.is_intact(entry) else None
+
+    @abstractmethod
+    def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
+        """Return whether an entry has been committed, without verifying its files."""
+
+    def is_started(self, kind: EntryKind, key: dict[str, Any]) -> bool:
+        """Return whether an unfinished attempt to build an entry has left files."""
+        partial = self.entry_path(kind, key).with_suffix(".partial")
+        return bool(list_files(partial) or self.place(partial).names())
+
+    @abstractmethod
+    def is_intact(self, entry: Path) -> bool:
+        """Return whether a folder has a manifest, and exactly the files that it lists."""
+
+    @abstractmethod
+    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
+        """Return the keys of all committed entries of one kind."""
+
+    @contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """Hold a lock on a path under :attr:`root` that excludes all processes on all machines."""
+        self.require_writable()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with holding(path.with_suffix(".lock"), path):
+            yield
 
     def require_writable(self) -> None:
-        """Refuse a store that this process cannot write to."""
+        """Raise if this process cannot write to the store."""
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root).close()
@@ -70,8 +153,27 @@ class Store(ABC):
                 f"user {os.getuid()} can write to: {fix}."
             ) from None
 
+    def _remove_damaged(self, entry: Path) -> None:
+        if entry.exists():
+            log.warning("%s was changed after it was stored; making it again.", self.address(entry))
+            shutil.rmtree(entry)
+
+    @abstractmethod
+    def _commit(self, partial: Path, entry: Path, key: dict[str, Any]) -> None:
+        """Write the manifest of a finished entry, and move the entry into its place."""
+
+    # Translating between the locations that steps exchange and paths on this machine.
+
+    @abstractmethod
+    def address(self, path: Path) -> str:
+        """Return the location by which a step on another machine can :meth:`locate` a path."""
+
+    def locate(self, text: str, setting: str) -> Location:
+        """Parse a location. An :meth:`address` in this store becomes a path on this machine."""
+        return parse_location(text, setting)
+
     def local_path(self, location: Location) -> Path:
-        """Where a path or a ``pvc://`` location is in this process's file system."""
+        """Return where a path or a ``pvc://`` location is in this process's file system."""
         if isinstance(location, Path):
             return location
         if not isinstance(location, VolumeLocation):
@@ -86,58 +188,44 @@ class Store(ABC):
             f"at {mount} in a pipeline of your own."
         )
 
-    def locate(self, text: str, setting: str) -> Location:
-        """Read a location. One that an earlier step made becomes a path on this machine."""
-        return parse_location(text, setting)
-
-    @abstractmethod
-    def address(self, path: Path) -> str:
-        """What a step on another machine can :meth:`locate` a path by."""
-
     def folder(self, text: str, setting: str) -> Path:
-        """The folder that an earlier step's output names."""
+        """Return the local folder that an earlier step's output names."""
         return self.local_path(self.locate(text, setting))
 
     @abstractmethod
     def place(self, path: Path) -> Place:
-        """Where a path under :attr:`root` is kept for all machines."""
+        """Return the shared folder or bucket prefix that a path under :attr:`root` stands for."""
+
+    # Reading and copying files. Those of a bucket may not be on this machine yet.
 
     def names(self, folder: Path) -> list[str]:
-        """The files under a folder, also those that :meth:`ensure_local` has yet to bring."""
+        """List the files under a folder, including those that have not been fetched."""
         return list_files(folder)
 
     def hashes(self, folder: Path, names: Iterable[str]) -> dict[str, str]:
-        """The SHA-256 of some of those."""
+        """Return the SHA-256 of files under a folder, including ones that have not been fetched."""
         return self.hasher.hashes(folder, names)
 
     @abstractmethod
     def ensure_local(self, path: Path) -> None:
-        """Make sure that a folder is on this machine with its weights."""
+        """Fetch the files of a folder that are not on this machine yet, such as its weights."""
 
     def upload(self, partial: Path) -> dict[str, str]:
-        """Put this node's files of an entry under construction in their place, and hash them."""
+        """Share this node's files of an unfinished entry, and return their hashes."""
         return self.hasher.hashes(partial)
-
-    def find(self, kind: EntryKind, key: dict[str, Any]) -> Path | None:
-        """The entry for a key, if it is there with every file as it was written."""
-        entry = self._path(kind, key)
-        if not self.has(kind, key):
-            return None
-        self.note_use(entry)
-        return entry if self.is_intact(entry) else None
 
     @abstractmethod
     def copy_source(self, path: Path) -> Any:
-        """A file of the store, as ``Bucket.receive`` takes it."""
+        """Return the path or object from which ``Bucket.receive`` can copy a file of the store."""
 
     @abstractmethod
     def link(self, folder: Path, files: Mapping[str, Path]) -> None:
-        """Give files of the store a second place in it, where possible without copying them."""
+        """Put files of the store into one of its folders, by hard link or server-side copy."""
 
     def assemble(
         self, folder: Path, files: Mapping[str, Path], written: Mapping[str, bytes]
     ) -> None:
-        """Make a folder of files of the store and some new ones. Its manifest comes last."""
+        """Fill a folder with linked ``files`` and newly ``written`` ones, and then a manifest."""
         hashes = {
             name: self.hashes(path.parent, [path.name])[path.name] for name, path in files.items()
         }
@@ -148,107 +236,35 @@ class Store(ABC):
             hashes[name] = hashlib.sha256(content).hexdigest()
         self.place(folder).save(Manifest(key={}, files=hashes))
 
-    def entry_name(self, path: Path) -> str:
-        """The name of the entry that a path lies in; empty if there is none."""
-        inside = [path.relative_to(self.root).as_posix()] if path.is_relative_to(self.root) else []
-        return max(entry_names(inside), default="")
-
-    @abstractmethod
-    def unfinished(self) -> set[str]:
-        """The entries that are being built, or whose building was interrupted."""
-
-    @abstractmethod
-    def is_busy(self, entry: Path) -> bool:
-        """Whether a process is building an entry."""
-
-    @abstractmethod
-    def has(self, kind: EntryKind, key: dict[str, Any]) -> bool:
-        """Whether an entry has been committed. Its files are not read."""
-
-    def is_started(self, kind: EntryKind, key: dict[str, Any]) -> bool:
-        """Return whether an unfinished attempt to build this entry has left files."""
-        partial = self._path(kind, key).with_suffix(".partial")
-        return bool(list_files(partial) or self.place(partial).names())
-
-    def remove(self, entry: Path) -> None:
-        """Delete an entry, or one under construction."""
-        (entry / Manifest.file_name).unlink(missing_ok=True)
-        shutil.rmtree(entry, ignore_errors=True)
-
-    @contextmanager
-    def locked(self, path: Path) -> Iterator[None]:
-        """Be the only one, on any machine, to work on a path under :attr:`root`."""
-        self.require_writable()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with holding(path.with_suffix(".lock"), path):
-            yield
-
-    def entry(
-        self,
-        kind: EntryKind,
-        key: dict[str, Any],
-        build: Callable[[Path], None],
-        *,
-        resume: bool = False,
-        needs: Iterable[Path | None] = (),
-    ) -> Path:
-        """The entry for a key, built at most once however many processes ask.
-
-        Args:
-            kind: The store's subfolder.
-            key: All that shapes the content, as JSON values.
-            build: Fills the folder that it is given.
-            resume: Hand ``build`` what an interrupted attempt left, not an empty folder.
-            needs: What it is made from. The store keeps those for as long as it keeps this.
-        """
-        entry = self._path(kind, key)
-        needs = list(needs)
-        self.note_use(entry, needs)
-        with ExitStack() as stack:
-            if not (found := self.is_intact(entry)):
-                stack.enter_context(self.locked(entry))
-            if found or self.is_intact(entry):
-                log.info("Reusing %s from an earlier run.", self.address(entry))
-                return entry
-            self._clear(entry)
-            partial = entry.with_suffix(".partial")
-            if not resume:
-                self.remove(partial)
-            partial.mkdir(exist_ok=True)
-            (partial / Manifest.file_name).unlink(missing_ok=True)
-            build(partial)
-            self._commit(partial, entry, key)
-            self.note_use(entry, needs)
-        return entry
-
-    @abstractmethod
-    def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
-        """The keys of one kind of entry, newest first."""
-
-    @abstractmethod
-    def listing(self) -> list[str]:
-        """A path in each entry, and whatever lies beside the entries."""
+    # What pruning needs.
 
     def note_use(self, entry: Path, needs: Iterable[Path | None] = ()) -> Use:
-        """Record that an entry is wanted now, and what it is made from."""
+        """Record that an entry is in use now, and which entries it is made from."""
         names = sorted({self.entry_name(path) for path in needs if path} - {""})
         use = Use(time=time.time(), needs=names)
-        with suppress(OSError):  # A store that is only read needs no notes.
+        with suppress(OSError):  # A read-only store cannot be pruned either.
             self.place(self.root / USED / self.entry_name(entry)).save(use)
         return use
 
-    def _path(self, kind: EntryKind, key: dict[str, Any]) -> Path:
-        return self.root / kind / digest(key)[:24]
+    def entry_name(self, path: Path) -> str:
+        """Return the name of the entry that contains a path, or "" if none does."""
+        if not path.is_relative_to(self.root):
+            return ""
+        return max(entry_names([path.relative_to(self.root).as_posix()]), default="")
 
     @abstractmethod
-    def is_intact(self, entry: Path) -> bool:
-        """Whether a folder with a manifest has every file as it was written."""
-
-    def _clear(self, entry: Path) -> None:
-        if entry.exists():
-            log.warning("%s was changed after it was stored; making it again.", self.address(entry))
-            shutil.rmtree(entry)
+    def listing(self) -> list[str]:
+        """Return at least one relative path for each entry, unfinished entry and lock."""
 
     @abstractmethod
-    def _commit(self, partial: Path, entry: Path, key: dict[str, Any]) -> None:
-        """Write the manifest of a finished entry, and put the entry in its place."""
+    def unfinished(self) -> set[str]:
+        """Return the names of the entries that are being built, or whose build was interrupted."""
+
+    @abstractmethod
+    def is_busy(self, entry: Path) -> bool:
+        """Return whether a live process holds an entry's lock."""
+
+    def remove(self, entry: Path) -> None:
+        """Delete an entry, finished or not. The manifest goes first, which uncommits it."""
+        (entry / Manifest.file_name).unlink(missing_ok=True)
+        shutil.rmtree(entry, ignore_errors=True)

@@ -86,7 +86,7 @@ def train(
     named = named_output(str(output), store) if output else None
     live = [named / METRICS_FILE] if isinstance(named, Path) else []
     for path in live:
-        claim(path.parent)
+        claim(path.parent, store=store)
     prepared = PreparedData(store.folder(str(data), "data"))
     given = settings or TrainingSettings()
     start = Start(model, given, store)

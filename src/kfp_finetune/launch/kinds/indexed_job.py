@@ -11,14 +11,14 @@ INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class IndexedJob(Kind):
-    """The Service gives pod 0 the name that the others meet at."""
+    """The Service gives pod 0 the DNS name that the other pods use for the rendezvous."""
 
     name = "Job"
     resource = JOBS
     provider = "Kubernetes 1.28 or later"
     name_label = "batch.kubernetes.io/job-name"
     leader_labels: ClassVar = {INDEX: "0"}
-    further_rights: ClassVar = {SERVICES: ("create", "get", "delete")}
+    extra_rights: ClassVar = {SERVICES: ("create", "get", "delete")}
 
     def spec(self, job: Job, template: Object, api: Api) -> Object:
         nodes = job.settings.num_nodes
@@ -34,7 +34,7 @@ class IndexedJob(Kind):
             "completionMode": "Indexed",
             "completions": nodes,
             "parallelism": nodes,
-            # Kubernetes would replace one pod, but all ranks must meet anew: the step restarts.
+            # Kubernetes would replace a single pod, but all ranks must restart together.
             "backoffLimit": 0,
             "activeDeadlineSeconds": deadline_seconds(job),
             "ttlSecondsAfterFinished": KEPT_SECONDS,

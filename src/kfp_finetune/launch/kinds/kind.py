@@ -1,4 +1,4 @@
-"""What differs between the kinds of job."""
+"""The interface of a kind of job, such as TrainJob or PyTorchJob."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,41 +22,42 @@ class Kind(ABC):
     name: ClassVar[str]
     resource: ClassVar[Resource]
     provider: ClassVar[str]
-    """What to install to get it."""
+    """What to install to get this kind."""
     name_label: ClassVar[str]
-    """The label that its pods carry the job's name in."""
+    """The pod label that holds the job's name."""
     leader_labels: ClassVar[dict[str, str]]
     """The labels of the pod whose log is rank 0's."""
-    further_rights: ClassVar[dict[Resource, tuple[str, ...]]] = {}
+    extra_rights: ClassVar[dict[Resource, tuple[str, ...]]] = {}
+    """The RBAC verbs that it needs on other resources than its own."""
     extra_pods: ClassVar[int] = 0
-    """Pods beside those of the nodes. They have the leader's labels, and no GPU."""
+    """How many pods it has beside one per node. They have the leader's labels, and no GPU."""
     saves_when_deleted: ClassVar[bool] = True
     """Whether its ranks outlive their pod's SIGTERM, and so can save in the grace period."""
 
     @abstractmethod
     def spec(self, job: Job, template: Object, api: Api) -> Object:
-        """The object's ``spec``, given the pod template of one node."""
+        """Return the object's ``spec``, given the pod template of one node."""
 
     def pod_templates(self, job: Job, template: Object, api: Api) -> list[Object]:
-        """Each different pod that the cluster will be asked to admit."""
+        """Return each distinct pod template that the cluster will be asked to admit."""
         return [template]
 
     def object_names(self, name: str) -> list[str]:
-        """The job's name, then those of the objects between it and its pods."""
+        """Return the job's name, then those of the objects between it and its pods."""
         return [name]
 
     def companions(self, created: Object) -> list[tuple[Resource, Object]]:
-        """Objects of the same name that the job owns."""
+        """Return further objects to create, which have the job's name and are owned by it."""
         return []
 
 
 def deadline_seconds(job: Job) -> int:
-    """The cluster's own limit, for when no step is left to enforce ours, a little before it."""
+    """Return the deadline for the cluster to enforce if the step is gone. It is just after ours."""
     return math.ceil(job.settings.deadline_hours * 3600) + job.settings.stop_seconds
 
 
 def run_policy(job: Job) -> Object:
-    """For the Training and MPI operators, which by default leave a finished job's pods running."""
+    """Return the ``runPolicy`` for the Training and MPI operators, which makes them clean up."""
     return {
         "cleanPodPolicy": "Running",
         "activeDeadlineSeconds": deadline_seconds(job),

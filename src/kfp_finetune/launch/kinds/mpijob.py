@@ -9,7 +9,7 @@ from kfp_finetune.launch.job import Job
 from kfp_finetune.launch.kinds.kind import Kind, run_policy
 from kfp_finetune.launch.pods import variables, with_container, without_restart_policy
 
-# Where the images in images/ have them. They are not root, so the operator's defaults do not fit.
+# These are the paths in our images, which do not run as root as the operator's defaults assume.
 SSH_FOLDER = "/home/trainer/.ssh"
 SSHD = ["/usr/sbin/sshd", "-De", "-f", "/etc/kfp-finetune/sshd_config"]
 _LAUNCHER_REQUESTS = {"cpu": "100m", "memory": "256Mi"}
@@ -36,9 +36,9 @@ class MPIJob(Kind):
         launcher = with_container(template, env=env, resources=None)
         if resources := _launcher_resources(template["spec"]["containers"][0].get("resources", {})):
             launcher = with_container(launcher, resources=resources)
-        worker = with_container(template, command=SSHD if job.is_ours else None)
+        worker = with_container(template, command=SSHD if job.runs_worker else None)
         return {
-            **({"sshAuthMountPath": SSH_FOLDER} if job.is_ours else {}),
+            **({"sshAuthMountPath": SSH_FOLDER} if job.runs_worker else {}),
             "slotsPerWorker": processes,
             "launcherCreationPolicy": "WaitForWorkersReady",
             "runPolicy": run_policy(job) | {"backoffLimit": 0},
@@ -50,7 +50,7 @@ class MPIJob(Kind):
 
 
 def _launcher_resources(worker: Object) -> Object:
-    """Small requests and no GPU. A quota refuses a pod that names no amount of what it counts."""
+    """Return small requests and no GPU. A quota refuses a pod that omits a resource it counts."""
     limits = {k: v for k, v in worker.get("limits", {}).items() if k in _LAUNCHER_REQUESTS}
     requests = {
         name: min(_LAUNCHER_REQUESTS[name], amount, key=parse_quantity)

@@ -1,4 +1,8 @@
-"""The TrainJob of Kubeflow Trainer. One API version has had three ways to shape the pod."""
+"""The TrainJob of Kubeflow Trainer.
+
+Trainer 2.0, 2.1 and 2.2 serve the same API version, but each has another field for overriding the
+runtime's pod template. Each of these is a *dialect* here, and a dry run finds the server's.
+"""
 
 import copy
 from collections.abc import Callable
@@ -61,7 +65,7 @@ class TrainJob(Kind):
     provider = "Kubeflow Trainer 2"
     name_label = "jobset.sigs.k8s.io/jobset-name"
     leader_labels: ClassVar = {INDEX: "0"}
-    further_rights: ClassVar = {RUNTIMES: ("get",)}
+    extra_rights: ClassVar = {RUNTIMES: ("get",)}
 
     def spec(self, job: Job, template: Object, api: Api) -> Object:
         dialect = self._dialect(job, api)
@@ -83,7 +87,7 @@ class TrainJob(Kind):
         return [name, f"{name}-{CONTAINER}-0"]  # Its JobSet has the TrainJob's own name.
 
     def _dialect(self, job: Job, api: Api) -> Dialect:
-        """The first way that the server knows the fields of."""
+        """Return the newest dialect whose fields the server knows."""
         for dialect in (_since_2_2, _in_2_1):
             probe = {
                 "apiVersion": self.resource.api_version,
@@ -105,7 +109,7 @@ def _runtime_ref(job: Job) -> Object:
 
 
 def _runtime_pod(job: Job, api: Api) -> Object:
-    """The pod template of the runtime's nodes."""
+    """Return the pod template of the runtime's nodes."""
     name = job.settings.training_runtime
     if (runtime := api.get(RUNTIMES, name)) is None:
         raise Unusable(
@@ -119,7 +123,7 @@ def _runtime_pod(job: Job, api: Api) -> Object:
 
 
 def _overrides(job: Job, template: Object, runtime: Object, dialect: Dialect) -> Object:
-    """Our pod template, without those of our defaults that only a runtime can carry."""
+    """Return our pod template without the defaults that only a TrainingRuntime can set."""
     pod = copy.deepcopy(template)
     spec, container = pod["spec"], pod["spec"]["containers"][0]
     for set_by_the_runtime in ("restartPolicy", "terminationGracePeriodSeconds"):

@@ -1,1 +1,1 @@
-"""Finding the model or dataset that a location names, and bringing it into the store."""
+"""Finding the model or dataset that a location names, and downloading it into the store."""

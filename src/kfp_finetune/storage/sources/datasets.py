@@ -1,4 +1,4 @@
-"""Getting a dataset's files, as they are."""
+"""Downloading a dataset's files, without parsing them."""
 
 import re
 from pathlib import Path
@@ -23,11 +23,11 @@ from kfp_finetune.storage.sources.source import (
 )
 from kfp_finetune.storage.store import Store
 
-_NOTES = re.compile(
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|thumbs\.db|desktop\.ini|~\$.*", re.IGNORECASE
 )
-_MARK = re.compile(r"((?:[^/]+/)*?)(_delta_log|\.hoodie|_temporary|_SUCCESS)(?:/|$)")
-_BESIDE_SAVED_ROWS = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
+_WRITER_MARKER = re.compile(r"((?:[^/]+/)*?)(_delta_log|\.hoodie|_temporary|_SUCCESS)(?:/|$)")
+_SAVE_TO_DISK_METADATA = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
 
 
 def download_dataset(
@@ -58,14 +58,14 @@ def fetch_dataset(
 ) -> Source:
     """Make one set of files available. ``split=None`` means the split meant for evaluation.
 
-    ``copy_as`` is for files on this disk whose path means nothing, and differs from run to run.
-    They are copied into the store, with this in place of their location.
+    ``copy_as`` is for local files at a temporary path, such as a KFP artifact. They are copied into
+    the store, and ``copy_as`` replaces their location in the key.
     """
     location = store.locate(str(dataset), "dataset")
     if isinstance(location, HubLocation):
         path = _from_hub(location, store, subset, split)
         return describe(path, _stored_files(path), store)
-    folder, pattern = _without_glob(location, store)
+    folder, pattern = _split_glob(location, store)
     remote = open_files(folder, store, "dataset")
     if copy_as:
         remote = LocalFiles(store.local_path(folder), copy_as, store)
@@ -75,7 +75,7 @@ def fetch_dataset(
         saved = _saved_split(names, split, str(location))
         return fetch_dataset(f"{location}/{saved}", store, copy_as=copy_as)
     if not pattern and Manifest.file_name not in remote.names:
-        _require_one_set(names, str(location))
+        _require_one_split(names, str(location))
     # The next step is given a folder, so a glob's files are copied into one of their own.
     if not pattern and not copy_as and (in_place := usable_in_place(folder, store)):
         return describe(in_place, names, store)
@@ -84,8 +84,8 @@ def fetch_dataset(
 
 
 def _require_finished(everything: list[str], chosen: list[str], uri: str) -> None:
-    """Refuse files that lie beside the marks of a table format or of a writer at work."""
-    marks = {m.groups() for name in everything if (m := _MARK.match(name))}
+    """Refuse Delta and Hudi tables, and the output of a Spark job that has not finished."""
+    marks = {m.groups() for name in everything if (m := _WRITER_MARKER.match(name))}
     for folder, mark in sorted(marks):
         if mark == "_SUCCESS" or not any(name.startswith(folder) for name in chosen):
             continue
@@ -98,8 +98,8 @@ def _require_finished(everything: list[str], chosen: list[str], uri: str) -> Non
             raise SourceError(f"{uri} has _temporary and no _SUCCESS: its writer has not finished.")
 
 
-def _require_one_set(names: list[str], uri: str) -> None:
-    """Refuse a folder that holds more than the rows to learn from."""
+def _require_one_split(names: list[str], uri: str) -> None:
+    """Refuse a folder that mixes training with held-out files, or data with other files."""
     fix = "Name the file or folder that you want, or a glob."
     splits = {split_of(name): name for name in names}
     if "train" in splits and (other := splits.get("test") or splits.get("validation")):
@@ -113,10 +113,10 @@ def _stored_files(entry: Path) -> list[str]:
     return [name for name in list_files(entry) if name != Manifest.file_name]
 
 
-def _without_glob(
+def _split_glob(
     location: Path | S3Location | VolumeLocation, store: Store
 ) -> tuple[Path | S3Location | VolumeLocation, str]:
-    """The folder that a glob starts in, and its pattern; a location as it is, if it is no glob."""
+    """Split a location into the folder where its glob starts and the pattern, if it has one."""
     parts = str(location).split("/")
     first = next((i for i, part in enumerate(parts) if re.search(r"[*?]", part)), None)
     if first is None or (
@@ -129,7 +129,7 @@ def _without_glob(
 
 
 def _matching(names: list[str], pattern: str, uri: str) -> list[str]:
-    """The files that a pattern names, or that lie in a folder which it names."""
+    """Return the files that a pattern matches, or that lie in a folder which it matches."""
     if not pattern:
         return names
     globs = [re.compile(glob_translate(each)) for each in (pattern, f"{pattern}/**")]
@@ -141,7 +141,7 @@ def _matching(names: list[str], pattern: str, uri: str) -> list[str]:
 
 
 def _saved_split(names: list[str], split: str | None, uri: str) -> str:
-    """The folder to read of a ``DatasetDict`` that was saved to disk."""
+    """Choose the split's folder in a ``DatasetDict`` that ``save_to_disk`` wrote."""
     splits = sorted({name.partition("/")[0] for name in names if "/" in name})
     wanted = [split] if split else ["validation", "test"]
     if not (chosen := next((name for name in wanted if name in splits), None)):
@@ -167,14 +167,14 @@ def _from_hub(location: HubLocation, store: Store, subset: str, split: str | Non
 
 
 def _data_files(names: list[str], uri: str) -> list[str]:
-    """Leave out what writers of data put beside it: markers, checksums, notes and leftovers."""
+    """Drop the files that are not data: markers, checksums, readmes and temporary files."""
     is_saved = any(Path(name).name == "state.json" for name in names)
     kept = [
         name
         for name in names
         if not any(part.startswith(("_", ".")) for part in name.split("/"))
-        and not _NOTES.fullmatch(Path(name).name)
-        and not (is_saved and _BESIDE_SAVED_ROWS.fullmatch(Path(name).name))
+        and not _NOT_DATA.fullmatch(Path(name).name)
+        and not (is_saved and _SAVE_TO_DISK_METADATA.fullmatch(Path(name).name))
     ]
     if len(names) == 1 and uri.endswith(f"/{names[0]}"):  # A file that was asked for by name.
         return names

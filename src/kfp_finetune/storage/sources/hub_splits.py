@@ -1,7 +1,7 @@
-"""Which files of a Hub dataset make up one split of one subset.
+"""Finding the files of a Hub dataset that make up one split of one subset.
 
-The dataset card's ``configs`` decide. Without them, the Hub's naming habits do: a subset is a
-top folder, and a split is a word in a file's path.
+The ``configs`` in the dataset card decide. Without them, the Hub's naming conventions apply: a
+subset is a top-level folder, and a split is a word in a file's path.
 """
 
 import re
@@ -26,7 +26,7 @@ _SHARD = re.compile(r"(?:^|/)(?!data-|part-)(\w+)-\d{5}-of-\d{5}")
 def split_files(
     uri: str, names: list[str], card: dict[str, Any], subset: str, split: str | None
 ) -> list[str]:
-    """The files of a split. ``split=None`` asks for the one meant for evaluation."""
+    """Return the files of a split. ``split=None`` asks for the one meant for evaluation."""
     data = [name for name in names if DATA_FILE.search(name) and not name.endswith(_METADATA)]
     if not data:
         raise SourceError(
@@ -56,7 +56,7 @@ def split_files(
     return splits[split]
 
 
-def _choose_subset(uri: str, subset: str, available: list[str]) -> SourceError:
+def _subset_error(uri: str, subset: str, available: list[str]) -> SourceError:
     problem = f"has no subset {subset}" if subset else "has several subsets"
     return SourceError(
         f"{uri} {problem}. Set dataset_subset to one of: {', '.join(available) or '(none)'}."
@@ -73,7 +73,7 @@ def _declared_splits(
         defaults = list(by_name)
     chosen = subset or (defaults[0] if defaults else "default")
     if chosen not in by_name:
-        raise _choose_subset(uri, subset, list(by_name))
+        raise _subset_error(uri, subset, list(by_name))
     config = by_name[chosen]
     folder = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
 
@@ -98,7 +98,7 @@ def _subset_folder(uri: str, data: list[str], subset: str) -> list[str]:
         return [name for name in data if name.startswith(f"{subset}/")]
     subsets = [name for name in folders if not split_of(name)]
     if subset not in ("", "default") or len(subsets) > 1:
-        raise _choose_subset(uri, subset, subsets)
+        raise _subset_error(uri, subset, subsets)
     return data
 
 
@@ -112,7 +112,7 @@ def _named_splits(data: list[str]) -> dict[str, list[str]]:
 
 
 def split_of(path: str) -> str | None:
-    """The split that a path names; the file's own name counts before its folders'."""
+    """Return the split that a path names. The file's name takes precedence over its folders."""
     for part in reversed(path.lower().split("/")):
         for split, words in _SPLIT_WORDS.items():
             if re.search(rf"(?<![a-z])({words})(?![a-z])", part):

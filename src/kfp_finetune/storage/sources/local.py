@@ -14,7 +14,8 @@ class LocalFiles(Remote):
     def __init__(self, path: Path, uri: str, store: Store) -> None:
         self.folder = path if path.is_dir() else path.parent
         self.names = store.names(path) if path.is_dir() else [path.name]
-        self._uri, self._store = uri, store
+        self._uri = uri
+        self._store = store
 
     def key(self, names: list[str]) -> dict[str, Any]:
         return {"uri": self._uri, "files": self._store.hashes(self.folder, names)}

@@ -25,31 +25,37 @@ from kfp_finetune.storage.store import Store
 from kfp_finetune.storage.usage import EntryKind
 
 
-class ModelCache(FolderStore):
-    """It is verified like any store, but the hashes are noted in the store of whoever reads it."""
+class ModelCache:
+    """Read-only access to the models in another store's folder. It is not itself a ``Store``.
+
+    Entries are verified as in any store. The hashes that make this quick the next time are cached
+    in ``reader``, the store of the run that uses the cache.
+    """
 
     def __init__(self, reader: Store, root: Path) -> None:
-        super().__init__(reader.settings, root)
         self._reader = reader
+        self._store = FolderStore(reader.settings, root=root)
+        self.root = self._store.root
         # With the store in a bucket, each pod has a new disk and would read all the weights again.
         notes = reader.root / "hashes"
-        self.hasher = FileHasher(notes, None if reader.is_folder else reader.place(notes))
+        self._store.hasher = FileHasher(notes, None if reader.is_folder else reader.place(notes))
 
     def find(self, kind: EntryKind, key: dict[str, Any]) -> Path | None:
-        """The entry for a key, if it is whole. Its use is not noted."""
-        entry = self._path(kind, key)
-        return entry if os.path.isdir(entry) and self.is_intact(entry) else None
+        """Return the entry for a key if it is intact. Unlike a store, this records no use."""
+        entry = self._store.entry_path(kind, key)
+        return entry if os.path.isdir(entry) and self._is_intact(entry) else None
 
     def keys(self, kind: EntryKind) -> list[dict[str, Any]]:
+        """Return the keys of one kind of entry, or none if the cache cannot be read."""
         try:
-            return super().keys(kind)
+            return self._store.keys(kind)
         except OSError as error:
-            log.warning("The model cache %s cannot be read (%s).", self, error.strerror)
+            log.warning("The model cache %s cannot be read (%s).", self.root, error.strerror)
             return []
 
-    def is_intact(self, entry: Path) -> bool:
+    def _is_intact(self, entry: Path) -> bool:
         try:
-            if super().is_intact(entry):
+            if self._store.is_intact(entry):
                 return True
             fault = "is damaged"
         except (OSError, StoreError) as error:
@@ -63,8 +69,8 @@ class ModelCache(FolderStore):
         return False
 
     def source_if_damaged(self, folder: Path) -> HubLocation | S3Location | None:
-        """Where to download a damaged entry from. None if the folder can be used as it is."""
-        if not (folder / Manifest.file_name).is_file() or self.is_intact(folder):
+        """Return where to download a damaged entry from, or None if the folder is usable."""
+        if not (folder / Manifest.file_name).is_file() or self._is_intact(folder):
             return None
         with contextlib.suppress(OSError, ValueError, KeyError):
             key = Manifest.read(folder).key
@@ -79,14 +85,19 @@ class ModelCache(FolderStore):
         )
 
     def describe(self, folder: Path, names: list[str], given: Location) -> Source:
-        """A model in the cache, with the origin that it would have without a cache."""
-        source, reader = describe(folder, names, self), self._reader
-        is_plain = not (folder / Manifest.file_name).is_file()
-        if not (is_plain and in_step_pod()) or folder.is_relative_to(reader.root):
+        """Describe a model in the cache, with the origin that it would have without a cache.
+
+        The origin is part of a training's key, so using a cache must not change it.
+        """
+        reader = self._reader
+        source = describe(folder, names, self._store)
+        is_entry = (folder / Manifest.file_name).is_file()
+        if is_entry or not in_step_pod() or folder.is_relative_to(reader.root):
             return source
-        # A step would have copied this folder into its store, under the location that was given.
-        # The later steps are handed only the path, so a pvc:// location is noted for them.
-        notes, note = reader.place(reader.root / "locations"), digest(str(folder))[:24]
+        # Without a cache, a step would copy this folder into its store, under the given location.
+        # Later steps get only the path, so a pvc:// location is recorded for them.
+        notes = reader.place(reader.root / "locations")
+        note = digest(str(folder))[:24]
         if isinstance(given, VolumeLocation):
             notes.write(note, str(given).encode())
         uri = (notes.read(note) or b"").decode() or source.origin.uri
@@ -94,7 +105,7 @@ class ModelCache(FolderStore):
 
 
 def open_model_cache(store: Store) -> ModelCache | None:
-    """The cache that the environment names, unless it is missing or is the store itself."""
+    """Open the cache that the environment names, unless it is missing or is the store itself."""
     if not (named := os.environ.get(MODEL_CACHE_VARIABLE)):
         return None
     root = parse_location(named, MODEL_CACHE_VARIABLE)

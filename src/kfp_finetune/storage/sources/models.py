@@ -1,4 +1,4 @@
-"""Getting a model: its configuration, tokenizer, safetensors weights and any code they name."""
+"""Downloading a model: its configuration, tokenizer, safetensors weights and custom code."""
 
 import contextlib
 import functools
@@ -58,17 +58,18 @@ def download_model(
     Args:
         model: ``hf://org/name[@revision]``, ``s3://``, ``pvc://claim/path`` or a folder.
         store: The store; by default that of this machine or pod.
-        check: Sees a folder with ``config.json``, and may refuse it before any weights are fetched.
+        check: Is called on a folder with ``config.json``, and may raise before weights are fetched.
         weights: False if the configuration and the tokenizer will do.
     """
     store = store or open_store()
     if str(model).endswith(".gguf"):
-        raise _is_gguf(str(model))
-    location, cache = store.locate(str(model), "model"), open_model_cache(store)
+        raise _gguf_error(str(model))
+    location = store.locate(str(model), "model")
+    cache = open_model_cache(store)
     folder = _fetch(location, store, cache, check, weights)
     if not folder.is_dir():
         raise ModelError(f"{folder} is one file; give the folder that holds config.json.")
-    names = _needed(_candidates(store.names(folder), str(folder), weights), folder)
+    names = _needed_files(_candidate_files(store.names(folder), str(folder), weights), folder)
     if check:
         check(folder)
     if not cache or not folder.is_relative_to(cache.root):
@@ -78,12 +79,11 @@ def download_model(
 
 def download_adapter(adapter: str | Path, store: Store) -> Source:
     """Make a PEFT adapter, from any model location, available to every step."""
-    location, names = store.locate(str(adapter), "init_adapter"), list(ADAPTER_FILES)
+    location = store.locate(str(adapter), "init_adapter")
+    names = list(ADAPTER_FILES)
     remote: Remote
     if isinstance(location, HubLocation):
-        from kfp_finetune.storage.transfer.hub import (
-            HubRepository,  # Slow to import, and often not needed.
-        )
+        from kfp_finetune.storage.transfer.hub import HubRepository  # Slow to import.
 
         remote = HubRepository(location, "model")
     else:
@@ -100,7 +100,7 @@ def download_adapter(adapter: str | Path, store: Store) -> Source:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The safetensors files that Transformers would load from a folder."""
+    """List the safetensors files that Transformers would load from a folder."""
     if (folder / WEIGHTS).is_file():
         return [WEIGHTS]
     try:
@@ -112,7 +112,7 @@ def weight_files(folder: Path) -> list[str]:
 def _fetch(
     location: Location, store: Store, cache: ModelCache | None, check: Check, weights: bool
 ) -> Path:
-    """The model's folder: where it is, in the cache, or else in the store."""
+    """Return the model's folder: in place, in the cache, or else downloaded into the store."""
     if isinstance(location, HubLocation):
         return _from_hub(location, store, cache, check, weights)
     if cache and not isinstance(location, S3Location):
@@ -123,65 +123,67 @@ def _fetch(
             return path
     remote = open_files(location, store, "model")
     if cache and isinstance(location, S3Location):
-        with contextlib.suppress(ModelError):  # If it is no model, the download says so.
+        with contextlib.suppress(ModelError):  # If this is not a model, the download reports it.
             # The cache holds whole models, which also serve whoever wants only the tokenizer.
-            key = remote.key(_candidates(remote.names, str(location), weights=True))
+            key = remote.key(_candidate_files(remote.names, str(location), weights=True))
             if folder := cache.find("models", key):
                 return folder
-    return usable_in_place(location, store) or _store(remote, str(location), store, check, weights)
+    return usable_in_place(location, store) or _download(
+        remote, str(location), store, check, weights
+    )
 
 
 def _from_hub(
     location: HubLocation, store: Store, cache: ModelCache | None, check: Check, weights: bool
 ) -> Path:
-    from kfp_finetune.storage.transfer.hub import (
-        HubRepository,  # Slow to import, and often not needed.
-    )
+    """Resolve the revision and download it. If the Hub is down, use the last known commit."""
+    from kfp_finetune.storage.transfer.hub import HubRepository  # Slow to import.
 
     kinds: list[EntryKind] = ["models"] if weights else ["tokenizers", "models"]
 
-    def keys_in(holder: Store) -> list[tuple[EntryKind, dict[str, Any]]]:
+    def keys_in(holder: Store | ModelCache) -> list[tuple[EntryKind, dict[str, Any]]]:
         uri = f"hf://{location.repo}"
         return [(kind, key) for kind in kinds for key in holder.keys(kind) if key["uri"] == uri]
 
-    cached, stored = keys_in(cache) if cache else [], keys_in(store)
+    cached = keys_in(cache) if cache else []
+    stored = keys_in(store)
 
-    @functools.cache  # A damaged entry is read, and warned of, once.
+    @functools.cache  # So that a damaged entry is read, and warned about, only once.
     def cached_at(commit: str) -> Path | None:
         return _entry_at(commit, cache, cached) if cache else None
 
-    def held_at(commit: str) -> Path | None:
+    def cached_or_stored_at(commit: str) -> Path | None:
         return cached_at(commit) or _entry_at(commit, store, stored)
 
-    if folder := held_at(location.revision):
+    if folder := cached_or_stored_at(location.revision):
         return folder
-    notes = RevisionNotes(location, store, cache)
+    notes = RevisionNotes(location, store, cache.root if cache else None)
     has_fallback = any(key["revision"] == notes.cached for _, key in cached)
     try:
-        repository = HubRepository(location, "model", patient=not has_fallback)
+        repository = HubRepository(location, "model", retry=not has_fallback)
     except TransferError:
         for commit in notes.commits():
-            if folder := held_at(commit):
+            if folder := cached_or_stored_at(commit):
                 log.warning("The Hub cannot be reached; using the stored commit %s.", commit)
                 return folder
         if not has_fallback:
             raise
         repository = HubRepository(location, "model")  # The cache's copy is damaged after all.
     commit = repository.commit
-    folder = cached_at(commit) or _store(repository, str(location), store, check, weights)
+    folder = cached_at(commit) or _download(repository, str(location), store, check, weights)
     notes.note(commit)
     return folder
 
 
 def _entry_at(
-    commit: str, holder: Store, keys: list[tuple[EntryKind, dict[str, Any]]]
+    commit: str, holder: Store | ModelCache, keys: list[tuple[EntryKind, dict[str, Any]]]
 ) -> Path | None:
     entries = (holder.find(kind, key) for kind, key in keys if key["revision"] == commit)
     return next(filter(None, entries), None)
 
 
-def _store(remote: Remote, uri: str, store: Store, check: Check, weights: bool) -> Path:
-    names = _candidates(remote.names, uri, weights)
+def _download(remote: Remote, uri: str, store: Store, check: Check, weights: bool) -> Path:
+    names = _candidate_files(remote.names, uri, weights)
 
     def narrow(folder: Path) -> list[str]:
         copy_files(
@@ -189,15 +191,15 @@ def _store(remote: Remote, uri: str, store: Store, check: Check, weights: bool) 
         )
         if check:
             check(folder)
-        return _needed(names, folder)
+        return _needed_files(names, folder)
 
     return store_files(remote, names, store, "models" if weights else "tokenizers", narrow)
 
 
-def _candidates(names: list[str], uri: str, weights: bool) -> list[str]:
-    """The files that may be needed, judged by name. An index then tells which shards are."""
+def _candidate_files(names: list[str], uri: str, weights: bool) -> list[str]:
+    """Choose, by name alone, the files that may be needed."""
     if any(n.endswith(".gguf") for n in names) and not {WEIGHTS, WEIGHT_INDEX} & set(names):
-        raise _is_gguf(uri)
+        raise _gguf_error(uri)
     if "config.json" not in names:
         fix = "Give the repository or folder of the whole model."
         what = "no config.json, so it is not a Transformers model"
@@ -218,7 +220,8 @@ def _candidates(names: list[str], uri: str, weights: bool) -> list[str]:
     )
 
 
-def _needed(candidates: list[str], folder: Path) -> list[str]:
+def _needed_files(candidates: list[str], folder: Path) -> list[str]:
+    """Drop the shards that the index does not list, and code that the config does not name."""
     shards = weight_files(folder) if WEIGHT_INDEX in candidates else {WEIGHTS} & set(candidates)
     if missing := sorted(set(shards) - set(candidates)):
         raise ModelError(
@@ -229,7 +232,7 @@ def _needed(candidates: list[str], folder: Path) -> list[str]:
     return [name for name in candidates if not name.endswith(unused) or name in shards]
 
 
-def _is_gguf(uri: str) -> ModelError:
+def _gguf_error(uri: str) -> ModelError:
     return ModelError(
         f"{uri} is in GGUF, a format for inference only. Give the repository or folder of the "
         "Transformers model that it was converted from."

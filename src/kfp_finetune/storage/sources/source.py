@@ -1,4 +1,4 @@
-"""A model or dataset whose files are at hand, and where they came from."""
+"""What downloading a model and downloading a dataset have in common."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,22 +24,22 @@ from kfp_finetune.storage.usage import EntryKind
 
 @dataclass(frozen=True)
 class Source:
-    """Files that every later step can read."""
+    """A model or dataset whose files every later step can read, and where they came from."""
 
     path: Path
-    """A folder, or the one file."""
+    """A folder, or a single file."""
     files: dict[str, str]
-    """The SHA-256 of each file that counts, by its name in :attr:`folder`."""
+    """The SHA-256 of each file that is used, by its name in :attr:`folder`."""
     origin: Origin
 
     @property
     def folder(self) -> Path:
-        """The folder that the names in :attr:`files` start from."""
+        """The folder that the names in :attr:`files` are relative to."""
         return self.path if self.path.is_dir() else self.path.parent
 
 
 def existing_path(location: Path | VolumeLocation, store: Store, what: str) -> Path:
-    """The path that a location names, which must be there."""
+    """Return the local path of a location, or raise if nothing is there."""
     path = store.local_path(location)
     if not path.exists():
         raise SourceError(
@@ -52,16 +52,14 @@ def existing_path(location: Path | VolumeLocation, store: Store, what: str) -> P
 def open_files(location: Path | VolumeLocation | S3Location, store: Store, what: str) -> Remote:
     """List the files at a location that is not on the Hub."""
     if isinstance(location, S3Location):
-        from kfp_finetune.storage.transfer.s3 import (
-            S3Objects,  # Slow to import, and often not needed.
-        )
+        from kfp_finetune.storage.transfer.s3 import S3Objects  # Slow to import.
 
         return S3Objects(location, store.settings)
     return LocalFiles(existing_path(location, store, what), str(location), store)
 
 
 def usable_in_place(location: Location, store: Store) -> Path | None:
-    """The path of files that need no copy because the later steps can see them too."""
+    """Return the path of a location if later steps can see it too, so that it needs no copy."""
     if isinstance(location, S3Location | HubLocation):
         return None
     path = store.local_path(location)
@@ -77,7 +75,8 @@ def store_files(
 ) -> Path:
     """Copy files into an entry of the store, unless they are there already.
 
-    ``narrow`` may fetch some files first, and gives those of ``names`` that are really needed.
+    ``narrow`` is called with the entry's folder. It may fetch some files first, such as an index,
+    and returns those of ``names`` that are really needed.
     """
     key = remote.key(names)
 
@@ -89,7 +88,11 @@ def store_files(
 
 
 def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard: Path) -> None:
-    """Throw away what was made from files that someone changed meanwhile: its key would lie."""
+    """Raise if a source has changed since it was hashed.
+
+    The folder ``discard`` was built from the sources and no longer matches its key, so it is
+    deleted.
+    """
     for source in filter(None, sources):
         if store.hashes(source.folder, source.files) != source.files:
             store.remove(discard)
@@ -100,7 +103,7 @@ def require_unchanged(sources: Iterable[Source | None], store: Store, *, discard
 
 
 def describe(path: Path, names: list[str], store: Store) -> Source:
-    """Fingerprint files as they are now. A download that someone has altered loses its name."""
+    """Hash files and find their origin. A download keeps its URI only while it is unaltered."""
     folder = path if path.is_dir() else path.parent
     files = store.hashes(folder, names)
     origin = Origin(uri=store.address(path), fingerprint=digest(files))

@@ -1,7 +1,7 @@
-"""A Hugging Face repository, pinned to one commit.
+"""Downloading from a Hugging Face repository that is pinned to one commit.
 
-Files come through ``http_get`` because ``hf_hub_download`` starts an interrupted file again from
-its first byte, and model shards are gigabytes long.
+``hf_hub_download`` restarts an interrupted file from its first byte, and model shards are gigabytes
+long. So files are fetched here with range requests, through the Hub client's own HTTP session.
 """
 
 import re
@@ -11,8 +11,16 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal
 
 import httpx2
-from huggingface_hub import HfApi, errors, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.file_download import get_hf_file_metadata, http_get
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_url,
+    hf_raise_for_status,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from kfp_finetune.core.locations import HubLocation
@@ -27,14 +35,14 @@ _TOKEN_ADVICE = (
 
 
 class HubRepository(Remote):
-    """The files of a model or dataset repository at the commit that a revision means now."""
+    """The files of a model or dataset repository, at the commit that its revision points to."""
 
     def __init__(
-        self, location: HubLocation, kind: Literal["model", "dataset"], *, patient: bool = True
+        self, location: HubLocation, kind: Literal["model", "dataset"], *, retry: bool = True
     ) -> None:
-        """Without ``patient``, the Hub is asked once and briefly: the caller can do without it."""
+        """``retry=False`` asks once with a short timeout, for a caller that has a fallback."""
         self._location, self._kind = location, kind
-        info = with_retries(self._look_up) if patient else self._look_up(BRIEF_SECONDS)
+        info = with_retries(self._look_up) if retry else self._look_up(BRIEF_SECONDS)
         self.commit: str = info.sha
         self.names = sorted(sibling.rfilename for sibling in info.siblings or [])
         self.card: dict[str, Any] = info.card_data.to_dict() if info.card_data else {}
@@ -46,7 +54,7 @@ class HubRepository(Remote):
         repo = self._location.repo
         cached = try_to_load_from_cache(repo, name, revision=self.commit, repo_type=self._kind)
         url = hf_hub_url(repo, name, revision=self.commit, repo_type=self._kind)
-        with self._explained():
+        with self._translated_errors():
             metadata = get_hf_file_metadata(url)
             if metadata.size is None or file.tell() > metadata.size:
                 file.seek(file.truncate(0))
@@ -54,19 +62,15 @@ class HubRepository(Remote):
                 with open(cached, "rb") as source:
                     source.seek(file.tell())
                     shutil.copyfileobj(source, file)
-            else:
-                http_get(
-                    url,
-                    file,
-                    resume_size=file.tell(),
-                    headers=build_hf_headers(),
-                    expected_size=metadata.size,
-                )
+            elif file.tell() != metadata.size:
+                _download(url, file)
+        if metadata.size not in (None, file.tell()):
+            raise TransferError(f"{name} arrived damaged: its size is wrong. Run again.")
         # The Hub's ETag for a large file is its SHA-256.
         return metadata.etag if re.fullmatch("[0-9a-f]{64}", metadata.etag or "") else None
 
     def _look_up(self, seconds: float = 60) -> Any:
-        with self._explained():
+        with self._translated_errors():
             return HfApi().repo_info(
                 self._location.repo,
                 revision=self._location.revision,
@@ -75,14 +79,15 @@ class HubRepository(Remote):
             )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Turn the client's errors into ours. Theirs can quote signed URLs, so none is chained."""
+    def _translated_errors(self) -> Iterator[None]:
+        """Translate the client's errors into ours, unchained because they quote signed URLs."""
         repo = self._location.repo
         subject = f"The {self._kind} hf://{repo}"
         try:
             yield
         except errors.GatedRepoError:
-            page = f"https://huggingface.co/{'datasets/' * (self._kind == 'dataset')}{repo}"
+            prefix = "datasets/" if self._kind == "dataset" else ""
+            page = f"https://huggingface.co/{prefix}{repo}"
             raise SourceError(
                 f"{subject} is gated. Accept its terms at {page}, then {_TOKEN_ADVICE}."
             ) from None
@@ -92,9 +97,7 @@ class HubRepository(Remote):
                 "commit that it has, or leave out the @ part for main."
             ) from None
         except UnicodeEncodeError:
-            raise SourceError(
-                "HF_TOKEN has a character that no token has. Copy it again."
-            ) from None
+            raise SourceError("HF_TOKEN contains an invalid character. Copy it again.") from None
         except errors.HFValidationError as error:
             raise SourceError(f"{subject} cannot exist: {error}") from None
         except errors.HfHubHTTPError as error:
@@ -110,8 +113,30 @@ class HubRepository(Remote):
             ) from None
         except (httpx2.HTTPError, OSError) as error:
             if isinstance(error, OSError) and error.errno is not None:
-                raise  # Our own disk, not the network.
+                raise  # This is an error of the local disk, not of the network.
             raise TransferError(
                 f"Cannot reach the Hub for hf://{repo} ({type(error).__name__}). Check the "
                 "network, HF_ENDPOINT and HF_HUB_OFFLINE; the download continues where it stopped."
             ) from None
+
+
+def _download(url: str, file: BinaryIO) -> None:
+    """Append the rest of a file. Reconnect for as long as each connection makes progress."""
+    while True:
+        start = file.tell()
+        # Offsets must count the file's own bytes, not compressed ones.
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        if start:
+            headers["Range"] = f"bytes={start}-"
+        try:
+            with get_session().stream(
+                "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as response:
+                hf_raise_for_status(response)
+                if response.status_code != httpx2.codes.PARTIAL_CONTENT:  # It is the whole file.
+                    file.seek(file.truncate(0))
+                file.writelines(response.iter_bytes())
+            return
+        except httpx2.TransportError:
+            if file.tell() <= start:
+                raise

@@ -1,4 +1,4 @@
-"""Files that are somewhere else, and copying them so that an interruption loses nothing."""
+"""The interface of a source of files, and resumable copying from it."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -18,22 +18,23 @@ T = TypeVar("T")
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.5
 PARALLEL_FILES = 8
-_INCOMPLETE = ".incomplete"
+INCOMPLETE = ".incomplete"
+"""The subfolder that holds files while they are being downloaded."""
 
 
 class Remote(ABC):
-    """One unchanging version of a set of files."""
+    """One fixed version of a set of files."""
 
     names: list[str]
     """Relative POSIX paths."""
 
     @abstractmethod
     def key(self, names: list[str]) -> dict[str, Any]:
-        """What identifies the content of some of the files. It holds their ``uri``."""
+        """Return the store key that identifies some files' content. It includes ``uri``."""
 
     @abstractmethod
     def append(self, name: str, file: BinaryIO) -> str | None:
-        """Write the rest of a file after what ``file`` holds. Give its SHA-256, if published.
+        """Append the bytes that ``file`` lacks. Return the file's SHA-256 if the source has it.
 
         Raises:
             TransferError: if another attempt may succeed.
@@ -41,7 +42,7 @@ class Remote(ABC):
 
 
 def with_retries(action: Callable[[], T]) -> T:
-    """Repeat an action, with growing pauses, while it raises ``TransferError``."""
+    """Call ``action``, and retry with exponential backoff while it raises ``TransferError``."""
     retrying = Retrying(
         retry=retry_if_exception_type(TransferError),
         stop=stop_after_attempt(ATTEMPTS),
@@ -52,18 +53,19 @@ def with_retries(action: Callable[[], T]) -> T:
 
 
 def copy_files(remote: Remote, names: Iterable[str], folder: Path) -> None:
-    """Bring files into a folder, continuing from the byte where an earlier attempt stopped."""
+    """Copy files into a folder, resuming from the byte where an earlier attempt stopped."""
     with ThreadPoolExecutor(PARALLEL_FILES) as pool:
         list(pool.map(lambda name: with_retries(lambda: _copy(remote, name, folder)), names))
-    if not list_files(folder / _INCOMPLETE):  # Or a later call continues what is there.
-        shutil.rmtree(folder / _INCOMPLETE, ignore_errors=True)
+    if not list_files(folder / INCOMPLETE):  # Otherwise a later call resumes those files.
+        shutil.rmtree(folder / INCOMPLETE, ignore_errors=True)
 
 
 def _copy(remote: Remote, name: str, folder: Path) -> None:
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         raise SourceError(f"The file name {name!r} leads out of its folder; rename that file.")
-    target, partial = folder / name, folder / _INCOMPLETE / name
+    target = folder / name
+    partial = folder / INCOMPLETE / name
     if target.exists():
         return
     partial.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Objects in S3, or in a server that speaks its protocol."""
+"""Downloading from S3, or from an S3-compatible server."""
 
 import errno
 import os
@@ -30,17 +30,17 @@ _CREDENTIALS_ADVICE = (
 
 
 class S3Objects(Remote):
-    """An object, or the objects under a prefix, as they are now."""
+    """One object, or all objects under a prefix, pinned to their current ETags."""
 
     def __init__(self, location: S3Location, settings: StorageSettings) -> None:
         self._location = location
         self._options = client_options(settings)
-        with explained(location):
+        with translated_errors(location):
             try:
                 self._objects = self._list()
             except NoCredentialsError:
                 self._options["anon"] = True  # The bucket may be public.
-                with explained(location, anonymous=True):
+                with translated_errors(location, anonymous=True):
                     self._objects = self._list()
         self.names = sorted(self._objects)
 
@@ -53,10 +53,10 @@ class S3Objects(Remote):
     def append(self, name: str, file: BinaryIO) -> None:
         listed = self._objects[name]
         with (
-            explained(self._location),
+            translated_errors(self._location),
             self._client.open(listed["name"], cache_type="none") as source,
         ):
-            # s3fs asks for each block on condition that the ETag is still the one it opened.
+            # s3fs reads each block with If-Match, so a later change of the object fails too.
             if source.details["ETag"] != listed["ETag"]:
                 raise OSError(errno.EBUSY, "the object was replaced during the download")
             source.seek(file.tell())
@@ -71,20 +71,21 @@ class S3Objects(Remote):
                 if info["type"] == "file" and info["size"]:
                     return {path.rpartition("/")[2]: info}
             except (FileNotFoundError, PermissionError):
-                pass  # Listing says which it is, and a policy may allow the prefix alone.
+                pass  # It may be a prefix, and a policy may allow only listing that.
         found = {
             name.removeprefix(f"{path}/") if name != path else path.rpartition("/")[2]: info
             for name, info in self._client.find(path, detail=True).items()
             if info["type"] == "file" and not name.endswith("/")
         }
         if not found:
+            # If the server refuses the listing, report that rather than an empty prefix.
             self._client.call_s3("list_objects_v2", Bucket=self._location.bucket, MaxKeys=1)
             raise FileNotFoundError(path)
         return found
 
 
 def client_options(settings: StorageSettings) -> dict[str, Any]:
-    """The arguments of an ``s3fs.S3FileSystem`` that remembers nothing."""
+    """Return the arguments for an ``s3fs.S3FileSystem`` that caches nothing."""
     return {
         "endpoint_url": settings.s3_endpoint or None,
         # botocore reads AWS_DEFAULT_REGION by itself, but not AWS_REGION.
@@ -95,10 +96,10 @@ def client_options(settings: StorageSettings) -> dict[str, Any]:
 
 
 @contextmanager
-def explained(
+def translated_errors(
     location: S3Location, *, writing: bool = False, anonymous: bool = False
 ) -> Iterator[None]:
-    """Turn the client's errors into ours. Theirs can quote a key id, so none is chained."""
+    """Translate the client's errors into ours, unchained because they can quote a key id."""
     try:
         yield
     except FileNotFoundError:

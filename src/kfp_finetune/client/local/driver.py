@@ -1,7 +1,8 @@
-"""The process that ``kfp-finetune run`` starts to execute the pipeline through ``kfp.local``.
+"""The process that executes the pipeline through ``kfp.local``.
 
-It leads a process group with every step in it. The settings arrive as one line on standard
-input, and the end of that input means that the command is gone, even if it was killed outright.
+It leads a process group that holds every step. The settings arrive as one line on standard input.
+The end of that input means that the parent is gone, even if it was killed with SIGKILL, and the
+driver then kills the whole group.
 """
 
 import json
@@ -12,23 +13,23 @@ import sys
 import tempfile
 import threading
 
-from kfp_finetune.cli.run import STEP_FAILED
+from kfp_finetune.client.local.runner import STEP_FAILED
 from kfp_finetune.settings import Settings
 
 
 def main(run_id: str) -> int:
-    """Run the pipeline; 0 if it succeeded."""
-    # SIGTERM is for the steps; this process stays to pass on their last words.
+    """Run the pipeline, and return 0 if it succeeded."""
+    # SIGTERM is for the steps; this process stays alive to forward their last output.
     signal.signal(signal.SIGTERM, lambda *_: None)
     given = json.loads(sys.stdin.readline())
-    lifeline = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Or a step that reads would wait for ever.
+    parent_pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A step that reads stdin must not block.
 
-    def end_with_the_command() -> None:
-        os.read(lifeline, 1)
+    def end_with_parent() -> None:
+        os.read(parent_pipe, 1)
         os.killpg(0, signal.SIGKILL)
 
-    threading.Thread(target=end_with_the_command, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
     from kfp import local
 
@@ -41,7 +42,7 @@ def main(run_id: str) -> int:
 
     # KFP pastes this path into a shell command as it is, spaces and all.
     sys.executable = shlex.quote(sys.executable)
-    # The retries are for steps whose pod is lost. Here a killed step is better told to the user.
+    # Retries are meant for lost pods. A step that is killed here is reported, not retried.
     for component in (pipeline.pipeline_spec.root, *pipeline.pipeline_spec.components.values()):
         for task in component.dag.tasks.values():
             task.ClearField("retry_policy")

@@ -1,7 +1,6 @@
-"""``kfp-finetune run``: the pipeline under KFP's local runner, with its log made readable."""
+"""Running the pipeline under KFP's local runner, and making its log readable."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -12,12 +11,10 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from kfp_finetune.cli.summary import summary
 from kfp_finetune.core import logs
 from kfp_finetune.core.credentials import redact
 from kfp_finetune.core.hashing import digest
@@ -37,9 +34,13 @@ STEP_FAILED = 4
 
 
 def run_pipeline(
-    settings: Settings, *, verbose: bool, run_id: str = "", copy: Path | None = None
-) -> int:
-    """Run the pipeline, print a summary, and give the exit status. ``copy`` gets the outcome."""
+    settings: Settings,
+    *,
+    verbose: bool = False,
+    run_id: str = "",
+    copy_outcome_to: Path | None = None,
+) -> tuple[Outcome, int]:
+    """Run the pipeline to its end, and return its outcome and the command's exit status."""
     for package in ("pyarrow", "transformers", "torch", "torchao", "torchtune"):
         if find_spec(package) is None:
             raise ModuleNotFoundError(name=package)
@@ -47,7 +48,8 @@ def run_pipeline(
     from kfp_finetune.outcomes.record import RunRecord
     from kfp_finetune.storage import open_store
 
-    store, run_id = open_store(settings), run_id or str(uuid.uuid4())
+    store = open_store(settings)
+    run_id = run_id or str(uuid.uuid4())
     record = RunRecord(store, run_id)
     record.update(name=published_name(settings))
     try:
@@ -63,19 +65,15 @@ def run_pipeline(
             record.terminate()
     finally:
         conclude(record, settings.notify)
-        if copy and copy.is_dir():  # Its client may have let go of the run.
-            record.outcome.write(copy)
+        # The folder is deleted when the client drops its LocalRun.
+        if copy_outcome_to and copy_outcome_to.is_dir():
+            record.outcome.write(copy_outcome_to)
     outcome = record.outcome
-    if outcome.result and outcome.status != "failed":
-        from kfp_finetune.storage.output import named_output, open_output
-
-        names = open_output(named_output(outcome.output, store), store).top_names()
-        print(summary(outcome.result, outcome.output, names))
-    return 128 + signal_number if outcome.status == "terminated" else outcome.exit_status
+    return outcome, 128 + signal_number if outcome.status == "terminated" else outcome.exit_status
 
 
 def _run_in_output(settings: Settings, store: "Store", run_id: str, verbose: bool) -> int:
-    """Run the steps with the output folder reserved. Give the signal that ended them, if any."""
+    """Run the steps with the output folder locked. Return the signal that ended them, or 0."""
     from kfp_finetune.storage.output import claim, output_folder, reserved
 
     output = output_folder(settings, store)
@@ -83,17 +81,19 @@ def _run_in_output(settings: Settings, store: "Store", run_id: str, verbose: boo
     folder = output if isinstance(output, Path) else store.root / "logs" / digest(str(output))[:12]
     folder.mkdir(parents=True, exist_ok=True)
     with reserved(folder), (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log_file:
-        return _drive(settings, str(store), run_id, log_file, verbose)
+        return _run_driver(settings, str(store), run_id, log_file, verbose)
 
 
-def _drive(settings: Settings, store: str, run_id: str, log_file: TextIO, verbose: bool) -> int:
+def _run_driver(
+    settings: Settings, store: str, run_id: str, log_file: TextIO, verbose: bool
+) -> int:
     """Run the driver in a process group of its own, which never outlives this call."""
     # PYTHONSAFEPATH: a user's own random.py or datasets/ must not shadow a library.
     python = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
     with (
         tempfile.TemporaryDirectory(prefix="kfp-finetune-") as scratch,
         subprocess.Popen(
-            [sys.executable, "-m", "kfp_finetune.cli.driver", run_id],
+            [sys.executable, "-m", "kfp_finetune.client.local.driver", run_id],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -108,11 +108,11 @@ def _drive(settings: Settings, store: str, run_id: str, log_file: TextIO, verbos
         try:
             with on_termination(stopper.stop):
                 print(settings.model_dump_json(), file=driver.stdin, flush=True)
-                has_explained, last_lines = _follow(driver.stdout, log_file, verbose)
+                saw_error, last_lines = _forward_log(driver.stdout, log_file, verbose)
                 driver.wait()
         finally:
             stopper.send(signal.SIGKILL)
-    if driver.returncode and not stopper.signal_number and not has_explained:
+    if driver.returncode and not stopper.signal_number and not saw_error:
         cause = (
             "A step ended without giving a reason. Most often the system killed it for want of "
             "memory: lower micro_batch_tokens, or use a smaller model."
@@ -124,61 +124,46 @@ def _drive(settings: Settings, store: str, run_id: str, log_file: TextIO, verbos
 
 
 class _Stopper:
-    """Ends the steps gently at the first signal, so that training saves; at the next, at once."""
+    """Sends the steps SIGTERM at the first signal, so that training saves, and then SIGKILL."""
 
     def __init__(self, driver: "subprocess.Popen[str]", seconds: float) -> None:
         self.signal_number = 0
-        self._driver, self._seconds = driver, seconds
+        self._driver = driver
+        self._seconds = seconds
 
     def stop(self, number: int) -> None:
         if self.signal_number:
             self.send(signal.SIGKILL)
         else:
             self.signal_number = number
-            threading.Thread(target=self._insist, daemon=True).start()
+            threading.Thread(target=self._signal_until_ended, daemon=True).start()
 
     def send(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._driver.pid, number)
 
-    def _insist(self) -> None:
+    def _signal_until_ended(self) -> None:
         logs.log.info("Stopping. Training saves first; press Ctrl-C again to end at once.")
-        patience = time.monotonic() + self._seconds
-        # Again and again, because a step may start just after a signal.
+        deadline = time.monotonic() + self._seconds
+        # Repeat the signal, because a step may start just after a signal.
         while self._driver.returncode is None:
-            self.send(signal.SIGTERM if time.monotonic() < patience else signal.SIGKILL)
+            self.send(signal.SIGTERM if time.monotonic() < deadline else signal.SIGKILL)
             time.sleep(0.2)
 
 
-def _follow(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[bool, str]:
-    """Show the steps' own lines. Say whether one was an error, and give the last lines."""
-    has_explained, last_lines = False, deque[str](maxlen=12)
+def _forward_log(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[bool, str]:
+    """Log all lines and show ours. Return whether one was an error, and the last lines."""
+    saw_error = False
+    last_lines = deque[str](maxlen=12)
     for line in map(redact, lines):
         log_file.write(line)
         if line.strip(" -\n"):
             last_lines.append(line)
-        own = logs.TAGGED_LINE.match(line)
-        has_explained |= bool(own and own["level"] == "error")
+        tagged = logs.TAGGED_LINE.match(line)
+        if tagged and tagged["level"] == "error":
+            saw_error = True
         if verbose:
             print(line, end="", file=sys.stderr)
-        elif own and own["level"] not in ("exit", "debug", "outcome"):
-            print(logs.label(own["level"], own["text"]), file=sys.stderr)
-    return has_explained, "".join(last_lines).rstrip()
-
-
-def main(run_id: str, copy: Path) -> int:
-    """For ``Client.local``: the settings come as JSON on standard input."""
-    logs.configure(sys.stderr, logs.label)
-    try:
-        settings = Settings(**json.load(sys.stdin))
-        return run_pipeline(settings, verbose=False, run_id=run_id, copy=copy)
-    except Exception as error:
-        if copy.is_dir() and not (copy / Outcome.file_name).exists():  # It has found no store.
-            message, status = logs.describe(error)
-            cause = {"status": "failed", "message": message, "exit_status": status}
-            Outcome(run_id=run_id, started=datetime.now(UTC)).model_copy(update=cause).write(copy)
-        return logs.report_failure(error)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
+        elif tagged and tagged["level"] not in ("exit", "debug", "outcome"):
+            print(logs.label(tagged["level"], tagged["text"]), file=sys.stderr)
+    return saw_error, "".join(last_lines).rstrip()
