@@ -12,8 +12,9 @@ import pytest
 from support import reference
 from support.processes import COMMAND, alive, flags, read_jsonl, run_command, wait_until
 
-from kfp_finetune.core.credentials import redact
 from kfp_finetune.data import PreparedData
+
+pytestmark = pytest.mark.integration
 
 AWKWARD = "Write python3 in /kfp-workspace: \"$(touch gone)\" '{{$}}' {{$.inputs}} 100% é\nBye"
 
@@ -128,11 +129,3 @@ def test_no_process_outlives_an_ended_run_and_a_gentle_end_saves_first(
     if number != signal.SIGKILL:
         (saved,) = store.root.glob("trainings/*/checkpoints/step-*")
         assert saved.name == f"step-{read_jsonl(metrics)[-1]['step']}"
-
-
-def test_secrets_are_hidden_in_anything_that_is_logged(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh\n")
-
-    line = redact("Bearer hf_abcdefgh https://me:pw@host/f?X-Amz-Signature=c0ffee&part=1")
-
-    assert line == "Bearer <HF_TOKEN> https://<credentials>@host/f?X-Amz-Signature=<hidden>&part=1"

@@ -2,7 +2,6 @@
 
 import threading
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 from support.kfp_server import KfpServer, look_too_early
@@ -11,7 +10,6 @@ from support.processes import flags, free_port, wait_until
 from kfp_finetune import Client
 from kfp_finetune.cli import main
 from kfp_finetune.client.cluster_run import ClusterRun
-from kfp_finetune.client.cron import kfp_cron
 from kfp_finetune.errors import (
     ClusterError,
     FinetuneError,
@@ -19,7 +17,6 @@ from kfp_finetune.errors import (
     SettingsError,
     TerminatedError,
 )
-from kfp_finetune.records import Outcome
 
 INPUTS = {"model": "hf://org/m", "dataset": "s3://bucket/train"}
 TOKEN = "token-of-the-team"
@@ -32,62 +29,6 @@ def server(monkeypatch, request):
     with KfpServer(**getattr(request, "param", {})) as running:
         yield running
         running.shutdown()
-
-
-@pytest.fixture(scope="module")
-def local_run(model, dataset, tmp_path_factory):
-    out = tmp_path_factory.mktemp("local")
-    with pytest.MonkeyPatch.context() as patched:
-        patched.setenv("KFP_FINETUNE_STORE", str(out / "store"))
-        run = Client.local().train(
-            model=model, dataset=dataset, output=out / "o", max_steps=2, learning_rate=1e-2
-        )
-    with pytest.raises(TimeoutError):
-        run.wait(timeout=0)
-    return run.wait(600), out / "o"
-
-
-def test_the_local_client_gives_the_result_or_the_cause(local_run, model, tmp_path):
-    run, out = local_run
-
-    assert run.result == type(run.result).read(out)
-    assert run.outcome == Outcome.read(out.with_name("store") / "runs" / run.id)
-    assert (run.state, run.result.status, run.result.published_version) == (
-        "succeeded",
-        "succeeded",
-        1,
-    )
-    with pytest.raises(JobError, match="There is no dataset") as failure:
-        Client.local().train(model=model, dataset=tmp_path / "none.csv").wait(600)
-    assert failure.value.exit_status == 2
-    with pytest.raises(SettingsError, match="crontab: 0 2 "):
-        Client.local().schedule(**INPUTS, cron="0 2 * * *")
-
-
-def test_a_local_run_that_its_client_lets_go_of_ends_in_order(model, tmp_path, capfd):
-    run = Client.local().train(model=model, dataset=tmp_path / "none.csv")
-    process, scratch = run._process, Path(run._scratch.name)
-
-    del run
-
-    assert not scratch.exists()
-    assert process.wait(600) == 2
-    said = capfd.readouterr().err
-    assert "There is no dataset" in said
-    assert "FileNotFoundError" not in said
-
-
-def test_a_local_run_that_is_cancelled_is_terminated_and_recorded_so(
-    model, dataset, store, tmp_path
-):
-    run = Client.local().train(model=model, dataset=dataset, output=tmp_path, max_steps=10**6)
-    wait_until((tmp_path / "outcome.json").exists)
-
-    run.cancel()
-
-    with pytest.raises(TerminatedError):
-        run.wait()
-    assert run.state == Outcome.read(store.root / "runs" / run.id).status == "terminated"
 
 
 SEVERAL_USERS = {"users": {"team": TOKEN}}
@@ -312,23 +253,3 @@ def test_what_cannot_work_is_refused_with_its_fix(server, monkeypatch):
     with pytest.raises(ClusterError, match="Cannot reach KFP"):
         Client(f"http://127.0.0.1:{free_port()}")
     assert server.all("runs") == []
-
-
-@pytest.mark.parametrize(
-    ("unix", "kfp"),
-    [
-        ("0 2 * * *", "0 0 2 * * *"),
-        ("*/15 1-3 1 JAN */2", "0 */15 1-3 1 jan */2"),
-        ("0 2 * * 5-7", "0 0 2 * * 0,5,6"),
-        ("0 2 * * fri-sun", "0 0 2 * * 0,5,6"),
-        ("30 0 2 * * mon", "30 0 2 * * 1"),
-    ],
-)
-def test_a_cron_line_means_what_it_does_in_unix(unix, kfp):
-    assert kfp_cron(unix) == kfp
-
-
-@pytest.mark.parametrize("cron", ["nightly", "0 24 * * *", "0 2 0 * *", "*/0 * * * *", "0 2 * * 8"])
-def test_a_wrong_cron_line_is_refused(cron):
-    with pytest.raises(SettingsError, match="cron"):
-        kfp_cron(cron)

@@ -1,4 +1,7 @@
-"""The routine that looks after a job, with real processes on this machine."""
+"""Supervising a job, with real processes on this machine.
+
+supervise.sh counts whole seconds, so the tests that wait for its limits are marked integration.
+"""
 
 import contextlib
 import signal
@@ -43,6 +46,7 @@ def test_a_failing_command_shows_its_last_lines_and_is_not_retried(store):
     assert next(store.root.glob("outputs/*/tries")).read_text() == "\n"
 
 
+@pytest.mark.integration
 def test_a_stalled_job_is_restarted(messages):
     output = shell(f"{COUNT} [ $try = 2 ] || sleep 600", stall_minutes=0.05)
 
@@ -57,6 +61,7 @@ def test_a_job_that_is_told_to_end_is_restarted_up_to_the_limit_though_it_exits_
     assert next(store.root.glob("outputs/*/tries")).read_text() == "\n\n"
 
 
+@pytest.mark.integration
 def test_the_deadline_ends_even_a_job_that_ignores_signals(store):
     with pytest.raises(JobError, match="deadline_hours"):
         shell(
@@ -70,6 +75,7 @@ def test_the_deadline_ends_even_a_job_that_ignores_signals(store):
         wait_until(lambda: not alive(psutil.Process(pid)), 30)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_local_job_ends_with_its_step_and_saves_if_there_is_time(store, number):
     command = ["sh", "-c", SAVES_ON_TERM]
@@ -83,6 +89,7 @@ def test_a_local_job_ends_with_its_step_and_saves_if_there_is_time(store, number
     assert bool(list(store.root.glob("outputs/*/saved"))) == (number == signal.SIGTERM)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="it is found through /proc")
 def test_a_program_under_a_shell_gets_its_time_to_save(store):
     slow = 'trap "sleep 2; touch saved; exit" TERM; sleep 600 & wait'
@@ -93,6 +100,7 @@ def test_a_program_under_a_shell_gets_its_time_to_save(store):
     assert len(list(store.root.glob("outputs/*/saved"))) == 1
 
 
+@pytest.mark.integration
 def test_a_job_runs_while_it_is_followed_and_then_stops_by_itself(tmp_path):
     settings = JobSettings(orphan_minutes=2 / 60)
     job = Job(

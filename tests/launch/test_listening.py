@@ -13,6 +13,8 @@ from support.training import run
 
 from kfp_finetune.core.processes import in_background
 
+pytestmark = pytest.mark.integration
+
 
 @contextlib.contextmanager
 def watching_sockets():

@@ -38,6 +38,14 @@ def machine(tmp_path, monkeypatch):
     return arrange
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The meter's time, which passes only when a test adds to `clock[0]`."""
+    now = [time.monotonic()]
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    return now
+
+
 @pytest.mark.parametrize(
     ("cuda", "visible", "settings", "used"),
     [
@@ -52,13 +60,11 @@ def machine(tmp_path, monkeypatch):
     ],
 )
 def test_work_in_this_process_is_charged_for_the_gpus_that_it_takes(
-    machine, monkeypatch, cuda, visible, settings, used
+    machine, clock, monkeypatch, cuda, visible, settings, used
 ):
     machine(cuda)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    clock = [time.monotonic()]
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     before = meter.gpu_seconds()
 
     with contextlib.suppress(KeyError), meter.using_local_gpus(JobSettings(**settings)):
@@ -70,7 +76,12 @@ def test_work_in_this_process_is_charged_for_the_gpus_that_it_takes(
     assert during == meter.gpu_seconds() - before == pytest.approx(10 * used)
 
 
-def test_local_jobs_are_charged_together_while_they_run_and_not_afterwards(tmp_path):
+def test_local_jobs_are_charged_together_while_they_run_and_not_afterwards(tmp_path, clock):
+    def gpus_charged():
+        before = meter.gpu_seconds()
+        clock[0] += 1
+        return round(meter.gpu_seconds() - before)
+
     def job(gpus):
         script = f"touch {tmp_path}/{gpus}; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
         launch_job(["sh", "-c", script], JobSettings(gpus_per_node=gpus))
@@ -79,16 +90,12 @@ def test_local_jobs_are_charged_together_while_they_run_and_not_afterwards(tmp_p
         jobs = [pool.submit(job, gpus) for gpus in (2, 3)]
         try:
             wait_until(lambda: len(list(tmp_path.glob("[23]"))) == 2)
-            time.sleep(1)
-            start, first = time.monotonic(), meter.gpu_seconds()
-            time.sleep(1)
-            rate = (meter.gpu_seconds() - first) / (time.monotonic() - start)
+            wait_until(lambda: gpus_charged() == 5, 30)
         finally:
             (tmp_path / "go").touch()
 
     assert [each.result() for each in jobs] == [None, None]
-    assert rate == pytest.approx(5, rel=0.15)
-    assert meter.gpu_seconds() == meter.gpu_seconds()
+    assert gpus_charged() == 0
 
 
 def test_the_meter_imports_neither_torch_nor_the_kubernetes_client():
