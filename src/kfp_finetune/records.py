@@ -15,6 +15,21 @@ from pydantic import BaseModel, ConfigDict
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import SourceError, StoreError
 
+# Store keys and fingerprints cover these fields and no others, so a new field moves none of them.
+_ORIGIN_IN_KEYS = {"uri", "revision", "fingerprint"}
+_DATA_REPORT_IN_KEYS: dict[str, Any] = {
+    **dict.fromkeys((
+        "format_version", "rows_read", "train_rows", "eval_rows", "bad_rows", "cut_rows",
+        "too_long_rows", "shared_rows", "control_token_rows", "train_tokens", "learned_tokens",
+        "longest_row", "highest_token_id", "end_of_turn_ids", "tokenizer_fingerprint", "settings",
+        "chat_template", "dropped", "duplicate_rows", "rewritten_rows", "length_histogram",
+        "prefix_share",
+    ), True),
+    "dataset": _ORIGIN_IN_KEYS,
+    "eval_dataset": _ORIGIN_IN_KEYS,
+    "examples": {"__all__": {"__all__": {"text", "learned"}}},
+}  # fmt: skip
+
 
 def replace_file(path: Path, content: bytes) -> None:
     """Write in one move, so that a reader never sees half."""
@@ -75,6 +90,10 @@ class Origin(Value):
     fingerprint: str
     """SHA-256 over the names and contents of the files."""
 
+    def identity(self) -> dict[str, str | None]:
+        """Give the fields that stand for this model or dataset in a store key."""
+        return {name: getattr(self, name) for name in _ORIGIN_IN_KEYS}
+
 
 class Piece(Value):
     """A stretch of a row's text."""
@@ -125,7 +144,11 @@ class DataReport(Record):
 
     def fingerprint(self) -> str:
         """Identify the prepared data that this report describes."""
-        return digest(self.model_dump())
+        return digest(self.model_dump(include=_DATA_REPORT_IN_KEYS))
+
+    def identity_bytes(self) -> bytes:
+        """Give the file's content as it counts in store keys."""
+        return self.model_dump_json(indent=2, include=_DATA_REPORT_IN_KEYS).encode() + b"\n"
 
 
 class Training(Record):

@@ -4,13 +4,10 @@ import subprocess
 import pytest
 from support.training import curve, plain_loss, run
 
-from kfp_finetune.data import prepare_dataset
 from kfp_finetune.engine import loop
 from kfp_finetune.errors import StoppedError, TrainingError
 from kfp_finetune.launch.control import Control, Failure
-from kfp_finetune.settings import TrainingSettings
 from kfp_finetune.storage import FolderStore
-from kfp_finetune.training import train
 
 # 7 steps make an epoch, so every interruption here falls inside one.
 RUN = {"max_steps": 20, "eval_steps": 6, "checkpoint_steps": 4, "lora_dropout": 0.2}
@@ -176,24 +173,3 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(
     assert sorted(checkpoints(small_disk)) == [6, 8]
     filler.unlink()
     assert_undisturbed(run(model, data, small_disk, **RUN))
-
-
-def test_only_a_training_that_its_user_may_expect_to_continue_is_mentioned(
-    model, data, dataset, store, tmp_path, interrupt, messages
-):
-    def mentions(rows=data, output="mine", **settings):
-        messages.clear()
-        train(model, rows.folder, TrainingSettings(**settings), output=tmp_path / output)
-        return [line.partition(", ")[2] for line in messages if "Not continuing" in line]
-
-    interrupt(1)
-    with pytest.raises(StoppedError):
-        mentions(max_steps=2, eval_steps=1)
-    (partial,) = store.root.glob("trainings/*.partial")
-    other_rows = prepare_dataset(shutil.copy(dataset, tmp_path / "other.jsonl"), model)
-
-    assert mentions(output="theirs", max_steps=1, seed=1) == []
-    assert mentions(other_rows, max_steps=1) == []
-    with store.locked(partial):  # As while it is still training.
-        assert mentions(max_steps=1, seed=2) == []
-    assert mentions(max_steps=1) == ["which has other max_steps."]

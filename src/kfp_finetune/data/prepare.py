@@ -20,6 +20,12 @@ from kfp_finetune.storage.sources.source import require_unchanged
 RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other tokens."""
 
+_ALWAYS_IN_KEY = (
+    "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+)  # fmt: skip
+"""The key names these even if a model lacks them, and any other tokenizer file only if present."""
+
 
 def prepare_dataset(
     dataset: str | Path,
@@ -111,9 +117,12 @@ class _Preparation:
         self.limit = settings.max_length or context
         self.key = {
             "recipe": RECIPE,
-            "dataset": self._learned.origin.model_dump(),
-            "eval_dataset": self._held_out and self._held_out.origin.model_dump(),
-            "tokenizer": {name: self._base.files.get(name) for name in TOKENIZER_FILES},
+            "dataset": self._learned.origin.identity(),
+            "eval_dataset": self._held_out and self._held_out.origin.identity(),
+            "tokenizer": dict.fromkeys(_ALWAYS_IN_KEY)
+            | {
+                name: hashed for name, hashed in self._base.files.items() if name in TOKENIZER_FILES
+            },
             "limit": self.limit,
             "settings": data_key(settings),
         }

@@ -5,6 +5,7 @@ from pathlib import Path
 from kfp_finetune.core.locations import HubLocation, S3Location
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData
+from kfp_finetune.data.identity import data_hashes
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.dispatch.jobs import run_task
 from kfp_finetune.records import Evaluation, Subjects
@@ -76,7 +77,7 @@ def evaluate(
     key = {
         "recipe": RECIPE,
         "models": [each and each.origin.fingerprint for each in (base, source)],
-        "data": store.hasher.hashes(prepared.folder),
+        "data": data_hashes(prepared, store),
         "settings": evaluation_key(chosen, where),
     }
     needs = [base.path, source.path if source else None, prepared.folder]

@@ -3,17 +3,17 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData, prepare_dataset
+from kfp_finetune.data.identity import data_hashes
 from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.errors import SettingsError, TrainingError
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.metrics.metric import Metric
-from kfp_finetune.records import Search, Trial
+from kfp_finetune.records import Search
 from kfp_finetune.search.advice import log_advice
+from kfp_finetune.search.keys import complete_key, earlier_trials, key_to_use
 from kfp_finetune.settings import (
     DataSettings,
     EvaluationSettings,
@@ -31,7 +31,7 @@ from kfp_finetune.storage.usage import TRIALS
 from kfp_finetune.tasks.specs import CHECKPOINTS
 from kfp_finetune.tasks.trials import Plan, Trials, data_variant
 from kfp_finetune.training import TrainedModel, train
-from kfp_finetune.training.step import Start
+from kfp_finetune.training.inputs import InitialWeights
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,9 @@ def tune(
         run_id: The label by which ``clean_up`` finds the jobs.
         store: The store; by default that of this machine or pod.
     """
-    store, search = store or open_store(), search
-    given = settings or TrainingSettings()
-    where = launch or LaunchSettings()
+    store = store or open_store()
+    settings = settings or TrainingSettings()
+    launch = launch or LaunchSettings()
     answering = answering or EvaluationSettings()
     extras = GateSettings(extra_metrics=extra_metrics or []).extra_metrics
     prepared = PreparedData(store.folder(str(data), "data"))
@@ -90,9 +90,9 @@ def tune(
         raise SettingsError(
             "search is empty. Name what to vary, as in learning_rate=log(1e-5,1e-3)."
         )
-    check_space(search, given.model_dump() | settings_of(prepared.folder).model_dump())
-    start = Start(model, given, store)
-    base, earlier = start.base, start.earlier
+    check_space(search, settings.model_dump() | settings_of(prepared.folder).model_dump())
+    initial = InitialWeights.download(model, settings, store)
+    base = initial.base
     variants = _variants(search, prepared, base.path, dataset, eval_dataset, store)
     needs = [base.path, *(each.folder for each in variants.values())]
 
@@ -102,9 +102,9 @@ def tune(
         return train(
             model,
             variants[data_variant(values)].folder,
-            with_values(given.model_dump() | steps, values),
+            with_values(settings.model_dump() | steps, values),
             output=output,
-            launch=where,
+            launch=launch,
             tracking=tracking,
             run_id=run_id,
             store=store,
@@ -114,16 +114,16 @@ def tune(
     def build(folder: Path) -> None:
         plan = Plan(
             folder=store.root / TRIALS / folder.stem,
-            tasks={name: start.task(each, given) for name, each in variants.items()},
+            tasks={name: initial.task(each, settings) for name, each in variants.items()},
             search=search,
             extra_metrics=extras,
             answering=answering,
-            launch=where,
+            launch=launch,
             storage=store.settings,
         )
         trials = Trials(plan.folder, search.objective, store)
-        trials.adopt(_earlier_trials(key, store), plan)
-        engine = _run(plan, trials, given.seed, store, run_id)
+        trials.adopt(earlier_trials(key, metrics, store), plan)
+        engine = _run(plan, trials, settings.seed, store, run_id)
         ended = trials.take_stock(search.max_failed_trials)
         if not (best := trials.best(ended)):
             last = next((trial.message for trial in reversed(ended) if trial.message), "")
@@ -138,33 +138,22 @@ def tune(
         record.write(folder)
 
     metrics = [Metric(spec, store) for spec in (search.objective, *extras)]
+    needs_answers = any(metric.spec != "loss" for metric in metrics)
     key = {
-        "model": base.origin.model_dump(),
-        "data": [store.hasher.hashes(v.folder) for v in variants.values()],
-        "settings": training_key(given, where),
-        "init_adapter": earlier and earlier.origin.fingerprint,
+        "model": base.origin.identity(),
+        "data": [data_hashes(each, store) for each in variants.values()],
+        "settings": training_key(settings, launch),
+        "init_adapter": initial.adapter and initial.adapter.origin.fingerprint,
         "search": search_key(search),
-        "metrics": [metric.fingerprint() for metric in metrics],
-        "answering": any(m.spec != "loss" for m in metrics) and evaluation_key(answering, where),
+        "answering": needs_answers and evaluation_key(answering, launch),
     }
+    key = key_to_use(complete_key(key, metrics), store)
     folder = store.entry("searches", key, build, resume=True, needs=needs)
     store.remove(store.root / TRIALS / folder.name)
     record = Search.read(folder)
     values, trained = record.trials[record.best].values, finish(record)
     log_advice(search, values)
     return Tuned(folder, record, trained, variants[data_variant(values)].folder)
-
-
-def _earlier_trials(key: dict[str, Any], store: Store) -> list[Trial]:
-    """The trials of the finished searches that differ from this one only in ``max_trials``."""
-
-    def without_count(each: dict[str, Any]) -> str:
-        return digest(each | {"search": each["search"] | {"max_trials": None}})
-
-    related = (each for each in store.keys("searches") if without_count(each) == without_count(key))
-    folders = filter(None, (store.find("searches", each) for each in related))
-    trials = [trial for folder in folders for trial in Search.read(folder).trials]
-    return sorted(trials, key=lambda trial: trial.started)
 
 
 def _variants(

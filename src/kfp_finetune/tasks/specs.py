@@ -16,7 +16,10 @@ from kfp_finetune.storage import Source, Store
 from kfp_finetune.storage.manifests import Uploads
 from kfp_finetune.storage.opening import open_store
 
-CHECKPOINTS, TRIAL_DONE = "checkpoints", "done"
+CHECKPOINTS = "checkpoints"
+TRIAL_DONE = "done"
+KEPT_ADAPTER = "kept_adapter"
+"""Where a training keeps its adapter under ``export=merged``, for later exports."""
 
 
 class TrainTask(Value):
@@ -27,9 +30,10 @@ class TrainTask(Value):
     tokens: TokenFacts
     data: Path
     settings: TrainingSettings
-    live_metrics: list[Path]
+    live_metrics: list[Path] = Field(default=[])
+    """Files outside the store entry that also get each step's metrics."""
     adapter: Path | None = None
-    """One to start from."""
+    """The adapter that the training continues, if any."""
     is_of_trial: bool = False
     """Whether a trial has done the training, and only the export is left."""
 
@@ -39,15 +43,34 @@ class TrainTask(Value):
         return list(filter(None, (self.base.path, self.adapter, self.data)))
 
 
+class ExportTask(Value):
+    """Write what ``wanted`` would, from the weights of a finished training."""
+
+    kind: Literal["export"] = "export"
+    wanted: TrainTask
+    training: Path
+    weights: Path | None
+    """The training's adapter or whole model. None if no checkpoint beat the base model."""
+    record: Training
+    """The record to write beside the export."""
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return [self.wanted.base.path, self.weights or self.training]
+
+
 class TrialTask(Value):
     """Train, and measure the best checkpoint in place of exporting it."""
 
     kind: Literal["trial"] = "trial"
     training: TrainTask
     metrics: list[str]
-    """The objective first."""
+    """The first is the objective."""
     answering: EvaluationSettings
+    """How held-out rows are answered, for metrics other than the loss."""
     stops_itself: bool
+    """Whether the trial prunes itself when it falls behind. Under Katib, Katib does that."""
 
     @property
     def inputs(self) -> list[Path]:
@@ -73,7 +96,7 @@ class EvaluateTask(Value):
         return list(filter(None, (self.base, self.tuned, self.adapter, self.data)))
 
 
-Task = TrainTask | TrialTask | EvaluateTask
+Task = TrainTask | ExportTask | TrialTask | EvaluateTask
 
 
 class Assignment(Record):
@@ -94,7 +117,7 @@ class Assignment(Record):
     """False if what a node writes into ``folder`` must be uploaded."""
 
     def open_store(self) -> Store:
-        """The step's store."""
+        """Open the store of the step that gave the assignment."""
         return open_store(self.storage, self.store, self.store_root)
 
     @property
@@ -104,4 +127,4 @@ class Assignment(Record):
             return self.folder / TRIAL_DONE
         if not self.shares_disk:
             return self.folder / Uploads.file_name
-        return self.folder / (Training if self.task.kind == "train" else Evaluation).file_name
+        return self.folder / (Evaluation if self.task.kind == "evaluate" else Training).file_name

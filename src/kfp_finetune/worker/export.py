@@ -1,35 +1,84 @@
 """Writing a finished training's weights as a merged model and as an adapter."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
+import torch
+
 from kfp_finetune.data.export import export_tokenizer
 from kfp_finetune.engine.ranks import Ranks
-from kfp_finetune.models import export
-from kfp_finetune.tasks.specs import TrainTask
+from kfp_finetune.model_info.backend import choose_backend
+from kfp_finetune.models.base_weights import BaseWeights
+from kfp_finetune.models.export import MergedModel, export_adapter
+from kfp_finetune.models.loading import build_network
+from kfp_finetune.models.lora import adapt, adapted_layers
+from kfp_finetune.models.weights import open_adapter
+from kfp_finetune.storage.output import METRICS_FILE
+from kfp_finetune.storage.sources.models import ADAPTER_FILES, WEIGHT_INDEX
+from kfp_finetune.tasks.specs import KEPT_ADAPTER, ExportTask, TrainTask
 
 
-def write_export(task: TrainTask, merged: export.MergedModel, folder: Path, ranks: Ranks) -> None:
-    """The ranks share the merged model's files out; the first writes all that is small."""
-    model, adapter = folder / "model", folder / "adapter"
-    wanted = {
-        model: task.settings.export != "adapter",
-        adapter: merged.lora and task.settings.export != "merged",
-    }
-    mine = list(filter(wanted.get, wanted)) if ranks.is_leader else []
-    for path in mine:
-        shutil.rmtree(path, ignore_errors=True)  # What an interrupted export left.
-        path.mkdir()
+def write_export(task: TrainTask, merged: MergedModel, folder: Path, ranks: Ranks) -> None:
+    """Write what ``export`` asks for. The ranks share the model's shards, and one writes the rest.
+
+    An adapter is always written, because any other export can later be made from it.
+    """
+    model = folder / "model"
+    adapter = folder / (KEPT_ADAPTER if task.settings.export == "merged" else "adapter")
+    if ranks.is_leader:
+        for name in ("model", "adapter", KEPT_ADAPTER):  # An interrupted export may have left any.
+            shutil.rmtree(folder / name, ignore_errors=True)
     ranks.barrier()
-    if wanted[model]:
-        model.mkdir(exist_ok=True)  # This node may have a disk of its own.
+    if task.settings.export != "adapter":
+        model.mkdir(exist_ok=True)  # On every rank, since each node may have a disk of its own.
         for name in list(merged.shards)[ranks.rank :: ranks.size]:
             with ranks.heartbeat():
                 merged.write_shard(model, name)
-    if model in mine:
-        merged.write_description(model)
-    if merged.lora and adapter in mine:
-        export.export_adapter(adapter, task.base, merged.base, merged.trained, merged.lora)
-    for path in mine:
-        export_tokenizer(path, task.base, task.tokens)
+        if ranks.is_leader:
+            merged.write_description(model)
+            export_tokenizer(model, task.base, task.tokens)
+    if merged.lora and ranks.is_leader:
+        adapter.mkdir()
+        export_adapter(adapter, task.base, merged.base, merged.trained, merged.lora)
+        export_tokenizer(adapter, task.base, task.tokens)
     ranks.barrier()
+
+
+def export_again(task: ExportTask, folder: Path, ranks: Ranks) -> None:
+    """Write the exports and the records of a training whose weights are already in the store."""
+    if task.weights and (task.weights / ADAPTER_FILES[0]).exists():
+        write_export(task.wanted, _merge_adapter(task, task.weights), folder, ranks)
+    elif task.weights and ranks.is_leader:
+        with ranks.heartbeat():
+            _copy_model(task.weights, folder / "model", task.wanted)
+    if ranks.is_leader:
+        shutil.copyfile(task.training / METRICS_FILE, folder / METRICS_FILE)
+        task.record.write(folder)
+
+
+def _merge_adapter(task: ExportTask, adapter: Path) -> MergedModel:
+    """Merge as the training did: on its back end, in its precision, and into its NF4 weights."""
+    settings, base, as_trained = task.wanted.settings, task.wanted.base.path, task.record.settings
+    dtype = torch.bfloat16 if as_trained["dtype"] == "bf16" else torch.float32
+    backend = choose_backend(
+        base, as_trained["backend"], trust_remote_code=settings.trust_remote_code
+    )
+    network = build_network(base, backend, dtype)
+    base_weights = BaseWeights(base, network)
+    lora, trained = open_adapter(adapter)
+    lora = dataclasses.replace(
+        lora, dropout=settings.lora_dropout, nf4=settings.method in ("qlora", "qdora")
+    )
+    adapt(network, lora)
+    quantized_layers = list(adapted_layers(network)) if lora.nf4 else []
+    return MergedModel(base_weights, trained, lora, dtype, quantized_layers)
+
+
+def _copy_model(source: Path, folder: Path, wanted: TrainTask) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for path in source.iterdir():
+        if path.suffix == ".safetensors" or path.name in ("config.json", WEIGHT_INDEX):
+            shutil.copyfile(path, folder / path.name)
+    export_tokenizer(folder, wanted.base, wanted.tokens)

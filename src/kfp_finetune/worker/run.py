@@ -3,14 +3,16 @@
 from kfp_finetune.core.processes import on_termination
 from kfp_finetune.launch.control import Control
 from kfp_finetune.storage.manifests import Uploads
-from kfp_finetune.tasks.specs import Assignment, TrainTask, TrialTask
+from kfp_finetune.tasks.specs import Assignment, ExportTask, TrainTask, TrialTask
 
 
 def work(assignment: Assignment, control: Control | None = None) -> None:
     """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
+    # These take seconds to import, and a rank must be able to report a failure before that.
     from kfp_finetune.engine.loop import DivergedError
     from kfp_finetune.engine.ranks import join
     from kfp_finetune.worker.evaluate import evaluate_models
+    from kfp_finetune.worker.export import export_again
     from kfp_finetune.worker.train import fine_tune
     from kfp_finetune.worker.trial import run_trial
 
@@ -39,6 +41,8 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
         try:
             if isinstance(task, TrainTask):
                 fine_tune(task, folder, ranks, store)
+            elif isinstance(task, ExportTask):
+                export_again(task, folder, ranks)
             elif isinstance(task, TrialTask):
                 return run_trial(task, folder, ranks, store)
             else:

@@ -8,6 +8,7 @@ import yaml
 
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData
+from kfp_finetune.data.identity import data_hashes
 from kfp_finetune.data.tokenizer import check_tokenizer
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.custom import launch_job
@@ -83,8 +84,8 @@ def run_torchtune_recipe(
                 path.rename(epoch / "adapter" / path.name)
 
     key = {
-        "model": base.origin.model_dump(),
-        "data": store.hasher.hashes(prepared.folder),
+        "model": base.origin.identity(),
+        "data": data_hashes(prepared, store),
         "settings": [method, list(overrides), job.num_nodes, job.processes, gpus > 0],
     }
     folder = store.entry("recipes", key, build, needs=[base.path, prepared.folder])

@@ -4,22 +4,23 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from support.nights import night, up_to_the_report
-from support.processes import ROOT
+from support.keys import DATASET, FIRST, MODEL, publish_inputs
+from support.nights import finish, night, up_to_the_report
+from support.processes import read_jsonl
 from support.training import curve, plain_loss, run
 
-from kfp_finetune.data import PreparedData
+from kfp_finetune.data import PreparedData, prepare_dataset
 from kfp_finetune.publishing import retention
 from kfp_finetune.records import Evaluation, Gate, Result, Search
 from kfp_finetune.report import write_report
+from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import FolderStore
-from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.versions import VersionHistory
 from kfp_finetune.training import TrainedModel, step
 
-FIRST = ROOT / "tests/formats/1"
 SETTINGS = {"max_steps": 8, "eval_steps": 4, "lora_rank": 2, "lora_targets": "q_proj,down_proj"}
-NIGHTLY = {"lora_rank": 2, "lora_targets": "q_proj,down_proj", "export": "adapter"}
+SMALL = {"lora_rank": 2, "lora_targets": "q_proj,down_proj"}
+NIGHTLY = SMALL | {"export": "adapter"}
 INPUTS = {"model": FIRST / "model", "dataset": FIRST / "rows.jsonl"}
 
 
@@ -75,17 +76,6 @@ def test_a_line_of_version_1_is_compared_with_continued_and_rolled_back(nightly,
     assert Result.read(nightly.open(1)).tuned == first.tuned
 
 
-def test_a_night_of_version_1_would_be_recognised_where_its_inputs_have_not_moved(nightly, store):
-    old = Manifest.read(store.root / "trainings" / nightly.current().training).key
-
-    _, trained, _ = up_to_the_report(**INPUTS, **NIGHTLY, max_steps=4)
-
-    new = Manifest.read(trained.folder).key
-    for key in (old, new):  # These hold the inputs' paths.
-        del key["model"]["uri"], key["data"][".manifest.json"], key["data"]["report.json"]
-    assert new == old
-
-
 def test_a_search_of_version_1_opens_and_its_notes_decide_what_is_pruned(
     nightly, store, monkeypatch
 ):
@@ -95,3 +85,35 @@ def test_a_search_of_version_1_opens_and_its_notes_decide_what_is_pruned(
     monkeypatch.setattr(retention, "time", SimpleNamespace(time=lambda: 4e9))
 
     assert retention.prune(store, days=30) == [f"searches/{folder.name}"]
+
+
+@pytest.fixture
+def from_hub(store, hub):
+    """After a night of 4 steps, a training under export=merged, and a night killed at step 6."""
+    publish_inputs(hub)
+    shutil.copytree(FIRST / "from-hub", store.root, symlinks=True, dirs_exist_ok=True)
+
+
+def test_a_night_of_version_1_is_unchanged_and_its_killed_one_continues(from_hub, messages):
+    assert night(MODEL, DATASET, **SMALL, max_steps=4).status == "unchanged"
+    assert not any(line.startswith("Training ") for line in messages)
+
+    settings, resumed, report = up_to_the_report(MODEL, DATASET, **SMALL, max_steps=8, eval_steps=4)
+
+    assert resumed.record.resumed_from_step == 4
+    whole = read_jsonl(FIRST / "uninterrupted.jsonl")
+    losses = {record["step"]: record["loss"] for record in whole if "loss" in record}
+    assert curve(resumed, "loss") == pytest.approx(losses, rel=1e-5)
+    assert finish(settings, resumed, report).published_version == 2
+
+
+def test_trainings_of_version_1_serve_every_export_that_they_hold_the_weights_for(from_hub):
+    data = prepare_dataset(DATASET, MODEL, DataSettings(eval_fraction=0.2))
+
+    def kind(**settings):
+        return run(MODEL, data, **SMALL | settings).folder.parent.name
+
+    assert kind(max_steps=4, export="adapter") == "exports"
+    assert kind(max_steps=2, export="merged", epochs=1) == "exports"
+    # That entry has only the merged model, out of which no adapter can be taken.
+    assert run(MODEL, data, **SMALL, max_steps=2, export="adapter").adapter

@@ -1,0 +1,59 @@
+"""The store key of a search, and the earlier searches whose trials it can take over."""
+
+from collections.abc import Sequence
+
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.metrics.metric import Metric
+from kfp_finetune.records import Search, Trial
+from kfp_finetune.storage import Store
+from kfp_finetune.training.keys import RECIPE, Key, token_shards, with_each_export
+
+
+def complete_key(key: Key, metrics: Sequence[Metric]) -> Key:
+    """Add the metrics and the training recipe to the key of a search.
+
+    The first metric is the objective, which the search's settings name. The others are named
+    only if some are the user's, and the recipe only after the first, so that no other key moves.
+    """
+    key = key | {"metrics": [metric.source_hash() for metric in metrics]}
+    if own := [metric.fingerprint() for metric in metrics[1:] if metric.is_own]:
+        key["extra_metrics"] = own
+    if RECIPE > 1:
+        key["recipe"] = RECIPE
+    return key
+
+
+def key_to_use(key: Key, store: Store) -> Key:
+    """Choose a search to reuse or continue. The form of the export has no bearing on a search."""
+    for each in with_each_export(key):
+        if store.has("searches", each) or store.is_started("searches", each):
+            return each
+    # The first release did not name the extra metrics in the key of a search that it began.
+    unnamed = {name: value for name, value in key.items() if name != "extra_metrics"}
+    return unnamed if store.is_started("searches", unnamed) else key
+
+
+def earlier_trials(key: Key, metrics: Sequence[Metric], store: Store) -> list[Trial]:
+    """Give the trials of finished searches that trained and measured what this one would."""
+    identity, names = _trials_identity(key), {metric.name for metric in metrics}
+    related = (each for each in store.keys("searches") if _trials_identity(each) == identity)
+    trials: list[Trial] = []
+    for folder in filter(None, (store.find("searches", each) for each in related)):
+        found = Search.read(folder).trials
+        if all(names <= trial.metrics.keys() for trial in found if trial.status == "completed"):
+            trials += found
+    return sorted(trials, key=lambda trial: trial.started)
+
+
+def _trials_identity(key: Key) -> str:
+    """Digest the part of a key that decides what a trial with given values comes to."""
+    return digest(
+        key
+        | {
+            "model": key["model"]["fingerprint"],
+            "data": [token_shards(hashes) for hashes in key["data"]],
+            "settings": key["settings"] | {"export": None},
+            "search": key["search"] | {"max_trials": None},
+            "extra_metrics": None,  # Not every stored key has them, so the trials are asked.
+        }
+    )

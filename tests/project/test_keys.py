@@ -1,0 +1,89 @@
+"""No release may move a store key: every user's nightly model would be trained again."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.keys import entry_names, publish_inputs
+from support.processes import ROOT
+
+from kfp_finetune.settings import DataSettings, EvaluationSettings, SearchSettings, TrainingSettings
+from kfp_finetune.settings.keys import ALWAYS_IN_KEYS, NEVER_IN_KEYS
+
+AS_RELEASED = [
+    "models/f3e3a95573b225b6d6c5abe3",
+    "datasets/d9bf9be742d66056b1ed6fe5",
+    "tokenizers/94ef5033ba4b016dc38d2457",
+    "prepared/85b1d67abd59bc725bb066af",
+    "prepared/257849eab5041046a0bdbcb4",
+    "trainings/7a67ac317161fa4a7b44a785",
+    "trainings/ef6948cabda8ec51bb306133",
+    "trainings/af771ae0789b53c635df7c63",
+    "evaluations/2639abe2a5376579c9c3fe3e",
+    "searches/744cdf8e69b67c89ba826fcf",
+    "searches/1f4912b116a46fb897fbfac2",
+    "recipes/e0ce45544461a86ae280a1c3",
+]
+"""Computed by commit ede44a4. Never edit these."""
+
+
+def test_keys_are_those_of_the_first_release(hub):
+    publish_inputs(hub)
+
+    assert entry_names() == AS_RELEASED
+
+
+@pytest.mark.integration
+def test_new_settings_new_report_fields_and_a_new_tokenizer_file_move_no_key(hub, tmp_path):
+    publish_inputs(hub)
+    package = shutil.copytree(ROOT / "src/kfp_finetune", tmp_path / "kfp_finetune")
+
+    def insert(file, after, line):
+        text = (package / file).read_text()
+        start = text.index("\n", text.index(after)) + 1
+        (package / file).write_text(f"{text[:start]}    {line}\n{text[start:]}")
+
+    insert("settings/data.py", "class RowSettings(", "chosen_column: str = ''")
+    insert("settings/training.py", "class MethodSettings(", "beta: float = 0.1")
+    insert("settings/training.py", "class ComputeSettings(", "loss_scale: int = 1")
+    insert("settings/training.py", "class GenerationSettings(", "temperature: float = 0")
+    insert("settings/search.py", "class SearchSettings(", "restarts: int = 0")
+    insert("records.py", "class DataReport(", "reasoning_rows: int = 7")
+    insert("records.py", "class Origin(", "license: str = 'unknown'")
+    insert("storage/sources/models.py", "TOKENIZER_FILES = (", "'tekken.json',")
+    program = (
+        "from kfp_finetune.settings import Settings; assert 'beta' in Settings.model_fields\n"
+        "from support.keys import entry_names; print(*entry_names())"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT / "tests"]))}
+
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert printed.split() == AS_RELEASED
+
+
+def test_a_setting_that_a_key_leaves_out_at_its_default_keeps_that_default():
+    """Add a new setting here. With another default, an old result would pass for a new one."""
+    groups = (DataSettings, TrainingSettings, EvaluationSettings, SearchSettings)
+    defaults = {
+        name: field.default
+        for group in groups
+        for name, field in group.model_fields.items()
+        if name not in ALWAYS_IN_KEYS | NEVER_IN_KEYS
+    }
+
+    assert defaults == {
+        "init_adapter": "",
+        "trust_remote_code": False,
+        "optimizer": "adamw",
+        "lr_schedule": "cosine",
+        "warmup_steps": None,
+        "max_grad_norm": 1.0,
+        "weight_decay": 0.0,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
+        "adam_epsilon": 1e-8,
+        "momentum": 0.0,
+    }
