@@ -32,7 +32,7 @@ _DATA_REPORT_IN_KEYS: dict[str, Any] = {
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Write in one move, so that a reader never sees half."""
+    """Write a file atomically, so that a reader never sees half of it."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     temporary.write_bytes(content)
     temporary.replace(path)
@@ -82,7 +82,7 @@ class Record(Value):
 
 
 class Origin(Value):
-    """Which model or dataset exactly."""
+    """Where a model or dataset came from, and exactly which content it had."""
 
     uri: str
     revision: str | None = None
@@ -96,7 +96,7 @@ class Origin(Value):
 
 
 class Piece(Value):
-    """A stretch of a row's text."""
+    """A span of a row's text, and whether its tokens count in the loss."""
 
     text: str
     learned: bool
@@ -139,7 +139,7 @@ class DataReport(Record):
     length_histogram: dict[int, int] = {}
     """Training rows by the longest length of their bucket."""
     prefix_share: float = 0.0
-    """Of the tokens in steps of 8 random rows, those that common prefixes save."""
+    """The share of tokens that shared prefixes save, in batches of 8 random rows."""
     examples: list[list[Piece]] = []
 
     def fingerprint(self) -> str:
@@ -179,7 +179,7 @@ class Scores(Value):
     perplexity: float
     exact_match: float | None = None
     metrics: dict[str, float] = {}
-    """The user's own."""
+    """The user's own metrics, by name."""
 
 
 class Sample(Value):
@@ -197,7 +197,7 @@ class Sample(Value):
 
 
 class Subjects(Value):
-    """Fingerprints of what an evaluation was of."""
+    """The fingerprints of the two models and of the data that an evaluation used."""
 
     base: str
     tuned: str | None
@@ -225,18 +225,18 @@ class Trial(Record):
     folder: str
     started: float
     values: dict[str, str]
-    """As flags would give them."""
+    """The varied settings, as the text that flags would give."""
     settings: dict[str, Any]
     status: Literal["running", "completed", "stopped", "failed"] = "running"
     message: str = ""
     crashes: int = 0
-    """Attempts that ended without a word."""
+    """The number of attempts that were killed before they could record an error."""
     steps: int = 0
     best_step: int = 0
     loss: float | None = None
     metrics: dict[str, float] = {}
     curve: list[tuple[float, float]] = []
-    """Held-out loss by the share of the trial's steps."""
+    """Pairs of the share of the trial's steps that were done and the held-out loss then."""
 
     @property
     def label(self) -> str:
@@ -252,7 +252,7 @@ class Search(Record):
     engine: str
     objective: str
     best: int
-    """A place in ``trials``."""
+    """The index of the best trial in ``trials``."""
     trials: list[Trial]
 
 
@@ -266,7 +266,7 @@ class Gate(Record):
     current: int | None
     """The version that was current."""
     same_as: int | None
-    """A version from the same model, data and settings."""
+    """The number of a version that was made from the same model, data and settings."""
     base: Scores
     tuned: Scores
     previous: Scores | None
@@ -297,7 +297,7 @@ class Result(Record):
     inputs: dict[str, Origin]
     settings: dict[str, Any]
     version: str
-    """Of kfp-finetune."""
+    """The version of kfp-finetune."""
     name: str = ""
     published_version: int | None = None
     published: str | None = None
@@ -322,10 +322,10 @@ class Outcome(Record):
     """The verdict, or the cause of the failure."""
     exit_status: int = 0
     step: str = ""
-    """The last one that began."""
+    """The last step that began."""
     started: datetime
     seconds: float = 0
-    """From its start to its end, or to its last sign of life."""
+    """The time from the run's start to its end, or to the last update of this record."""
     step_seconds: dict[str, float] = {}
     gpu_hours: float = 0
     output: str = ""

@@ -30,7 +30,8 @@ def test_a_python_name_resolves(name):
     if isinstance(found, type) and issubclass(found, BaseModel):
         assert member in {*found.model_fields, *dir(found)}
     elif isinstance(found, type):
-        assert member in {*inspect.get_annotations(found), *dir(found)}
+        set_on_instances = found.__init__.__code__.co_names
+        assert member in {*set_on_instances, *dir(found)}
     else:
         assert pkgutil.resolve_name(name)
 

@@ -78,7 +78,7 @@ def prepare_held_out(dataset: str, model: Path, settings: DataSettings, store: S
 
 
 def settings_of(data: Path) -> DataSettings:
-    """The settings that prepared data was asked for with. Its report has them worked out."""
+    """Give the settings that data was prepared with, as they were before ``auto`` was resolved."""
     if (data / Manifest.file_name).is_file():
         return DataSettings.from_values(Manifest.read(data).key["settings"])
     return DataSettings.from_values(PreparedData(data).report.settings | {"max_length": None})
@@ -105,8 +105,10 @@ class _Preparation:
         self._settings = settings = settings or DataSettings()
         if not eval_dataset:
             settings.require_held_out_rows()
-        self._learned = fetch_dataset(dataset, store)
-        self._held_out = fetch_dataset(eval_dataset, store, split=None) if eval_dataset else None
+        self._dataset = fetch_dataset(dataset, store)
+        self._eval_dataset = (
+            fetch_dataset(eval_dataset, store, split=None) if eval_dataset else None
+        )
         self._base = download_model(model, store, weights=False)
         context = context_length(read_model_config(self._base.path))
         if settings.max_length and context and settings.max_length > context:
@@ -117,8 +119,8 @@ class _Preparation:
         self.limit = settings.max_length or context
         self.key = {
             "recipe": RECIPE,
-            "dataset": self._learned.origin.identity(),
-            "eval_dataset": self._held_out and self._held_out.origin.identity(),
+            "dataset": self._dataset.origin.identity(),
+            "eval_dataset": self._eval_dataset and self._eval_dataset.origin.identity(),
             "tokenizer": dict.fromkeys(_ALWAYS_IN_KEY)
             | {
                 name: hashed for name, hashed in self._base.files.items() if name in TOKENIZER_FILES
@@ -128,45 +130,47 @@ class _Preparation:
         }
 
     def whole(self, count: int) -> Path:
-        """The entry with the shards and the report."""
-        settings, parts = self._settings, list[Path]()
+        """Find or make the entry with the token shards and the report."""
+        settings = self._settings
+        parts: list[Path] = []
 
         def build(folder: Path) -> None:
             if (
-                self._held_out
+                self._eval_dataset
                 and settings.eval_fraction
                 and not settings.is_default("eval_fraction")
             ):
                 log.warning("eval_fraction is not used, because there is an evaluation set.")
             if self._tokenizer.chat_template == DEFAULT_TEMPLATE:
                 log.info("Conversations get the default chat template, which the export keeps.")
-            parts.extend(self.part(index, count) for index in range(count if count > 1 else 0))
+            if count > 1:
+                parts.extend(self.part(index, count) for index in range(count))
             Split(
                 self._tokenizer,
                 settings,
                 self.limit,
-                self._learned,
-                self._held_out,
+                self._dataset,
+                self._eval_dataset,
                 lambda source: (
                     merged_blocks(part / self._file(source) for part in parts)
                     if parts
                     else self._maker.blocks(source)
                 ),
             ).write(folder)
-            require_unchanged([self._learned, self._held_out], self.store, discard=folder)
+            require_unchanged([self._dataset, self._eval_dataset], self.store, discard=folder)
 
-        needs = [source.path for source in (self._learned, self._held_out) if source]
+        needs = [source.path for source in (self._dataset, self._eval_dataset) if source]
         entry = self.store.entry("prepared", self.key, build, needs=needs)
         for part in parts:
             self.store.remove(part)
         return entry
 
     def part(self, index: int, count: int) -> Path:
-        """The entry with one share's blocks."""
+        """Find or make the entry with the tokenised blocks of one share of the rows."""
 
         def build(folder: Path) -> None:
             log.info("Tokenising shard %d of %d.", index + 1, count)
-            sources = [source for source in (self._held_out, self._learned) if source]
+            sources = [source for source in (self._eval_dataset, self._dataset) if source]
             for source in sources:
                 blocks = Counts(self._settings).counting(self._maker.blocks(source, index, count))
                 write_blocks(blocks, folder / self._file(source))
@@ -176,7 +180,7 @@ class _Preparation:
         return self.store.find("parts", key) or self.store.entry("parts", key, build)
 
     def _file(self, source: Source) -> str:
-        return "dataset.arrows" if source is self._learned else "eval_dataset.arrows"
+        return "dataset.arrows" if source is self._dataset else "eval_dataset.arrows"
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -23,10 +23,11 @@ from kfp_finetune.tasks.specs import Assignment, Task
 
 _POD_FILE = "pod"
 _NEED_A_JOB = ("launcher", "env", "stall_minutes", "deadline_hours")
+"""These settings take effect only in a job, so setting one rules out running in process."""
 
 
 def job_on(store: Store, name: str, settings: LaunchSettings) -> Job:
-    """The job that starts the worker on every rank, with the way to a store."""
+    """Describe the job that starts the worker on every rank, and lets it reach the store."""
     locally = runs_locally(settings)
     job = worker_job(name, settings, store.root, store.settings.pvc_name, locally=locally)
     if locally or store.is_folder:
@@ -35,7 +36,7 @@ def job_on(store: Store, name: str, settings: LaunchSettings) -> Job:
 
 
 def assign(task: Task, folder: Path, settings: LaunchSettings, store: Store) -> Assignment:
-    """A task as the ranks of a job get it."""
+    """Add to a task all that its ranks need to know about the job and the store."""
     return Assignment(
         task=task,
         folder=folder,
@@ -57,11 +58,11 @@ def run_task(
     run_id: str,
     cancel: threading.Event | None = None,
 ) -> None:
-    """Fill a folder in the store: in this process if one rank on this machine will do.
+    """Have ranks do a task into a folder of the store. A single local rank runs in this process.
 
-    ``cancel`` is for a thread, which no signal reaches. It always gets a job.
+    A caller in a thread, which no signal reaches, passes ``cancel``. Its task always gets a job.
     """
-    # Named by content, so that a retried step finds the job of its first attempt.
+    # The job is named after its inputs, so that a retried step finds it again.
     where = store.settings.pvc_name if store.is_folder else str(store)
     job = job_on(store, f"ft-{task.kind}-{digest([where, folder.stem])[:12]}", settings)
     assignment = assign(task, folder, settings, store)
@@ -73,7 +74,8 @@ def run_task(
     job = dataclasses.replace(job, run_id=run_id, result=assignment.result)
     control = Control(job.folder) if job.claim else _bucket_control(job, store)
     control.place.save(assignment)
-    # KFP retries a step whose pod was lost, and cannot tell that from a job that has failed.
+    # KFP retries every failed step, in case its pod was lost. A note of the job's failure keeps
+    # that retry from running the job again.
     failed = control.place / f"failed-in-{digest(run_id)[:12]}"
     if run_id and (failure := failed.load(Failure)) and _is_automatic_retry(failed):
         raise JobError(f"Not tried again: {failure.message}", failure.exit_status)
@@ -87,7 +89,7 @@ def run_task(
 
 
 def _is_automatic_retry(failed: Place) -> bool:
-    """Argo keeps the pod of a failed attempt, and the Retry button of KFP's UI deletes it."""
+    """Tell Argo's retry, which keeps the failed pod, from the UI's Retry, which deletes it."""
     if not (uid := failed.read(_POD_FILE)):
         return True
     from kfp_finetune.launch.workflow import Workflow  # Slow to import.

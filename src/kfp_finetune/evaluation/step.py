@@ -1,4 +1,4 @@
-"""Deciding what to evaluate, and whether the store has it already. This needs no torch."""
+"""The evaluation step: find an evaluation in the store, or have a job do it."""
 
 from pathlib import Path
 
@@ -45,15 +45,14 @@ def evaluate(
     Returns:
         A folder that :meth:`Evaluation.read` opens.
     """
-    chosen = settings or EvaluationSettings()
+    settings = settings or EvaluationSettings()
     store = store or open_store()
-    where = launch or LaunchSettings()
+    launch = launch or LaunchSettings()
     prepared = PreparedData(store.folder(str(data), "data"))
     base = download_model(model, store)
     source = open_tuned(tuned_model, store) if tuned_model else None
-    adapter, tuned = (
-        (source, None) if source and ADAPTER_FILES[0] in source.files else (None, source)
-    )
+    adapter = source if source and ADAPTER_FILES[0] in source.files else None
+    tuned = None if adapter else source
 
     def build(folder: Path) -> None:
         if tuned:
@@ -69,16 +68,16 @@ def evaluate(
                 tuned=source.origin.fingerprint if source else None,
                 data=prepared.report.fingerprint(),
             ),
-            settings=chosen,
+            settings=settings,
         )
-        run_task(task, folder, where, store, run_id)
+        run_task(task, folder, launch, store, run_id)
         require_unchanged([base, source], store, discard=folder)
 
     key = {
         "recipe": RECIPE,
         "models": [each and each.origin.fingerprint for each in (base, source)],
         "data": data_hashes(prepared, store),
-        "settings": evaluation_key(chosen, where),
+        "settings": evaluation_key(settings, launch),
     }
     needs = [base.path, source.path if source else None, prepared.folder]
     folder = store.entry("evaluations", key, build, resume=True, needs=needs)
@@ -89,7 +88,7 @@ def evaluate(
 
 
 def open_tuned(tuned_model: str | Path, store: Store) -> Source:
-    """The folder of an adapter, or a model from anywhere."""
+    """Open a tuned model: the folder of an adapter, or a whole model at any location."""
     location = store.locate(str(tuned_model), "tuned_model")
     if not isinstance(location, HubLocation | S3Location):
         path = store.local_path(location)

@@ -35,22 +35,24 @@ class MergedModel:
         trained: Mapping[str, Tensor],
         lora: LoraSpec | None,
         dtype: torch.dtype,
-        packed: Collection[str] = (),
+        quantized_layers: Collection[str] = (),
     ) -> None:
-        """``packed`` are the layers that were trained through their NF4 form."""
+        """``quantized_layers`` were NF4 in training, so the adapter merges into those values."""
         self.base, self.trained, self.lora = base, trained, lora
-        self._dtype, self._packed = dtype, packed
+        self._dtype = dtype
+        self._quantized_layers = quantized_layers
         groups: list[list[str]] = []
-        self._bytes = held = 0
+        self._bytes = shard_bytes = 0
         for name, shape in base.shapes.items():
             size = shape.numel() * dtype.itemsize
-            if not groups or (held + size > SHARD_BYTES and not base.is_converted):
+            if not groups or (shard_bytes + size > SHARD_BYTES and not base.is_converted):
                 groups.append([])
-                held = 0
+                shard_bytes = 0
             groups[-1].append(name)
-            held, self._bytes = held + size, self._bytes + size
+            shard_bytes += size
+            self._bytes += size
         numbered = [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))]
-        self.shards = dict(zip(numbered if groups[1:] else [WEIGHTS], groups, strict=True))
+        self.shards = dict(zip(numbered if len(groups) > 1 else [WEIGHTS], groups, strict=True))
 
     def write_shard(self, folder: Path, file_name: str) -> None:
         """Merge and write the weights of one file."""
@@ -76,12 +78,12 @@ class MergedModel:
         _write(folder / "config.json", config | precision)
 
     def _merged(self, name: str) -> Tensor:
-        packed = name.removesuffix(".weight") in self._packed
+        packed = name.removesuffix(".weight") in self._quantized_layers
         weight = tuned_weight(name, self.base, self.trained, self.lora, packed=packed)
         if name in self.base.transposed and name not in self.trained:
             weight = weight.T
-        narrowed = weight.is_floating_point() and name not in self.base.buffers
-        return (weight.to(self._dtype) if narrowed else weight).contiguous()
+        is_cast = weight.is_floating_point() and name not in self.base.buffers
+        return (weight.to(self._dtype) if is_cast else weight).contiguous()
 
     def _write_converted(self, folder: Path) -> None:
         """Only Transformers can undo its conversion, and it takes the whole model to do so."""

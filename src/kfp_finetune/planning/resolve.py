@@ -15,7 +15,7 @@ def resolve(
 ) -> TrainingSettings:
     """Work out the settings that follow from the method, the data and an adapter to continue."""
     if adapter and settings.method != "full":
-        settings = _continuing(settings, adapter)
+        settings = _with_adapter_shape(settings, adapter)
     steps = settings.max_steps or settings.epochs * steps_per_epoch(
         data.train_rows, settings.batch_size
     )
@@ -23,17 +23,18 @@ def resolve(
     rows_trained = steps * min(settings.batch_size, data.train_rows)
     evaluations = min(20, max(4, rows_trained // data.eval_rows))
     is_lora = settings.method != "full"
-    worked_out = {
+    automatic = {
         "max_steps": steps,
         "eval_steps": math.ceil(steps / evaluations),
         "learning_rate": 2e-4 if is_lora else 2e-5,
         "lora_alpha": 2.0 * settings.lora_rank if is_lora else None,
     }
     given = settings.model_dump()
-    return settings.model_copy(update={k: v for k, v in worked_out.items() if given[k] is None})
+    return settings.model_copy(update={k: v for k, v in automatic.items() if given[k] is None})
 
 
-def _continuing(settings: TrainingSettings, adapter: Path) -> TrainingSettings:
+def _with_adapter_shape(settings: TrainingSettings, adapter: Path) -> TrainingSettings:
+    """Take the rank and alpha of the adapter that is continued, and refuse settings that differ."""
     earlier = read_adapter(adapter)
     if earlier.dora and not settings.method.endswith("dora"):
         raise SettingsError("init_adapter is a DoRA adapter. Use method=dora to continue it.")

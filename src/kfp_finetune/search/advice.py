@@ -31,7 +31,7 @@ def log_advice(search: SearchSettings, best: Values) -> None:
 
 
 def edge_of(dimension: Dimension, value: str) -> str:
-    """``lower`` or ``upper`` if a value lies at an edge beyond which there is more to try."""
+    """Say ``lower`` or ``upper`` if a value lies at an edge beyond which there is more to try."""
     if dimension.kind == "choice":
         try:
             numbers = sorted(map(float, dimension.choices))

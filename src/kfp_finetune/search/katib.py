@@ -33,7 +33,14 @@ from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.settings import SearchSettings
 from kfp_finetune.settings.search import Dimension
 from kfp_finetune.storage import Store
-from kfp_finetune.tasks.trials import FIRST_JUDGED, PEERS, Plan, Trials, Values, katib_name
+from kfp_finetune.tasks.trials import (
+    MIN_COMPLETED_TRIALS,
+    MIN_EVALUATIONS,
+    SearchPlan,
+    Trials,
+    Values,
+    katib_name,
+)
 
 FOLDER_VARIABLE = "KFP_FINETUNE_SEARCH"
 _TRIAL = "${trialParameters.trial}"
@@ -44,10 +51,10 @@ _CONDITION = 'status.conditions.#(type=="{}")#|#(status=="True")#'
 
 
 def parameter(name: str, dimension: Dimension, algorithm: str) -> Object:
-    """A dimension as Katib takes it. :func:`values_of` undoes what is done to it here."""
+    """Describe a dimension to Katib. :func:`values_of` undoes the rescaling that is done here."""
     if dimension.kind == "choice":
         choices = dimension.choices
-        listed = choices if _are_plain(choices) else map(str, range(len(choices)))
+        listed = choices if _need_no_quoting(choices) else map(str, range(len(choices)))
         return {
             "name": name,
             "parameterType": "categorical",
@@ -58,9 +65,10 @@ def parameter(name: str, dimension: Dimension, algorithm: str) -> Object:
         space = {"min": str(int(low)), "max": str(int(high)), "step": "1"}
         return {"name": name, "parameterType": "int", "feasibleSpace": space}
     is_log = dimension.kind == "log"
-    if is_log and algorithm == "cmaes":  # Its service knows no distributions.
+    if is_log and algorithm == "cmaes":  # Katib's CMA-ES service ignores distributions.
         low, high, is_log = math.log10(low), math.log10(high), False
-    elif not is_log and algorithm == "bayesian":  # Its service may take any range for a log one.
+    elif not is_log and algorithm == "bayesian":
+        # Katib's Bayesian service may sample any range on a log scale. This one is nearly linear.
         low, high = 1000, 1001
     space = {
         "min": repr(low),
@@ -71,11 +79,11 @@ def parameter(name: str, dimension: Dimension, algorithm: str) -> Object:
 
 
 def values_of(assigned: dict[str, str], search: SearchSettings) -> Values:
-    """The settings that Katib's assignments stand for."""
+    """Turn Katib's parameter assignments back into the values of settings."""
     values = {}
     for name, dimension in search.space.items():
         text = assigned[name]
-        if dimension.kind == "choice" and not _are_plain(dimension.choices):
+        if dimension.kind == "choice" and not _need_no_quoting(dimension.choices):
             text = dimension.choices[int(text)]
         elif dimension.kind == "log":
             text = f"{10 ** float(text) if search.algorithm == 'cmaes' else float(text):.4g}"
@@ -86,19 +94,19 @@ def values_of(assigned: dict[str, str], search: SearchSettings) -> Values:
     return values
 
 
-def _are_plain(choices: tuple[str, ...]) -> bool:
+def _need_no_quoting(choices: tuple[str, ...]) -> bool:
     """Katib pastes a value into JSON, and the command into a shell, both unquoted."""
     return all(re.fullmatch(r"[\w.+-]+", choice, re.ASCII) for choice in choices)
 
 
 class Experiment(Backend):
-    """Raises ``Unusable`` on construction if this cluster's Katib cannot run the search."""
+    """A Katib Experiment. Creating one raises ``Unusable`` if Katib cannot run the search."""
 
     poll_seconds = 5.0
 
     def __init__(
         self,
-        plan: Plan,
+        plan: SearchPlan,
         trials: Trials,
         seed: int,
         store: Store,
@@ -107,7 +115,7 @@ class Experiment(Backend):
     ) -> None:
         self._plan, self._trials, self._api = plan, trials, api or Api()
         _check(plan, store, self._api)
-        # A trial's name has 9 characters more, and a TrainJob's may have 47.
+        # Katib adds 9 characters to name a trial, and a TrainJob's name may have only 47.
         job = job_on(store, f"ft-tune-{digest(str(plan.folder))[:12]}", plan.launch)
         self.job = dataclasses.replace(job, run_id=run_id, env={FOLDER_VARIABLE: str(job.folder)})
         planned = plan_job(self.job, self._api)
@@ -163,7 +171,7 @@ class Experiment(Backend):
         of_trials = [pod for pod in pods if _TRIAL_LABEL in pod["metadata"]["labels"]]
         self.gpus_in_use = len(running(of_trials)) * (self.job.settings.gpus_per_node or 0)
         try:
-            self._trials.take_stock(self._plan.search.max_failed_trials)
+            self._trials.review(self._plan.search.max_failed_trials)
         except FinetuneError as error:
             return Status("failed", str(error), "final")
         if not (found := self._api.get(EXPERIMENTS, self.job.name)):
@@ -198,7 +206,7 @@ class Experiment(Backend):
             time.sleep(self.poll_seconds / 4)
 
     def _pods(self) -> list[Object]:
-        """Those of the trials."""
+        """List the trials' pods."""
         return self._api.find(PODS, labelSelector=f"{JOB_LABEL}={self.job.name},{_TRIAL_LABEL}")
 
     def _has_running_trial(self, pods: list[Object]) -> bool:
@@ -214,7 +222,7 @@ class Experiment(Backend):
         )
 
     def _why_waiting(self, experiment: Object, pods: list[Object]) -> Status:
-        """``pods`` includes Katib's suggestion pod, without which there is no trial."""
+        """Say why no trial runs. ``pods`` includes the suggestion pod, which must start first."""
         pending = [pod for pod in pods if pod["status"]["phase"] == "Pending"]
         if reason := why_pending(pending):
             return Status("starting", reason)
@@ -247,13 +255,12 @@ class Experiment(Backend):
         ended = sum(trial.status != "running" for trial in self._trials.all())
         # Katib's other algorithms repeat values, and would leave some of a small space untried.
         algorithm = "grid" if 0 < search.size <= search.max_trials else search.algorithm
-        count, settings = (
-            max(1, search.max_trials - ended),
-            {"random_state": (seed + ended) % 2**31},
-        )
-        if algorithm == "grid":  # It begins again, and its finished trials answer at once.
+        count = max(1, search.max_trials - ended)
+        settings = {"random_state": (seed + ended) % 2**31}
+        if algorithm == "grid":  # A resumed grid starts over; finished trials end at once.
             count, settings = min(search.size, search.max_trials), {}
-        settings |= {"n_initial_points": search.random_trials} if algorithm == "bayesian" else {}
+        if algorithm == "bayesian":
+            settings["n_initial_points"] = search.random_trials
         spec = {
             "objective": {
                 "type": "minimize" if objective.sign > 0 else "maximize",
@@ -270,7 +277,7 @@ class Experiment(Backend):
         }
         # Katib judges by the objective, and only the loss is reported while a trial runs.
         if search.stop_trials and search.objective == "loss":
-            rule = {"min_trials_required": PEERS, "start_step": FIRST_JUDGED}
+            rule = {"min_trials_required": MIN_COMPLETED_TRIALS, "start_step": MIN_EVALUATIONS}
             spec["earlyStopping"] = _algorithm("medianstop", rule)
         return spec
 
@@ -316,7 +323,7 @@ def _algorithm(name: str, settings: dict[str, int]) -> Object:
     return {"algorithmName": name, "algorithmSettings": listed}
 
 
-def _check(plan: Plan, store: Store, api: Api) -> None:
+def _check(plan: SearchPlan, store: Store, api: Api) -> None:
     ranges = sum(dimension.kind != "choice" for dimension in plan.search.space.values())
     obstacles = {
         "This cluster has no Katib.": not api.serves(EXPERIMENTS),

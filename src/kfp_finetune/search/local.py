@@ -24,42 +24,48 @@ from kfp_finetune.records import Trial
 from kfp_finetune.settings import LaunchSettings
 from kfp_finetune.settings.search import MAX_GRID, Dimension
 from kfp_finetune.storage import Store
-from kfp_finetune.tasks.trials import Plan, Trials, Values
+from kfp_finetune.tasks.trials import SearchPlan, Trials, Values
 
-_CRASHES = 2
-_ASKS = 30
-"""Suggestions in a row that may have been tried already, before the space counts as used up."""
+_MAX_CRASHES = 2
+_MAX_REPEATS = 30
+"""The space counts as exhausted after this many suggestions in a row that were tried before."""
 
 
-def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_id: str) -> None:
+def search_with_optuna(
+    plan: SearchPlan, trials: Trials, seed: int, store: Store, run_id: str
+) -> None:
     """Run trials until there are ``max_trials``, beginning with any that were interrupted."""
-    chooser, cancel = _Chooser(plan, trials, seed), threading.Event()
-    free = _slots(plan.launch, plan.search.parallel_trials)
+    study = _Study(plan, trials, seed)
+    cancel = threading.Event()
+    free_slots = _slots(plan.launch, plan.search.parallel_trials)
 
-    def attempt(values: Values, launch: LaunchSettings) -> None:
+    def run_trial(values: Values, launch: LaunchSettings) -> None:
         folder = plan.trial_folder(values)
         crashes = trials.begin(folder, values).crashes
 
-        def note(**changes: object) -> None:
+        def record(**changes: object) -> None:
             if (trial := trials.begin(folder, values)).status == "running":
                 trials.update(trial, **changes)
 
-        if crashes >= _CRASHES:
-            return note(
+        if crashes >= _MAX_CRASHES:
+            return record(
                 status="failed", message="It was killed twice, most likely for want of memory."
             )
-        note(crashes=crashes + 1)
+        record(crashes=crashes + 1)
         try:
-            run_task(plan.task(values), folder, launch, store, run_id, cancel if several else None)
+            run_task(
+                plan.task(values), folder, launch, store, run_id, cancel if in_parallel else None
+            )
         except StoppedError:
-            note(crashes=crashes)
+            record(crashes=crashes)
             raise
         except (InputError, TrainingError, JobError) as error:
-            # A trial's ranks record its own faults. Another may pass, and ends the search.
+            # The ranks record a fault of the trial itself. Any other fault may be temporary, so it
+            # ends the search and leaves the trial to be continued.
             if error.exit_status == InputError.exit_status:
-                note(status="failed", message=str(error), crashes=crashes)
+                record(status="failed", message=str(error), crashes=crashes)
             elif "OOMKilled" in str(error):
-                note(status="failed", message=str(error))
+                record(status="failed", message=str(error))
             elif trials.begin(folder, values).status == "running":
                 raise
 
@@ -69,33 +75,33 @@ def search_with_optuna(plan: Plan, trials: Trials, seed: int, store: Store, run_
             raise StoppedError("Stopped on request. The same run again continues the search.")
 
     running: dict[Future[None], tuple[Values, LaunchSettings]] = {}
-    several = len(free) > 1
-    with on_termination(stop), ThreadPoolExecutor(len(free)) as pool:
+    in_parallel = len(free_slots) > 1
+    with on_termination(stop), ThreadPoolExecutor(len(free_slots)) as pool:
         try:
             while True:
-                trials.take_stock(plan.search.max_failed_trials)
-                while free and (values := chooser.ask()):
+                trials.review(plan.search.max_failed_trials)
+                while free_slots and (values := study.ask()):
                     log.info("Trying %s.", trials.begin(plan.trial_folder(values), values).label)
-                    if not several:  # In this thread, whose signals make a training save.
-                        attempt(values, free[0])
-                        chooser.tell(values)
-                        trials.take_stock(plan.search.max_failed_trials)
+                    if not in_parallel:  # Only the main thread gets the signal to save.
+                        run_trial(values, free_slots[0])
+                        study.tell(values)
+                        trials.review(plan.search.max_failed_trials)
                         continue
-                    launch = free.pop()
-                    running[pool.submit(attempt, values, launch)] = values, launch
+                    launch = free_slots.pop()
+                    running[pool.submit(run_trial, values, launch)] = values, launch
                 if not running:
                     return
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     values, launch = running.pop(future)
                     future.result()
-                    chooser.tell(values)
-                    free.append(launch)
+                    study.tell(values)
+                    free_slots.append(launch)
         finally:
             cancel.set()
 
 
 def _slots(launch: LaunchSettings, count: int) -> list[LaunchSettings]:
-    """For trials that share this machine, each one's own cores and GPUs."""
+    """Give launch settings for each parallel trial, sharing out this machine's cores and GPUs."""
     if count == 1 or not runs_locally(launch):
         return [launch] * count
     found = local_gpu_count() if launch.gpus_per_node != 0 else 0
@@ -112,10 +118,10 @@ def _slots(launch: LaunchSettings, count: int) -> list[LaunchSettings]:
     return [launch.model_copy(update={"env": env | (gpu if found else {})}) for gpu in own]
 
 
-class _Chooser:
-    """A study that is rebuilt from the trials in the store, and never suggests one twice."""
+class _Study:
+    """An Optuna study that is rebuilt from the trials in the store, and repeats no trial."""
 
-    def __init__(self, plan: Plan, trials: Trials, seed: int) -> None:
+    def __init__(self, plan: SearchPlan, trials: Trials, seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         self._plan, self._trials, self._space = plan, trials, plan.search.space
@@ -141,11 +147,11 @@ class _Chooser:
             if self._name(queued) not in self._tried:
                 return self._ask(queued)
         # The sampler of a rebuilt study starts from its seed, and first repeats the known trials.
-        asks = 0 if self._plan.search.algorithm == "grid" else _ASKS + len(self._tried)
+        asks = 0 if self._plan.search.algorithm == "grid" else _MAX_REPEATS + len(self._tried)
         for _ in range(asks):
             if values := self._ask(None):
                 return values
-        # A sampler that has settled on tried values leaves the rest of a small space to chance.
+        # The sampler keeps repeating itself, so take any point that has not been tried.
         if 0 < self._plan.search.size <= MAX_GRID:
             for point in itertools.product(*(each.points for each in self._space.values())):
                 if (
@@ -198,7 +204,7 @@ def _distribution(dimension: Dimension) -> Any:
     return FloatDistribution(dimension.low, dimension.high, log=dimension.kind == "log")
 
 
-def _sampler(plan: Plan, seed: int) -> optuna.samplers.BaseSampler:
+def _sampler(plan: SearchPlan, seed: int) -> optuna.samplers.BaseSampler:
     samplers, at_random = optuna.samplers, plan.search.random_trials
     if plan.search.algorithm == "tpe":
         return samplers.TPESampler(seed=seed, n_startup_trials=at_random, constant_liar=True)

@@ -17,7 +17,7 @@ from kfp_finetune.launch.control import Control
 from kfp_finetune.launch.launchers import worker_job
 from kfp_finetune.search.katib import FOLDER_VARIABLE, values_of
 from kfp_finetune.storage import open_store
-from kfp_finetune.tasks.trials import Plan, Trials, print_metrics
+from kfp_finetune.tasks.trials import SearchPlan, Trials, print_metrics
 
 _COLLECTOR_SECONDS = 300
 """The longest wait for Katib's metrics collector, whose image may have to be pulled first."""
@@ -26,12 +26,12 @@ _NOTICE_SECONDS = 3
 
 
 def main(name: str, *assignments: str) -> int:
-    """Give the exit status of a trial that needs no training."""
+    """Become the trial's job. This returns an exit status only if the trial needs no training."""
     logs.configure(sys.stdout, logs.tag)
     search = Path(os.environ[FOLDER_VARIABLE])
     if not search.is_dir() or Control(search).stop_reason():
         return logs.report_failure(StoppedError("The search has ended."))
-    plan = Plan.read(search)
+    plan = SearchPlan.read(search)
     store = open_store(plan.storage, str(search.parents[1]))
     values = values_of(dict(each.split("=", 1) for each in assignments), plan.search)
     folder, trials = plan.trial_folder(values), Trials(plan.folder, plan.search.objective, store)
@@ -43,12 +43,13 @@ def main(name: str, *assignments: str) -> int:
             _wait_for_collector(name)
         return int(trial.status == "failed")
     try:
-        task = plan.task(values, stops_itself=False)  # That is Katib's to do.
+        task = plan.task(values, stops_itself=False)  # Katib does the pruning.
     except InputError as error:
         trials.update(trial, status="failed", message=str(error))
         return logs.report_failure(error)
 
-    # Its own control folder, so that its end stops no other trial; the search's signs of life.
+    # Each trial has its own control folder, so that its end stops no other trial. The heartbeat and
+    # the progress file are links to those of the search, which is what the step follows.
     job = worker_job(f"{search.name}/{name}", plan.launch, store.root, "-", locally=True)
     Control(job.folder).place.save(assign(task, folder, plan.launch, store))
     for shared in ("heartbeat", "progress"):

@@ -29,14 +29,14 @@ from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store, open_store
 from kfp_finetune.storage.usage import TRIALS
 from kfp_finetune.tasks.specs import CHECKPOINTS
-from kfp_finetune.tasks.trials import Plan, Trials, data_variant
+from kfp_finetune.tasks.trials import SearchPlan, Trials, data_variant
 from kfp_finetune.training import TrainedModel, train
 from kfp_finetune.training.inputs import InitialWeights
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """What ``tune`` made."""
+    """The result of ``tune``: the search's folder and record, and the best trial's model."""
 
     folder: Path
     record: Search
@@ -96,7 +96,7 @@ def tune(
     variants = _variants(search, prepared, base.path, dataset, eval_dataset, store)
     needs = [base.path, *(each.folder for each in variants.values())]
 
-    def finish(record: Search, *, start_from: Path | None = None) -> TrainedModel:
+    def train_best(record: Search, *, start_from: Path | None = None) -> TrainedModel:
         values = record.trials[record.best].values
         steps = {} if search.retrain else search.shortened
         return train(
@@ -112,7 +112,7 @@ def tune(
         )
 
     def build(folder: Path) -> None:
-        plan = Plan(
+        plan = SearchPlan(
             folder=store.root / TRIALS / folder.stem,
             tasks={name: initial.task(each, settings) for name, each in variants.items()},
             search=search,
@@ -123,8 +123,8 @@ def tune(
         )
         trials = Trials(plan.folder, search.objective, store)
         trials.adopt(earlier_trials(key, metrics, store), plan)
-        engine = _run(plan, trials, settings.seed, store, run_id)
-        ended = trials.take_stock(search.max_failed_trials)
+        engine = _run_trials(plan, trials, settings.seed, store, run_id)
+        ended = trials.review(search.max_failed_trials)
         if not (best := trials.best(ended)):
             last = next((trial.message for trial in reversed(ended) if trial.message), "")
             raise TrainingError(f"No trial ran to its end. {last}".strip())
@@ -134,7 +134,7 @@ def tune(
         )
         # An earlier search's trial has no checkpoints. Its export is reused, or it is trained anew.
         if not search.retrain and store.place(plan.folder / best.folder / CHECKPOINTS).names():
-            finish(record, start_from=plan.folder / best.folder)
+            train_best(record, start_from=plan.folder / best.folder)
         record.write(folder)
 
     metrics = [Metric(spec, store) for spec in (search.objective, *extras)]
@@ -151,7 +151,7 @@ def tune(
     folder = store.entry("searches", key, build, resume=True, needs=needs)
     store.remove(store.root / TRIALS / folder.name)
     record = Search.read(folder)
-    values, trained = record.trials[record.best].values, finish(record)
+    values, trained = record.trials[record.best].values, train_best(record)
     log_advice(search, values)
     return Tuned(folder, record, trained, variants[data_variant(values)].folder)
 
@@ -164,7 +164,7 @@ def _variants(
     eval_dataset: str | Path,
     store: Store,
 ) -> dict[str, PreparedData]:
-    """The data for each combination of the data settings that are varied, prepared once."""
+    """Prepare the data once for each combination of the data settings that are varied."""
     varied = {n: each.points for n, each in search.space.items() if n in DataSettings.model_fields}
     if not varied:
         return {data_variant({}): prepared}
@@ -180,7 +180,8 @@ def _variants(
     return found
 
 
-def _run(plan: Plan, trials: Trials, seed: int, store: Store, run_id: str) -> str:
+def _run_trials(plan: SearchPlan, trials: Trials, seed: int, store: Store, run_id: str) -> str:
+    """Run the trials that are left, and give the name of the engine that was used."""
     engine, locally = plan.search.search_engine, runs_locally(plan.launch)
     if engine == "katib" and locally:
         raise SettingsError("search_engine is katib, which needs a cluster's jobs. Use auto.")

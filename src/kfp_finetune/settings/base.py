@@ -1,4 +1,4 @@
-"""How a group of settings reads its values and words its refusals."""
+"""The base class of every group of settings: parsing values, and explaining wrong ones."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from kfp_finetune.errors import SettingsError, suggestion
 
 AUTO = "auto"
-"""How ``None``, "work it out", is spelled where only text can go."""
+"""Flags and KFP parameters spell ``None`` this way. It means that the library chooses the value."""
 
 _PAIR = r"\s*[\w./-]+="
 
@@ -34,32 +34,32 @@ def is_structured(field: FieldInfo) -> bool:
 
 def read_structure(field: FieldInfo, value: object) -> object:
     """Read JSON or YAML, ``a=b,c=d`` for a mapping, or ``a,b`` for a list of names."""
-    of_text = get_args(field.annotation)[-1] is str
+    holds_text = get_args(field.annotation)[-1] is str
     if value is None or value == "":
         return field.default
-    if isinstance(value, dict) and of_text:
+    if isinstance(value, dict) and holds_text:
         return {k: str(v) if type(v) in (int, float) else v for k, v in value.items()}
     if not isinstance(value, str):
         return value
-    if of_text and re.match(_PAIR, value):
+    if holds_text and re.match(_PAIR, value):
         # A comma starts a new pair only before a name, so NCCL_IB_HCA=mlx5_0,mlx5_1 is one.
         return dict(pair.strip().split("=", 1) for pair in re.split(f",(?={_PAIR})", value))
     try:
         # BaseLoader keeps 010 and no as the text that they are.
-        parsed = yaml.load(value, yaml.BaseLoader if of_text else yaml.SafeLoader)
+        parsed = yaml.load(value, yaml.BaseLoader if holds_text else yaml.SafeLoader)
     except yaml.YAMLError:
         raise ValueError("it is not valid JSON or YAML") from None
-    is_names = of_text and isinstance(parsed, str) and get_origin(field.annotation) is list
+    is_names = holds_text and isinstance(parsed, str) and get_origin(field.annotation) is list
     return parsed.replace(",", " ").split() if is_names else parsed
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
-    """The words that a setting accepts; empty if it is not a choice."""
+    """Give the words that a setting accepts, or none if it is not a choice."""
     return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
 def check_url(name: str, value: str, variables: str) -> None:
-    """Refuse a server's address that is none, or that holds what belongs in some variables."""
+    """Refuse a malformed URL, or one with credentials, which belong in the named variables."""
     if value and not re.fullmatch(r"https?://[^\s@?]+", value):
         raise SettingsError(
             f"{name} must look like https://host:port, with no credentials in it. "
@@ -68,7 +68,7 @@ def check_url(name: str, value: str, variables: str) -> None:
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
-    """The refusal of a name that is no setting."""
+    """Give the error message for a name that is not a setting."""
     advice = suggestion(name, known) or " See kfp-finetune run --help for the list."
     return f"There is no setting {name}.{advice}"
 
@@ -95,7 +95,7 @@ class SettingsGroup(BaseModel):
         return {name: values[name] for name in group.model_fields}
 
     def is_default(self, name: str) -> bool:
-        """Whether a setting has its default. KFP passes every value, so "given" is unknowable."""
+        """Whether a setting has its default. KFP passes every value, set or not."""
         return bool(getattr(self, name) == type(self).model_fields[name].default)
 
     @field_validator("*", mode="before")
@@ -125,7 +125,7 @@ class SettingsGroup(BaseModel):
         value = problem["input"]
         cause = problem["msg"].removeprefix("Value error, ").partition(", unable to parse")[0]
         cause = cause.replace("Input should", "it must")
-        if is_structured(field):  # Not repeated, since it may hold what should be in a Secret.
+        if is_structured(field):  # The value is left out, since it may hold a credential.
             return f"{name} cannot be read: {cause}. {field.description}"
         if is_automatic(field):
             cause += f", or {AUTO}"

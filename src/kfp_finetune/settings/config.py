@@ -16,8 +16,6 @@ from kfp_finetune.settings.overrides import COMPONENT, flatten, overridden
 from kfp_finetune.settings.torchtune_config import translate
 from kfp_finetune.settings.training import ScheduleSettings
 
-_ABOUT_THE_DATASET = ("dataset_subset", "dataset_split")
-
 
 def read_config(
     path: Path | None, overrides: Sequence[str] = (), flags: Mapping[str, object] | None = None
@@ -26,37 +24,39 @@ def read_config(
 
     Args:
         path: The file, if there is one.
-        overrides: ``key=value`` in torchtune's names or ours, and ``~key`` to remove one of its.
+        overrides: ``key=value`` in torchtune's names or ours, and ``~key`` to remove a key.
         flags: Settings that win over both.
     """
     document = _compose(path) if path else None
-    theirs: dict[str, Any] = {}
+    torchtune_config: dict[str, Any] = {}
     ours: dict[str, object] = {}
     if path and document and _is_torchtune(document):
         try:
-            theirs = flatten(yaml.safe_load(path.read_bytes()))
+            torchtune_config = flatten(yaml.safe_load(path.read_bytes()))
         except yaml.YAMLError:
             raise SettingsError(f"{path} holds tags that plain YAML lacks; remove them.") from None
     elif document:
         ours = _settings(document, str(path))
-    given = dict(pair.split("=", 1) for pair in overrides if _names_ours(pair))
+    given = dict(pair.split("=", 1) for pair in overrides if _is_our_setting(pair))
     flags = given | dict(flags or {})
-    theirs = overridden(theirs, [pair for pair in overrides if not _names_ours(pair)])
-    if not theirs:
+    torchtune_config = overridden(
+        torchtune_config, [pair for pair in overrides if not _is_our_setting(pair)]
+    )
+    if not torchtune_config:
         return ours | flags
 
     scale = ScaleSettings.from_values(ours | flags)
-    schedule, method = (
-        ScheduleSettings.from_values(ours | flags),
-        (ours | flags).get("method", "lora"),
-    )
-    theirs |= {"epochs": schedule.epochs} if "epochs" in ours | flags else {}
+    schedule = ScheduleSettings.from_values(ours | flags)
+    method = (ours | flags).get("method", "lora")
+    if "epochs" in ours | flags:
+        torchtune_config["epochs"] = schedule.epochs
     ranks = scale.num_nodes * scale.processes
-    found = translate(theirs, ranks=ranks, rows=schedule.batch_size, method=str(method))
-    if "batch_size" in found.settings and "batch_size" not in theirs:
-        flags.pop("batch_size", None)  # It has been multiplied.
-    for name in _ABOUT_THE_DATASET if "dataset" in flags else ():
-        found.settings.pop(name, None)
+    found = translate(torchtune_config, ranks=ranks, rows=schedule.batch_size, method=str(method))
+    if "batch_size" in found.settings and "batch_size" not in torchtune_config:
+        flags.pop("batch_size", None)  # translate has multiplied it by the accumulation steps.
+    if "dataset" in flags:  # The config's subset and split belong to the dataset that it names.
+        found.settings.pop("dataset_subset", None)
+        found.settings.pop("dataset_split", None)
     if found.not_needed:
         names = dict.fromkeys(re.sub(r"(profiler|_files)\..*", r"\1", k) for k in found.not_needed)
         log.info("Not used, since they do not change the trained model: %s.", ", ".join(names))
@@ -70,11 +70,11 @@ def _is_torchtune(document: yaml.MappingNode) -> bool:
     return any(key.value == COMPONENT for part in parts for key, _ in part.value)
 
 
-def _names_ours(override: str) -> bool:
+def _is_our_setting(override: str) -> bool:
     key, _, value = override.partition("=")
     is_component = key in ("model", "dataset", "optimizer") and re.match(r"torch|bitsand", value)
-    is_theirs = key == "batch_size" or is_component or value.lower() in ("null", "none")
-    return key in Settings.model_fields and not is_theirs
+    is_torchtune_key = key == "batch_size" or is_component or value.lower() in ("null", "none")
+    return key in Settings.model_fields and not is_torchtune_key
 
 
 def _compose(path: Path) -> yaml.MappingNode | None:
@@ -93,8 +93,10 @@ def _compose(path: Path) -> yaml.MappingNode | None:
 
 
 def _settings(document: yaml.MappingNode, path: str) -> dict[str, object]:
-    """Values stay text until their setting reads them, as flags do. YAML's own guesses would make
-    a boolean of the column name ``no`` and the number 8 of ``010``."""
+    """Read values as text, as flags are read, and leave their types to the settings.
+
+    YAML's own guesses would turn the column name ``no`` into a boolean, and ``010`` into 8.
+    """
     values: dict[str, object] = {}
     for key, node in document.value:
         name, where = str(key.value), f"{path}, line {key.start_mark.line + 1}"

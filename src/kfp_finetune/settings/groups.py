@@ -74,7 +74,7 @@ class Settings(
     DatasetSettings,
     ModelSettings,
 ):
-    """All the settings of a run."""
+    """All the settings of a run. Pass it to any function that takes one of its groups."""
 
     @model_validator(mode="after")
     def _check_run(self) -> Self:
@@ -82,9 +82,9 @@ class Settings(
             self.require_held_out_rows()
         if self.guard_dataset:
             parse_location(self.guard_dataset, "guard_dataset")
-        if not self.generate_samples and (needy := set(self.metrics) - {"loss"}):
+        if not self.generate_samples and (generated := set(self.metrics) - {"loss"}):
             raise SettingsError(
-                f"The metric {min(needy)} needs answers, and generate_samples is 0."
+                f"The metric {min(generated)} needs answers, and generate_samples is 0."
             )
         names = [spec.rpartition(":")[2] for spec in {"loss", "exact_match", *self.metrics}]
         if twice := [name for name in names if names.count(name) > 1]:
@@ -108,16 +108,19 @@ class Settings(
 
 
 def published_name(settings: Settings) -> str:
-    """``name``, or one that stands for the model and the dataset."""
+    """Give the name that a run publishes under: ``name``, or one made of its model and dataset."""
     inputs = [str(parse_location(getattr(settings, name), name)) for name in ("model", "dataset")]
     words = (re.sub(r"[^a-z0-9]+", "-", Path(uri).name.lower())[:40].strip("-") for uri in inputs)
     return settings.name or "-".join(filter(None, [*words, digest(inputs)[:8]]))
 
 
-def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
-    """Refuse a search over what is no setting of a trial, or over values that it cannot have."""
-    fixed = {"init_adapter", "export", "trust_remote_code", "eval_fraction"}
-    varying = {*TrainingSettings.model_fields, *DataSettings.model_fields} - fixed
+def check_space(search: SearchSettings, fixed_values: Mapping[str, object]) -> None:
+    """Refuse a search over a setting that trials cannot vary, or over values that it cannot take.
+
+    ``fixed_values`` are the run's settings, which the search does not vary.
+    """
+    shared_by_trials = {"init_adapter", "export", "trust_remote_code", "eval_fraction"}
+    varying = {*TrainingSettings.model_fields, *DataSettings.model_fields} - shared_by_trials
     for name, dimension in search.space.items():
         if name not in varying:
             raise SettingsError(
@@ -125,12 +128,16 @@ def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
                 "or is one that all trials must share."
                 f"{suggestion(name, varying)}"
             )
-        idle = {
-            "max_steps": name == "epochs" and own.get("max_steps"),
-            "method": name.startswith("lora_") and own.get("method") == "full",
-            "optimizer": name.startswith("adam_" if own.get("optimizer") == "sgd" else "momentum"),
+        overruled_by = {
+            "max_steps": name == "epochs" and fixed_values.get("max_steps"),
+            "method": name.startswith("lora_") and fixed_values.get("method") == "full",
+            "optimizer": name.startswith(
+                "adam_" if fixed_values.get("optimizer") == "sgd" else "momentum"
+            ),
         }
-        for other in (other for other in filter(idle.get, idle) if other not in search.search):
+        for other in (
+            other for other in filter(overruled_by.get, overruled_by) if other not in search.search
+        ):
             raise SettingsError(
                 f"search has {name}, which has no effect under this {other}. Change either."
             )
@@ -140,10 +147,10 @@ def check_space(search: SearchSettings, own: Mapping[str, object]) -> None:
             form = "at most 32 values, since each is prepared once" if is_data else "int(low,high)"
             raise SettingsError(f"search has a range for {name}. Give {form}.")
         for value in dimension.choices or (dimension.low, dimension.high):
-            # Only its own rules: the other values of a trial are not known yet.
+            # Check this value alone, since the trial's other values are not known yet.
             base = {"optimizer": "sgd"} if name == "momentum" else {}
             group = DataSettings if is_data else TrainingSettings
-            group.from_values({**(own if is_data else base), name: value})
+            group.from_values({**(fixed_values if is_data else base), name: value})
 
 
 GROUPS: tuple[type[SettingsGroup], ...] = (

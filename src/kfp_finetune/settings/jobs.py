@@ -1,4 +1,4 @@
-"""The settings of a job: how many processes, in what pods, and how it is looked after."""
+"""The settings of a job: how many processes, in what pods, and how it is supervised."""
 
 import re
 from typing import Any, Literal, Self
@@ -68,7 +68,7 @@ class ScaleSettings(SettingsGroup):
 
     @property
     def processes(self) -> int:
-        """Processes in each pod."""
+        """The number of processes in each pod."""
         return self.procs_per_node or self.gpus_per_node or 1
 
 
@@ -153,7 +153,7 @@ class PodSettings(SettingsGroup):
 
     @property
     def memory_bytes(self) -> float | None:
-        """``memory``, if it is set."""
+        """``memory`` in bytes, if it is set."""
         from kubernetes.utils.quantity import parse_quantity  # Slow to import.
 
         return float(parse_quantity(self.memory)) if self.memory else None
@@ -187,11 +187,11 @@ class SupervisionSettings(SettingsGroup):
 
 
 class JobSettings(SupervisionSettings, PodSettings, ScaleSettings):
-    """All that shapes a job, whatever it runs."""
+    """The settings of any job, whatever command it runs."""
 
 
 class LaunchSettings(JobSettings, LauncherSettings):
-    """All that shapes a job that runs the model."""
+    """The settings of a job whose ranks run this library's worker."""
 
     @model_validator(mode="after")
     def _check_launch(self) -> Self:

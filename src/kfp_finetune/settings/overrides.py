@@ -13,7 +13,7 @@ COMPONENT = "_component_"
 
 
 def flatten(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """A nested config with dotted keys."""
+    """Flatten a nested config into one with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         is_nested = isinstance(value, dict) and value
@@ -51,7 +51,7 @@ def overridden(flat: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, A
         }
         if override[0] != "~":
             config |= flatten({key: _value(text)})
-    return {key: _filled(value, config) for key, value in config.items()}
+    return {key: _interpolate(value, config) for key, value in config.items()}
 
 
 def _value(text: str) -> Any:
@@ -61,13 +61,13 @@ def _value(text: str) -> Any:
         return text
 
 
-def _filled(value: Any, config: Mapping[str, Any], depth: int = 0) -> Any:
+def _interpolate(value: Any, config: Mapping[str, Any], depth: int = 0) -> Any:
     def lookup(found: re.Match[str]) -> Any:
         if found[1] not in config or depth > 20:
             raise SettingsError(
                 f"The config refers to {found[0]}, which has no value. Write it out."
             )
-        return _filled(config[found[1]], config, depth + 1)
+        return _interpolate(config[found[1]], config, depth + 1)
 
     if not isinstance(value, str):
         return value

@@ -26,7 +26,7 @@ _EDITED_BY_KFP = r"\{(?=\{)|\[(?=\[[A-Z])|\$(?=[$(])|p(?=ython3)|/(?=kfp-workspa
 
 
 def protect(text: str) -> str:
-    """Text in a form that KFP passes on untouched. Almost always that is the text itself.
+    """Escape text so that KFP passes it on untouched. Most text needs no escaping.
 
     Protecting it a second time changes nothing.
     """
@@ -36,7 +36,7 @@ def protect(text: str) -> str:
 
 
 def protected_json(value: object) -> str:
-    """JSON that KFP passes on untouched. What it would edit can only stand inside a string."""
+    """Write JSON that KFP passes on untouched. What KFP would edit occurs only in strings."""
     return re.sub(_EDITED_BY_KFP, lambda hit: f"\\u{ord(hit[0]):04x}", json.dumps(value))
 
 
@@ -50,25 +50,25 @@ def restore(value: object) -> object:
 
 
 def received(arguments: Mapping[str, object]) -> dict[str, Any]:
-    """A step's arguments as the settings read them."""
+    """Undo what KFP and :func:`protect` have done to a step's arguments."""
     return {name: _as_sent(name, restore(value)) for name, value in arguments.items()}
 
 
 def parameter_type(name: str) -> type:
-    """The type of a setting's KFP parameter."""
+    """Give the type of a setting's KFP parameter."""
     annotation = Settings.model_fields[name].annotation
     return cast(type, annotation) if annotation in (int, float, bool) else str
 
 
 def parameter_help(name: str) -> str:
-    """A setting's description, for a form that cannot offer its choices as a menu."""
+    """Describe a setting with its choices, since KFP's form cannot offer them as a menu."""
     field = Settings.model_fields[name]
     options = f" One of: {', '.join(choices(field))}." if choices(field) else ""
     return f"{field.description}{options}"
 
 
 def default_of(name: str, site: Mapping[str, object] | None = None) -> object:
-    """The default of a setting's KFP parameter: the site's, else ours, else ``Parameter.empty``."""
+    """Give the default of a KFP parameter: the site's, else ours, else ``Parameter.empty``."""
     field = Settings.model_fields[name]
     if site and name in site:
         return encode(name, site[name])
@@ -78,7 +78,7 @@ def default_of(name: str, site: Mapping[str, object] | None = None) -> object:
 def signature_of(
     names: Iterable[str], site: Mapping[str, object] | None = None
 ) -> list[inspect.Parameter]:
-    """Some settings as the parameters of a component or pipeline function."""
+    """Turn some settings into the parameters of a component or pipeline function."""
     return [
         inspect.Parameter(
             name,
@@ -91,7 +91,7 @@ def signature_of(
 
 
 def encode(name: str, value: object) -> object:
-    """One setting's Python value as its KFP parameter. A wrong value is left to be refused."""
+    """Turn a setting's Python value into its KFP parameter. The step refuses a wrong value."""
     kind = parameter_type(name)
     if kind is float and type(value) is int:
         return float(value)
@@ -106,25 +106,25 @@ def encode(name: str, value: object) -> object:
 
 
 def _as_sent(name: str, value: object) -> object:
-    """A number that has come through KFP for a setting that is text becomes that text."""
+    """Turn a number back into text, if its setting travels as text."""
     is_number = type(value) in (int, float) and name in Settings.model_fields
-    return encode(name, _whole(value)) if is_number else _whole(value)
+    return encode(name, _restore_integers(value)) if is_number else _restore_integers(value)
 
 
-def _whole(value: object) -> object:
+def _restore_integers(value: object) -> object:
     """KFP carries every number as a float, and 1.0 is not the text that was meant."""
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
+        return {key: _restore_integers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_whole(item) for item in value]
+        return [_restore_integers(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def to_parameters(settings: SettingsGroup) -> dict[str, object]:
-    """Settings as the arguments of a KFP run."""
+    """Turn settings into the arguments of a KFP run."""
     return {name: encode(name, value) for name, value in settings.model_dump().items()}
 
 
 def from_parameters(group: type[Group], parameters: Mapping[str, object]) -> Group:
-    """One group of settings out of a step's arguments."""
+    """Read one group of settings from a step's arguments."""
     return group.from_values(received(parameters))

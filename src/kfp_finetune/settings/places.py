@@ -1,4 +1,4 @@
-"""The settings that say where the model, the store and the output are, and what opens them."""
+"""The settings that say where the model, the store and the output are, and their Secrets."""
 
 from typing import Self
 

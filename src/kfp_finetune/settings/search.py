@@ -27,7 +27,7 @@ class Dimension:
 
     @classmethod
     def parse(cls, name: str, text: str) -> "Dimension":
-        """Read one of the forms. Choices with commas in them are written as a JSON list."""
+        """Parse a range or a list of choices. Choices that hold commas come as a JSON list."""
         try:
             if found := re.fullmatch(r"\s*(\w+)\(([^()]*)\)\s*", text):
                 kind: Any = found[1]
@@ -106,7 +106,7 @@ class SearchSettings(SettingsGroup):
         try:
             space = read_structure(cls.model_fields["search"], values.get("search"))
         except ValueError:
-            return values  # For the field to refuse.
+            return values  # The field's own validator gives the error.
         if not isinstance(space, dict):
             return values
         texts = {k: json.dumps(v) if isinstance(v, list | tuple) else v for k, v in space.items()}
@@ -133,15 +133,15 @@ class SearchSettings(SettingsGroup):
 
     @property
     def shortened(self) -> dict[str, int]:
-        """The settings in which every trial differs from a whole run."""
+        """The settings that make a trial shorter than a whole run."""
         return {"max_steps": self.trial_steps} if self.trial_steps else {}
 
     @property
     def random_trials(self) -> int:
-        """Trials that are drawn at random before an algorithm has enough to learn from."""
+        """The number of start-up trials, which are drawn at random before the algorithm is used."""
         return min(10, max(3, self.max_trials // 3))
 
     @property
     def space(self) -> dict[str, Dimension]:
-        """By setting."""
+        """The search space: the dimension of each setting that is varied."""
         return {name: Dimension.parse(name, text) for name, text in sorted(self.search.items())}

@@ -1,6 +1,6 @@
-"""A torchtune 0.6 config as our settings. Every key is used, named in the log, or refused.
+"""Translating a torchtune 0.6 config into our settings. Every key is used, logged or refused.
 
-``_component_`` values are only looked up in the tables here.
+``_component_`` values are looked up in the tables here, and are never imported.
 """
 
 import os
@@ -40,7 +40,7 @@ _NOT_NEEDED = re.compile(
     r"|resume_from_checkpoint|enable_activation_offloading|optimizer_in_bwd|low_cpu_ram"
     r"|custom_sharded_layers|memory_efficient_fsdp_wrap|tensor_parallel_dim|compile"
 )
-"""Keys for what is chosen automatically here, and leaves the trained model as it is."""
+"""These keys do not change the trained model, and we choose their values automatically."""
 _HONOURED_ONLY_AS = {
     "shuffle": (True, "rows are always shuffled"),
     "dataset.packed": (False, "rows are never padded, but batch_size counts rows and not packs"),
@@ -84,22 +84,22 @@ _ATTENTION = ["q_proj", "k_proj", "v_proj", "output_proj"]
 
 @dataclass
 class Translation:
-    """What a config comes to."""
+    """The settings that a config translates into, and the keys that were not followed."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     not_needed: list[str] = field(default_factory=list)
     differences: dict[str, str] = field(default_factory=dict)
-    """By key, how the training here will differ from torchtune's."""
+    """For each key that is not honoured, how our training will differ from torchtune's."""
 
 
 def translate(
     config: Mapping[str, Any], *, ranks: int = 1, rows: int = 8, method: str = "lora"
 ) -> Translation:
-    """Map a flat config, or some of its keys.
+    """Translate a flat config, or some of its keys.
 
     Args:
         config: Values by dotted keys.
-        ranks: Processes in all, since torchtune's ``batch_size`` is that of one.
+        ranks: The number of processes, since torchtune's ``batch_size`` is per process.
         rows: The rows of a step, if the config gives none.
         method: The method, if the config names no model builder.
     """
@@ -108,8 +108,11 @@ def translate(
 
 class _Translator:
     def __init__(self, config: dict[str, Any]) -> None:
-        self._left, self._result = config, Translation()
-        self._is_whole = f"model.{COMPONENT}" in config and "checkpointer.checkpoint_dir" in config
+        self._left = config  # Each key is popped as it is translated, so the rest are unknown.
+        self._result = Translation()
+        self._is_complete_config = (
+            f"model.{COMPONENT}" in config and "checkpointer.checkpoint_dir" in config
+        )
 
     def run(self, ranks: int, rows: int, method: str) -> Translation:
         left, result = self._left, self._result
@@ -151,14 +154,14 @@ class _Translator:
         builder = self._component("model", _MODELS, "it must build one of torchtune's text models")
         found = _MODELS.fullmatch(builder or "")
         method = (found["method"] or "full_")[:-1] if found else method
-        packed, dora = (left.pop(f"model.{key}", None) for key in ("quantize_base", "use_dora"))
-        is_changed = packed is not None or dora is not None
-        if method == "full" and (packed or dora):
+        quantized, dora = (left.pop(f"model.{key}", None) for key in ("quantize_base", "use_dora"))
+        is_changed = quantized is not None or dora is not None
+        if method == "full" and (quantized or dora):
             raise SettingsError("model.quantize_base and model.use_dora need an adapter method.")
         if method != "full":
-            packed = method.startswith("q") if packed is None else packed
+            quantized = method.startswith("q") if quantized is None else quantized
             dora = method.endswith("dora") if dora is None else dora
-            method = "q" * bool(packed) + ("dora" if dora else "lora")
+            method = ("q" if quantized else "") + ("dora" if dora else "lora")
         if found or is_changed:
             settings["method"] = method
         attention, mlp = (
@@ -204,7 +207,8 @@ class _Translator:
             is_repository = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not os.path.exists(
                 source
             )
-            location = "/".join(filter(None, ("hf://" * bool(is_repository) + source, files)))
+            location = f"hf://{source}" if is_repository else source
+            location = f"{location}/{files}" if files else location
         if location:
             settings["dataset"] = location
         if (split := left.pop("dataset.split", "train")) != "train":
@@ -247,9 +251,9 @@ class _Translator:
         switched_off = left.pop("lr_scheduler", True) is None
         if self._component("lr_scheduler", _COSINE, "set lr_schedule in its place"):
             settings["lr_schedule"] = "cosine"
-        elif self._is_whole or switched_off:
+        elif self._is_complete_config or switched_off:
             settings |= {"lr_schedule": "constant", "warmup_steps": 0}
-        if "clip_grad_norm" in left or self._is_whole:
+        if "clip_grad_norm" in left or self._is_complete_config:
             limit = left.pop("clip_grad_norm", None)
             settings["max_grad_norm"] = 0 if limit in (None, "inf", float("inf")) else limit
 

@@ -57,8 +57,8 @@ class MethodSettings(SettingsGroup):
             return "all"
         # Only the model knows its layers, but a near miss of a usual one can be told at once.
         others = sorted(names - set(LINEAR_LAYERS))
-        odd = (name for name in others if "_proj" not in name and name not in _OTHER_LAYERS)
-        advice = next(filter(None, (suggestion(name, LINEAR_LAYERS) for name in odd)), "")
+        unusual = (name for name in others if "_proj" not in name and name not in _OTHER_LAYERS)
+        advice = next(filter(None, (suggestion(name, LINEAR_LAYERS) for name in unusual)), "")
         if advice or not names:
             raise SettingsError(
                 f"lora_targets is {value!r}, but it must be all, or names of linear layers such as "
@@ -86,7 +86,7 @@ class MethodSettings(SettingsGroup):
 
     @property
     def chosen_layers(self) -> tuple[str, ...]:
-        """The names in ``lora_targets``; none for ``all``."""
+        """The layer names in ``lora_targets``. It is empty for ``all``."""
         return () if self.lora_targets == "all" else tuple(self.lora_targets.split(","))
 
 
@@ -142,7 +142,7 @@ class OptimizerSettings(SettingsGroup):
 
     @property
     def moments(self) -> int:
-        """Values that the optimiser keeps for each parameter."""
+        """The number of state values that the optimiser keeps for each parameter."""
         return 2 if self.optimizer == "adamw" else int(self.momentum > 0)
 
 
@@ -241,16 +241,16 @@ class GenerationSettings(SettingsGroup):
 class TrainingSettings(
     ComputeSettings, StoppingSettings, OptimizerSettings, ScheduleSettings, MethodSettings
 ):
-    """All that shapes a fine-tune."""
+    """The settings that ``train`` takes."""
 
 
 class EvaluationSettings(ComputeSettings, GenerationSettings):
-    """All that shapes an evaluation."""
+    """The settings that ``evaluate`` takes."""
 
 
-def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> TrainingSettings:
-    """Settings with a trial's values in their place, less those that its method has no use for."""
-    merged = {**own, **values}
+def with_values(fixed: Mapping[str, object], values: Mapping[str, object]) -> TrainingSettings:
+    """Put a trial's values into the fixed settings, and drop those that then have no effect."""
+    merged = {**fixed, **values}
     unused = unused_prefixes(merged)
     return TrainingSettings.from_values(
         {name: value for name, value in merged.items() if not name.startswith(unused)}
@@ -258,6 +258,6 @@ def with_values(own: Mapping[str, object], values: Mapping[str, object]) -> Trai
 
 
 def unused_prefixes(values: Mapping[str, object]) -> tuple[str, ...]:
-    """How the names of the settings begin that have no effect under a method and an optimiser."""
+    """Give the prefixes of the settings that the chosen method and optimiser do not use."""
     of_optimizer = "adam_" if values.get("optimizer") == "sgd" else "momentum"
     return (of_optimizer, "lora_") if values.get("method") == "full" else (of_optimizer,)

@@ -1,4 +1,4 @@
-"""What a search is, and its trials in the store. This needs no torch.
+"""The plan of a search, and the records of its trials, which the step and the ranks share.
 
 A trial is a training that exports nothing. Its folder is named after its values, so a search that
 is started again finds the finished ones and continues the others.
@@ -33,22 +33,24 @@ from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks.specs import CHECKPOINTS, TRIAL_DONE, TrainTask, TrialTask
 
-FIRST_JUDGED, PEERS = 2, 3
-"""A trial may be stopped from its second evaluation on, once three others are complete."""
+MIN_EVALUATIONS = 2
+"""The median rule may prune a trial only after this many evaluations of it."""
+MIN_COMPLETED_TRIALS = 3
+"""The median rule applies only once this many other trials have completed."""
 
 Values = Mapping[str, str]
 """A trial's settings, as the text that a flag would give."""
 
 
-class Plan(Record):
-    """All that is needed to turn values into a trial."""
+class SearchPlan(Record):
+    """Everything that is needed to turn a point of the search space into a trial."""
 
     file_name = "plan.json"
 
     folder: Path
-    """Holds a folder for each trial."""
+    """This holds a folder for each trial."""
     tasks: dict[str, TrainTask]
-    """By :func:`data_variant`, under settings that are not resolved yet."""
+    """A task for each :func:`data_variant`, whose settings are not resolved yet."""
     search: SearchSettings
     extra_metrics: list[str]
     answering: EvaluationSettings
@@ -56,16 +58,16 @@ class Plan(Record):
     storage: StorageSettings
 
     def trial_folder(self, values: Values) -> Path:
-        """Where a trial works."""
+        """Give the folder in which a trial works."""
         return self.folder / digest([self.folder.name, dict(values)])[:24]
 
     def settings(self, values: Values) -> TrainingSettings:
-        """The run's own, with a trial's values in their place."""
+        """Give the run's settings, with a trial's values in their place."""
         own = self.tasks[data_variant(values)].settings.model_dump()
         return with_values(own | self.search.shortened, values)
 
     def task(self, values: Values, *, stops_itself: bool = True) -> TrialTask:
-        """What a trial's ranks are to do."""
+        """Give the task for a trial's ranks."""
         task = self.tasks[data_variant(values)]
         settings = resolve(self.settings(values), PreparedData(task.data).report, task.adapter)
         return TrialTask(
@@ -77,14 +79,14 @@ class Plan(Record):
 
 
 def data_variant(values: Values) -> str:
-    """Names the prepared data that a trial's values call for."""
+    """Name the prepared data that a trial's values call for."""
     return digest(
         {name: text for name, text in values.items() if name in DataSettings.model_fields}
     )
 
 
-def typed(values: Values) -> dict[str, Any]:
-    """Values as their settings hold them."""
+def typed_values(values: Values) -> dict[str, Any]:
+    """Convert a trial's values from text to the types of their settings."""
     found: dict[str, Any] = dict(values)
     for name, text in values.items():
         if (kind := Settings.model_fields[name].annotation or str) is not str:
@@ -97,28 +99,33 @@ class Trials:
     """The trials of one search."""
 
     def __init__(self, folder: Path, objective: str, store: Store) -> None:
-        self._folder, self._store, self.metric = folder, store, Metric(objective, store)
+        self._folder = folder
+        self._store = store
+        self.metric = Metric(objective, store)
         self._announced: set[str] = set()
 
     def all(self) -> list[Trial]:
-        """In the order in which they began."""
+        """Read every trial, in the order in which they began."""
         place = self._store.place(self._folder)
         names = (name for name in place.names() if name.endswith(f"/{Trial.file_name}"))
         found = ((place / name.partition("/")[0]).load(Trial) for name in names)
         return sorted(filter(None, found), key=lambda trial: trial.started)
 
     def begin(self, folder: Path, values: Values) -> Trial:
-        """A trial's record, which is made if it is new."""
+        """Read a trial's record, or create it if the trial is new."""
         place = self._store.place(folder)
         if not (trial := place.load(Trial)):
             trial = Trial(
-                folder=folder.name, values=dict(values), settings=typed(values), started=time.time()
+                folder=folder.name,
+                values=dict(values),
+                settings=typed_values(values),
+                started=time.time(),
             )
             place.save(trial)
         return trial
 
     def update(self, trial: Trial, **changes: object) -> Trial:
-        """Change a trial's record. With a status, it has ended."""
+        """Change a trial's record. Any status but ``running`` also marks its task as done."""
         trial = trial.model_copy(update=changes)
         place = self._store.place(self._folder / trial.folder)
         place.save(trial)
@@ -126,7 +133,7 @@ class Trials:
             place.write(TRIAL_DONE, b"")
         return trial
 
-    def adopt(self, earlier: list[Trial], plan: Plan) -> None:
+    def adopt(self, earlier: list[Trial], plan: SearchPlan) -> None:
         """Take over the ended trials of other searches, as far as ``max_trials`` has room."""
         known = {trial.folder for trial in self.all()}
         count = len(known)
@@ -139,7 +146,10 @@ class Trials:
             log.info("Reusing %d trials of an earlier search.", len(known) - count)
 
     def best(self, trials: list[Trial]) -> Trial | None:
-        """Of those that completed and have a model; among equals, that of the lowest loss."""
+        """Pick the completed trial with the best objective. The lower loss breaks a tie.
+
+        A trial that never beat the base model has no model to export, so it comes last.
+        """
         completed = [trial for trial in trials if trial.status == "completed"]
         name, sign = self.metric.name, self.metric.sign
         return min(
@@ -148,8 +158,8 @@ class Trials:
             default=None,
         )
 
-    def take_stock(self, max_failed: int) -> list[Trial]:
-        """Log the trials that have ended, drop the checkpoints of all but the best, and give all.
+    def review(self, max_failed: int) -> list[Trial]:
+        """Log the trials that have ended, keep only the best one's checkpoints, and give all.
 
         Raises:
             TrainingError: if too many have failed.
@@ -181,12 +191,12 @@ class Trials:
 
 
 def katib_name(name: str) -> str:
-    """A metric's name in a trial's output."""
+    """Give the name by which Katib knows a metric."""
     return "eval_loss" if name == "loss" else name
 
 
 def print_metrics(figures: dict[str, float]) -> None:
-    """As Katib's collector reads them."""
+    """Print metrics in the format that Katib's collector reads."""
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
     for name, value in figures.items():
         print(f"{now} {katib_name(name)}={value:.8e}", flush=True)

@@ -59,6 +59,6 @@ def _failure(error: Exception, who: str) -> Failure:
             is_planned=isinstance(error, OutOfRoomError),
             may_pass=isinstance(error, StoppedError | TransferError | OutOfRoomError),
         )
-    # Most often a collective that lost its peer, or a fault of the hardware.
+    # An unknown error is most often a collective that lost its peer, or a hardware fault.
     details = redact("".join(traceback.format_exception(error)).rstrip())
     return Failure(message=f"The first to fail was {who}:\n{details}", may_pass=True)

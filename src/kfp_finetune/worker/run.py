@@ -7,7 +7,7 @@ from kfp_finetune.tasks.specs import Assignment, ExportTask, TrainTask, TrialTas
 
 
 def work(assignment: Assignment, control: Control | None = None) -> None:
-    """Do an assignment: as one of a job's ranks, or without ``control`` as the only one."""
+    """Do an assignment as one of a job's ranks, or without ``control`` as the only rank."""
     # These take seconds to import, and a rank must be able to report a failure before that.
     from kfp_finetune.engine.loop import DivergedError
     from kfp_finetune.engine.ranks import join
@@ -31,6 +31,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
                 store.ensure_local(path)
 
         def upload() -> dict[str, str]:
+            """Upload each node's files to the bucket, and give the hashes of them all."""
             ranks.barrier()
             with ranks.heartbeat():
                 mine = store.upload(folder) if ranks.is_node_leader else {}
@@ -49,7 +50,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
                 evaluate_models(task, folder, ranks, store)
         except DivergedError:
             if not store.is_folder and isinstance(task, TrainTask):
-                upload()  # The best checkpoint until then.
+                upload()  # The best checkpoint before the divergence has been exported.
             raise
         if not assignment.shares_disk and (files := upload()) and ranks.is_leader:
             store.place(folder).save(Uploads(files=files))

@@ -10,7 +10,13 @@ from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.records import Trial
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks.specs import TrialTask
-from kfp_finetune.tasks.trials import FIRST_JUDGED, PEERS, Trials, data_variant, print_metrics
+from kfp_finetune.tasks.trials import (
+    MIN_COMPLETED_TRIALS,
+    MIN_EVALUATIONS,
+    Trials,
+    data_variant,
+    print_metrics,
+)
 from kfp_finetune.worker.evaluate import Questions
 from kfp_finetune.worker.train import make_loop
 
@@ -48,7 +54,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         if ranks.is_leader:
             print_metrics({"loss": loss})
         may_stop = (
-            task.stops_itself and ranks.is_leader and len(curve) >= FIRST_JUDGED and share < 1
+            task.stops_itself and ranks.is_leader and len(curve) >= MIN_EVALUATIONS and share < 1
         )
         return ranks.any(may_stop and behind_the_median(best, share, peers()))
 
@@ -84,7 +90,7 @@ def behind_the_median(best: float, share: float, others: list[Trial]) -> bool:
         if other.status == "completed"
         and (losses := [y for x, y in other.curve if x <= share + 1e-9])
     ]
-    return len(then) >= PEERS and best > statistics.median(then)
+    return len(then) >= MIN_COMPLETED_TRIALS and best > statistics.median(then)
 
 
 def _answer(task: TrialTask, loop: Loop, store: Store) -> dict[str, float]:

@@ -32,7 +32,7 @@ _FAMILIES = {
     "mistral": ("mistral", "MISTRAL", "mistral"),
     "phi3": ("phi3", "PHI3_MINI", "phi[34]"),
 }
-"""The builder, the checkpointer's name, and the folders of the stock configs."""
+"""For each family: its builder, its checkpointer's model type, and its stock configs' folders."""
 _LLAMA3_ROPE = {
     "low_freq_factor": 1,
     "high_freq_factor": 4,
@@ -45,18 +45,13 @@ _OPTIONAL = {
 _FIXED = re.compile(
     rf"output_dir|checkpointer\..*|dataset\.(?!packed).*|(model|tokenizer)\.{COMPONENT}"
 )
-_PACKAGES = (
-    "torchtune.",
-    "torch.",
-    "torchao.",
-    "bitsandbytes.",
-    "kfp_finetune.trainers.torchtune.dataset.",
-)
+_OUR_COMPONENTS = "kfp_finetune.trainers.torchtune.dataset."
+_PACKAGES = ("torchtune.", "torch.", "torchao.", "bitsandbytes.", _OUR_COMPONENTS)
 
 
 @dataclass(frozen=True)
 class StockRun:
-    """A recipe with all of its config."""
+    """One of torchtune's recipes, and the complete config to run it with."""
 
     recipe: str
     config_name: str
@@ -74,8 +69,9 @@ def stock_run(
     on_gpu: bool,
     overrides: Sequence[str],
 ) -> StockRun:
-    """Choose, rewrite and validate. The network is built from the model's own ``config.json``."""
-    builder = _builder(shape := _shape(model), longest_row)
+    """Choose the nearest stock config, point it at the model and the data, and validate it."""
+    architecture = _read_architecture(model)
+    builder = _builder_arguments(architecture, longest_row)
     distributed = job.num_nodes * job.processes > 1
     if distributed and not on_gpu:
         raise SettingsError(
@@ -83,25 +79,26 @@ def stock_run(
         )
     kind = "full" if method == "full" else "lora"
     recipe = f"{kind}_finetune_{'distributed' if distributed else 'single_device'}"
-    name = _nearest_config(recipe, shape, method, job.num_nodes > 1)
+    name = _nearest_config(recipe, architecture, method, job.num_nodes > 1)
     stock = flatten(yaml.safe_load((CONFIGS / f"{name}.yaml").read_bytes()))
-    family, checkpointer, _ = _FAMILIES[shape.family]
+    family, checkpointer, _ = _FAMILIES[architecture.family]
     replaced = ("tokenizer.", "dataset.", "checkpointer.", "model.", "tensor_parallel_")
     config = {
         k: v for k, v in stock.items() if not k.startswith(replaced) or "lora" in k.split(".")[-1]
     }
+    builder_name = f"lora_{family}" if kind == "lora" else family
     if kind == "lora":
         builder |= {"use_dora": method.endswith("dora"), "quantize_base": method.startswith("q")}
     config |= flatten(
         {
             "output_dir": str(output),
             "model": {
-                COMPONENT: f"torchtune.models.{family}.{'lora_' * (kind == 'lora')}{family}",
+                COMPONENT: f"torchtune.models.{family}.{builder_name}",
                 **builder,
             },
-            "tokenizer": {COMPONENT: f"{_PACKAGES[-1]}Padding", "max_seq_len": longest_row},
+            "tokenizer": {COMPONENT: f"{_OUR_COMPONENTS}Padding", "max_seq_len": longest_row},
             "dataset": {
-                COMPONENT: f"{_PACKAGES[-1]}prepared_rows",
+                COMPONENT: f"{_OUR_COMPONENTS}prepared_rows",
                 "path": str(data),
                 "packed": False,
             },
@@ -135,7 +132,7 @@ def stock_run(
     return StockRun(recipe, name, final)
 
 
-def _shape(model: Path) -> Architecture:
+def _read_architecture(model: Path) -> Architecture:
     try:
         return read_architecture(model)
     except UnsupportedArchitecture as refusal:
@@ -146,43 +143,52 @@ def _unbuildable(what: str) -> ModelError:
     return ModelError(f"torchtune's own builders cannot make a model with {what}. Use train.")
 
 
-def _builder(shape: Architecture, longest_row: int) -> dict[str, Any]:
-    is_llama, scaling = shape.family == "llama", shape.rope_scaling
-    is_llama3 = is_llama and shape.rope_type == "llama3" and _LLAMA3_ROPE.items() <= scaling.items()
-    can_tie = shape.family in ("llama", "qwen2")
+def _builder_arguments(architecture: Architecture, longest_row: int) -> dict[str, Any]:
+    is_llama, scaling = architecture.family == "llama", architecture.rope_scaling
+    is_llama3 = (
+        is_llama and architecture.rope_type == "llama3" and _LLAMA3_ROPE.items() <= scaling.items()
+    )
+    can_tie = architecture.family in ("llama", "qwen2")
     obstacles = {
-        f"the family {shape.family}": shape.family not in _FAMILIES,
-        f"the RoPE scaling {shape.rope_type}": shape.rope_type != "default" and not is_llama3,
-        "biases": shape.attention_bias or shape.mlp_bias,
-        "heads of their own width": shape.rotary_dim * shape.num_heads != shape.hidden_size,
-        "tied embeddings": shape.tied_embeddings and not can_tie,
+        f"the family {architecture.family}": architecture.family not in _FAMILIES,
+        f"the RoPE scaling {architecture.rope_type}": architecture.rope_type != "default"
+        and not is_llama3,
+        "biases": architecture.attention_bias or architecture.mlp_bias,
+        "heads of their own width": architecture.rotary_dim * architecture.num_heads
+        != architecture.hidden_size,
+        "tied embeddings": architecture.tied_embeddings and not can_tie,
         "rows longer than its sliding window": any(
-            w and w < longest_row for w in shape.sliding_windows
+            w and w < longest_row for w in architecture.sliding_windows
         ),
     }
     for what in filter(obstacles.get, obstacles):
         raise _unbuildable(what)
     return {
-        "vocab_size": shape.vocab_size,
-        "num_layers": shape.num_layers,
-        "num_heads": shape.num_heads,
-        "num_kv_heads": shape.num_kv_heads,
-        "embed_dim": shape.hidden_size,
-        "intermediate_dim": shape.intermediate_size,
-        "max_seq_len": shape.context_length,
-        "norm_eps": shape.norm_eps,
-        "rope_base": shape.rope_theta,
-        **({"tie_word_embeddings": shape.tied_embeddings} if can_tie else {}),
+        "vocab_size": architecture.vocab_size,
+        "num_layers": architecture.num_layers,
+        "num_heads": architecture.num_heads,
+        "num_kv_heads": architecture.num_kv_heads,
+        "embed_dim": architecture.hidden_size,
+        "intermediate_dim": architecture.intermediate_size,
+        "max_seq_len": architecture.context_length,
+        "norm_eps": architecture.norm_eps,
+        "rope_base": architecture.rope_theta,
+        **({"tie_word_embeddings": architecture.tied_embeddings} if can_tie else {}),
         **({"scale_factor": scaling.get("factor", 1)} if is_llama else {}),
     }
 
 
-def _nearest_config(recipe: str, shape: Architecture, method: str, several_nodes: bool) -> str:
-    """Of the family's configs for a recipe: by method, then by size, then by number of nodes."""
-    per_layer = shape.hidden_size * (
-        3 * shape.intermediate_size + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
+def _nearest_config(
+    recipe: str, architecture: Architecture, method: str, several_nodes: bool
+) -> str:
+    """Choose among the family's configs: by method, then by size, then by number of nodes."""
+    per_layer = architecture.hidden_size * (
+        3 * architecture.intermediate_size
+        + 2 * (architecture.num_heads + architecture.num_kv_heads) * architecture.head_dim
     )
-    billions = (shape.num_layers * per_layer + shape.vocab_size * shape.hidden_size) / 1e9
+    billions = (
+        architecture.num_layers * per_layer + architecture.vocab_size * architecture.hidden_size
+    ) / 1e9
 
     def distance(name: str) -> tuple[bool, float, bool, str]:
         size = re.search(r"/([\d.]+)B", name)
@@ -196,7 +202,9 @@ def _nearest_config(recipe: str, shape: Architecture, method: str, several_nodes
 
     (found,) = (each for each in get_all_recipes() if each.name == recipe)
     names: list[str] = [config.name for config in found.configs]
-    return min((n for n in names if re.match(f"{_FAMILIES[shape.family][2]}/", n)), key=distance)
+    return min(
+        (n for n in names if re.match(f"{_FAMILIES[architecture.family][2]}/", n)), key=distance
+    )
 
 
 def _validated(stock: dict[str, Any], flat: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
-"""What torchtune's own recipes are given in the place of a tokenizer and a dataset: prepared rows,
-which have the model's own chat template and masks."""
+"""The tokenizer and the dataset that torchtune's own recipes are given.
+
+The rows are already tokenised, so they have the model's own chat template and loss masks.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +17,7 @@ from kfp_finetune.data import PreparedData
 
 @dataclass
 class Padding:
-    """All that a recipe asks of its tokenizer."""
+    """This stands in for the tokenizer, of which a recipe needs only these two values."""
 
     max_seq_len: int
     pad_id: int = 0
@@ -35,6 +37,6 @@ class _Rows(Dataset[dict[str, list[int]]]):
 
 
 def prepared_rows(tokenizer: Padding, path: str, packed: bool = False) -> Any:
-    """The training rows that ``prepare_dataset`` wrote."""
+    """Open the training rows that ``prepare_dataset`` wrote."""
     rows = _Rows(Path(path))
     return PackedDataset(rows, max_seq_len=tokenizer.max_seq_len) if packed else rows

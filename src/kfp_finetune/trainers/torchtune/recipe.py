@@ -10,11 +10,13 @@ from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.identity import data_hashes
 from kfp_finetune.data.tokenizer import check_tokenizer
+from kfp_finetune.dispatch.in_process import local_gpu_count
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.launch.custom import launch_job
 from kfp_finetune.settings import JobSettings, SecretSettings
 from kfp_finetune.settings.training import MethodSettings
 from kfp_finetune.storage import Store, download_model, open_store
+from kfp_finetune.storage.manifests import Manifest
 
 CONFIG_FILE = "recipe.yaml"
 
@@ -45,15 +47,19 @@ def run_torchtune_recipe(
     Returns:
         The last epoch's model. Beside it are the earlier ones, the logs and ``recipe.yaml``.
     """
-    import torch  # These take seconds to import.
-
+    # torchtune takes seconds to import.
     from kfp_finetune.data.export import export_tokenizer
     from kfp_finetune.trainers.torchtune.config import stock_run
 
-    store, job = store or open_store(), settings or JobSettings()
-    method, locally = MethodSettings.from_values({"method": method}).method, runs_locally(job)
-    prepared, base = PreparedData(store.folder(str(data), "data")), download_model(model, store)
-    gpus = torch.cuda.device_count() * locally if job.gpus_per_node is None else job.gpus_per_node
+    store = store or open_store()
+    job = settings or JobSettings()
+    method = MethodSettings.from_values({"method": method}).method
+    locally = runs_locally(job)
+    prepared = PreparedData(store.folder(str(data), "data"))
+    base = download_model(model, store)
+    gpus = job.gpus_per_node
+    if gpus is None:
+        gpus = local_gpu_count() if locally else 0
 
     def build(folder: Path) -> None:
         tokens = check_tokenizer(base.path, prepared.report)
@@ -74,9 +80,8 @@ def run_torchtune_recipe(
         command = [sys.executable if locally else "python3", "-m", *torchrun, *tune]
         launch_job(command, job, output=folder, secrets=secrets, run_id=run_id, store=store)
         for epoch in folder.glob("epoch_*"):
-            (epoch / ".manifest.json").unlink(
-                missing_ok=True
-            )  # The base's, which the recipe copies.
+            # The recipe copies the base model's manifest along with its other small files.
+            (epoch / Manifest.file_name).unlink(missing_ok=True)
             export_tokenizer(epoch, base, tokens)
             # Transformers would apply an adapter again to the merged weights that it lies beside.
             for path in epoch.glob("adapter_*") if any(epoch.glob("model*.safetensors")) else ():
