@@ -76,10 +76,10 @@ def refer_to_model(artifact: Artifact, folder: Path | None, base: str, store: "S
 
 def refer_to_published(artifact: Artifact, report: Path, store: "Store") -> None:
     """The same for the model that a report accepts: its version, or else its training."""
+    from kfp_finetune.evaluation.result import ReportInputs
     from kfp_finetune.records import Result
-    from kfp_finetune.report.page import Subject
 
     result, folder = Result.read(report), None
     if result.status != "rejected":
-        folder = store.folder(result.published or Subject.read(report).training, "model")
+        folder = store.folder(result.published or ReportInputs.read(report).training, "model")
     refer_to_model(artifact, folder, result.inputs["model"].uri, store)

@@ -24,12 +24,12 @@ def up_to_the_report(model, dataset, **given):
     data = prepare_dataset(dataset, model, settings).folder
     trained = train(model, data, settings)
     evaluation = evaluate(model, trained.tuned, data, settings)
-    gated = gate(model, data, trained.folder, evaluation, settings.name, settings)
+    gated = gate(model, data, trained.folder, evaluation, settings.name, settings, compute=settings)
     return settings, trained, write_report(trained.folder, evaluation, settings, gate=gated)
 
 
 def finish(settings, trained, report):
-    final = publish(report, settings)
+    final = publish(report, settings, compute=settings)
     with contextlib.suppress(RejectedError):
         deliver(trained.folder, final, settings.output or f"{open_store()}/outputs/out")
     return Result.read(final)

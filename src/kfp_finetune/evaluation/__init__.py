@@ -1,4 +1,4 @@
-"""Base against tuned on the held-out rows, and the verdict."""
+"""Measuring a tuned model (``step``, ``gate``), and deciding on it (``verdict``, ``result``)."""
 
 from kfp_finetune.evaluation.step import evaluate
 

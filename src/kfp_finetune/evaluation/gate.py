@@ -1,29 +1,35 @@
-"""Comparing a tuned model with the published one, and with its base on other skills."""
+"""Measuring a tuned model against the published version, and against its base on other skills.
+
+The rules that turn these measurements into a status are in ``verdict.py``.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.data.prepare import prepare_held_out, settings_of
 from kfp_finetune.errors import DataError, ModelError, SourceError, StoreError
 from kfp_finetune.evaluation.step import evaluate
-from kfp_finetune.metrics.metric import Metric, with_metrics
+from kfp_finetune.evaluation.verdict import Comparison, find_objections, has_drifted, is_worse
+from kfp_finetune.metrics.metric import Metric, scores_with_metrics
 from kfp_finetune.records import Evaluation, Gate, Scores
 from kfp_finetune.settings import DataSettings, EvaluationSettings, GateSettings, LaunchSettings
+from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage import Store, download_model, open_store
 from kfp_finetune.storage.versions import HELD_OUT, Version, VersionHistory
 from kfp_finetune.training import TrainedModel
 
 T = TypeVar("T")
 
-_ROUNDING = 1e-5
-_DRIFT_SHARE, _DRIFT_LOSS = 0.25, 0.05
-"""A loss that rises by more than both has not just met other rows of the same task."""
-_TASK = ("system_prompt", "prompt_template", "response_template")
-"""A model that was taught under other values of these need not do well on the old rows."""
-_OVERRIDE = "Use another name, or compare_published=false to replace it."
+_ALWAYS_RECORDED = (
+    "compare_published", "gate_metric", "extra_metrics", "guard_dataset", "max_forgetting",
+)  # fmt: skip
+"""Any other gate setting enters ``gate.json``, and so its store key, only when it is set."""
+_TASK_SETTINGS = ("system_prompt", "prompt_template", "response_template")
+"""If one of these changes, the task has changed, and a model need not do well on the old rows."""
+_SAFE_FOR_ANY_MODEL = {"backend": "transformers", "parallelism": "fsdp", "cpu_offload": True}
 
 
 def gate(
@@ -34,19 +40,21 @@ def gate(
     name: str,
     settings: GateSettings | None = None,
     *,
+    compute: ComputeSettings | None = None,
     launch: LaunchSettings | None = None,
     run_id: str = "",
     store: Store | None = None,
 ) -> Path:
-    """Make the comparisons that a verdict needs beyond that with the base model.
+    """Take the measurements that a verdict needs beyond those of ``evaluate``.
 
     Args:
         model: The base model.
         data: The folder that ``prepare_dataset`` wrote.
         training: The folder that ``train`` wrote.
         evaluation: The folder that ``evaluate`` wrote for it.
-        name: The line of versions to compare with.
-        settings: What to compare.
+        name: The name whose current version is compared with.
+        settings: What to measure.
+        compute: How to run the models. By default this follows ``evaluation`` where that is safe.
         launch: Where to run the models.
         run_id: The label by which ``clean_up`` finds the jobs.
         store: The store; by default that of this machine or pod.
@@ -54,144 +62,169 @@ def gate(
     Returns:
         A folder that :meth:`Gate.read` opens, for ``write_report``.
     """
-    store, chosen = store or open_store(), settings or GateSettings()
+    store, settings = store or open_store(), settings or GateSettings()
     trained = TrainedModel(store.folder(str(training), "training"))
-    scored = store.folder(str(evaluation), "evaluation")
+    evaluation_folder = store.folder(str(evaluation), "evaluation")
+    evaluated = Evaluation.read(evaluation_folder)
+    history = VersionHistory(name, store)
+    metrics = [Metric(spec, store) for spec in (settings.gate_metric, *settings.extra_metrics)]
+    scorer = _Scorer(
+        model=str(model),
+        data=str(data),
+        trained=trained,
+        metrics=metrics,
+        settings=_evaluation_settings(evaluated, compute),
+        launch=launch,
+        run_id=run_id,
+        store=store,
+    )
+
+    base = scores_with_metrics(evaluated, "base", metrics)
+    tuned = scores_with_metrics(evaluated, "tuned", metrics)
+    current = history.current()
+    identical = [v.number for v in history.versions() if v.training == trained.folder.name]
+    guard = previous = comparison = None
+    if trained.tuned and settings.guard_dataset:
+        guard = scorer.guard_losses(settings.guard_dataset)
+    if trained.tuned and current and settings.compare_published and not identical:
+        previous, comparison = scorer.compare_with_published(history, current, tuned)
+
     inputs = {"model": model, "data": data, "training": training, "evaluation": evaluation}
-    judge = _Judge(
-        str(model), str(data), trained, Evaluation.read(scored), chosen, launch, run_id, store
+    record = Gate(
+        name=history.name,
+        training=trained.folder.name,
+        current=current.number if current else None,
+        same_as=max(identical, default=None),
+        base=base,
+        tuned=tuned,
+        previous=previous,
+        guard=guard,
+        objections=[],
+        inputs={key: str(value) for key, value in inputs.items()},
+        settings={
+            key: value
+            for key, value in settings.values_of(GateSettings).items()
+            if key in _ALWAYS_RECORDED or not settings.is_default(key)
+        },
     )
-    record = judge.run(
-        VersionHistory(name, store), {key: str(value) for key, value in inputs.items()}
-    )
-    needs = [trained.folder, scored, *judge.used]
-    return store.entry("gates", {"content": digest(record.model_dump())}, record.write, needs=needs)
+    if trained.tuned:  # A user's own pipeline may read the objections from gate.json.
+        record = record.model_copy(update={"objections": find_objections(record, comparison)})
+
+    def build(folder: Path) -> None:
+        record.write(folder)
+        if comparison:
+            comparison.write(folder)
+
+    # The record names the training and the version, which determine the comparison too.
+    key = {"content": digest(record.model_dump())}
+    needs = [trained.folder, evaluation_folder, *scorer.evaluations]
+    return store.entry("gates", key, build, needs=needs)
 
 
-def read_guard(run: DataSettings, read: Callable[[DataSettings], T]) -> T:
-    """Read a guard's rows by the usual names of columns, or else by the run's own."""
+def read_guard(settings: DataSettings, read: Callable[[DataSettings], T]) -> T:
+    """Read ``guard_dataset`` by the standard column names, or else by the run's own columns."""
+    shared = settings.model_dump(include={"chat_template", "max_length", "on_bad_row"})
     try:
-        return read(
-            DataSettings(**run.model_dump(include={"chat_template", "max_length", "on_bad_row"}))
-        )
+        return read(DataSettings(**shared))
     except DataError:
-        if not run.names_columns:
+        if not settings.names_columns:
             raise
-    return read(run.model_copy(update={"system_prompt": ""}))
+    return read(settings.model_copy(update={"system_prompt": ""}))
 
 
-@dataclass
-class _Judge:
+def _evaluation_settings(
+    evaluation: Evaluation, compute: ComputeSettings | None
+) -> EvaluationSettings:
+    """Return the settings for the gate's own evaluations, whose model may be another architecture.
+
+    The precision and the questions are those of the run's evaluation, so that scores compare.
+    """
+    recorded = evaluation.settings
+    values: dict[str, Any]
+    if compute:
+        values = compute.values_of(ComputeSettings)
+    else:
+        # An evaluation records what "auto" became for its own model, which may not suit another.
+        values = {n: recorded[n] for n in ("compile", "device_memory") if n in recorded}
+        values |= {n: safe for n, safe in _SAFE_FOR_ANY_MODEL.items() if recorded.get(n) == safe}
+    if values.get("backend") == "torchtune":
+        values["backend"] = "auto"  # This is torchtune too, for every model that it can build.
+    same = ("dtype", "trust_remote_code", "generate_samples", "max_new_tokens")
+    return EvaluationSettings(**values | {n: recorded[n] for n in same if n in recorded})
+
+
+@dataclass(kw_only=True)
+class _Scorer:
+    """Runs the gate's evaluations, and collects their folders in ``evaluations``."""
+
     model: str
     data: str
     trained: TrainedModel
-    evaluation: Evaluation
-    settings: GateSettings
+    metrics: list[Metric]
+    """``gate_metric`` comes first."""
+    settings: EvaluationSettings
     launch: LaunchSettings | None
     run_id: str
     store: Store
+    evaluations: list[Path] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.used: list[Path] = []
-        self._objections: list[str] = []
-        self._reading = settings_of(self.store.folder(self.data, "data"))
-        self._metric = Metric(self.settings.gate_metric, self.store)
-        self._metrics = [
-            self._metric,
-            *(Metric(m, self.store) for m in self.settings.extra_metrics),
-        ]
-
-    def run(self, line: VersionHistory, inputs: dict[str, str]) -> Gate:
-        base, tuned = (
-            with_metrics(self.evaluation, side, self._metrics) for side in ("base", "tuned")
+    def guard_losses(self, guard_dataset: str) -> dict[str, float]:
+        """Return the loss of the base and of the tuned model on ``guard_dataset``."""
+        base = download_model(self.model, self.store).path
+        rows = read_guard(
+            self._data_settings(),
+            lambda settings: prepare_held_out(guard_dataset, base, settings, self.store),
         )
-        metric, current = self._metric, line.current()
-        same = [v.number for v in line.versions() if v.training == self.trained.folder.name]
-        previous = guard = None
-        if self.trained.tuned:
-            if metric.spec != "loss" and metric.sign * (metric.of(tuned) - metric.of(base)) >= 0:
-                self._objections.append(
-                    f"Its {metric.name} of {metric.of(tuned):.4g} does not beat the base model's "
-                    f"{metric.of(base):.4g}."
-                )
-            guard = self._guard() if self.settings.guard_dataset else None
-            if current and self.settings.compare_published and not same:
-                previous = self._compare(line, current, tuned)
-        return Gate(
-            name=line.name,
-            training=self.trained.folder.name,
-            current=current.number if current else None,
-            same_as=max(same, default=None),
-            base=base,
-            tuned=tuned,
-            previous=previous,
-            guard=guard,
-            objections=self._objections,
-            inputs=inputs,
-            settings=self.settings.values_of(GateSettings),
-        )
+        found = self._evaluate(self.model, self.trained.tuned, rows)
+        return {"base": found.base.loss, "tuned": found.tuned.loss}
 
-    def _compare(self, line: VersionHistory, current: Version, tuned: Scores) -> Scores | None:
-        metric, label = self._metric, f"the published v{current.number}"
+    def compare_with_published(
+        self, history: VersionHistory, version: Version, tuned: Scores
+    ) -> tuple[Scores | None, Comparison | None]:
+        """Score a version on the new held-out rows, and check for drift if it does badly there."""
         try:
-            folder = line.open(current.number)
-            if current.has_model:
-                found = self._evaluate(folder / "model", None, self.data)
-            elif current.base.fingerprint == self.trained.record.model.fingerprint:
-                found = self._evaluate(self.model, folder / "adapter", self.data)
-            else:
-                raise ModelError("It is an adapter for another base model.")
+            folder = history.open(version.number)
+            evaluation = self._evaluate_version(version, folder)
         except (ModelError, SourceError, StoreError) as error:
-            self._objections.append(f"It cannot be compared with {label}. {error} {_OVERRIDE}")
-            return None
-        previous = with_metrics(found, "tuned", self._metrics)
-        ours, theirs = metric.of(tuned), metric.of(previous)
-        if metric.sign * (ours - theirs) > _ROUNDING * abs(theirs):
-            self._objections.append(
-                f"It is worse than {label}: its {metric.name} is {ours:.4g} against {theirs:.4g} "
-                f"on the same rows. {_OVERRIDE}"
-            )
-        elif _has_drifted(previous.loss, current.tuned.loss) and (
-            all(current.data_settings.get(name) == getattr(self._reading, name) for name in _TASK)
+            return None, Comparison(error=str(error))
+        published = scores_with_metrics(evaluation, "tuned", self.metrics)
+
+        # Wrong labels reach the held-out rows too, where a model that learned them then wins.
+        # Only the version's own held-out rows can show that.
+        now = self._data_settings()
+        if (
+            not is_worse(self.metrics[0], tuned, than=published)
+            and has_drifted(published.loss, version.tuned.loss)
+            and all(version.data_settings.get(n) == getattr(now, n) for n in _TASK_SETTINGS)
         ):
-            # Spoiled labels spoil the held-out rows too, on which a spoiled model then wins.
-            before = self._evaluate(*self._tuned(), folder / HELD_OUT, answers=False).tuned.loss
-            if _has_drifted(before, current.tuned.loss):
-                self._objections.append(
-                    f"On the rows that {label} was judged by, its loss is {before:.4f} against "
-                    f"{current.tuned.loss:.4f}: the new data contradicts the old. Check the "
-                    "labels. If the change is meant, set compare_published=false for one run."
-                )
-        return previous
-
-    def _guard(self) -> dict[str, float]:
-        uri, base = self.settings.guard_dataset, download_model(self.model, self.store).path
-        rows = read_guard(self._reading, lambda how: prepare_held_out(uri, base, how, self.store))
-        found = self._evaluate(self.model, self.trained.tuned, rows, answers=False)
-        before, after = found.base.loss, found.tuned.loss
-        if after > before * (1 + self.settings.max_forgetting):
-            self._objections.append(
-                f"Its loss on guard_dataset rose from {before:.4f} to {after:.4f}, more than the "
-                f"{self.settings.max_forgetting:.1%} that max_forgetting allows."
+            if self.trained.model:
+                found = self._evaluate(self.trained.model, None, folder / HELD_OUT)
+            else:
+                found = self._evaluate(self.model, self.trained.adapter, folder / HELD_OUT)
+            return published, Comparison(
+                old_rows_loss={"published": version.tuned.loss, "tuned": found.tuned.loss}
             )
-        return {"base": before, "tuned": after}
+        return published, None
 
-    def _tuned(self) -> tuple[str | Path, Path | None]:
-        trained = self.trained
-        return (trained.model, None) if trained.model else (self.model, trained.adapter)
+    def _evaluate_version(self, version: Version, folder: Path) -> Evaluation:
+        generate = any(metric.spec != "loss" for metric in self.metrics)
+        if version.has_model:
+            return self._evaluate(folder / "model", None, self.data, generate=generate)
+        if version.base.fingerprint != self.trained.record.model.fingerprint:
+            raise ModelError("It is an adapter for another base model.")
+        return self._evaluate(self.model, folder / "adapter", self.data, generate=generate)
 
     def _evaluate(
-        self, model: str | Path, tuned: Path | None, data: str | Path, *, answers: bool = True
+        self, model: str | Path, tuned: Path | None, data: str | Path, *, generate: bool = False
     ) -> Evaluation:
-        """With the precision and the questions of the run's own evaluation."""
-        kept = ("dtype", "trust_remote_code", "device_memory", "generate_samples", "max_new_tokens")
-        given = {name: value for name, value in self.evaluation.settings.items() if name in kept}
-        if not answers or all(metric.spec == "loss" for metric in self._metrics):
-            given["generate_samples"] = 0
-        options = {"launch": self.launch, "run_id": self.run_id, "store": self.store}
-        self.used.append(evaluate(model, tuned, data, EvaluationSettings(**given), **options))  # type: ignore[arg-type]
-        return Evaluation.read(self.used[-1])
+        settings = self.settings
+        if not generate:
+            settings = settings.model_copy(update={"generate_samples": 0})
+        folder = evaluate(
+            model, tuned, data, settings, launch=self.launch, run_id=self.run_id, store=self.store
+        )
+        self.evaluations.append(folder)
+        return Evaluation.read(folder)
 
-
-def _has_drifted(loss: float, earlier: float) -> bool:
-    return loss - earlier > max(_DRIFT_SHARE * earlier, _DRIFT_LOSS)
+    def _data_settings(self) -> DataSettings:
+        return settings_of(self.store.folder(self.data, "data"))

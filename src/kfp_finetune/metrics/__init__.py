@@ -1,1 +1,1 @@
-"""The metrics by which answers are scored."""
+"""The metrics that score a model's answers."""

@@ -1,4 +1,4 @@
-"""Loss, exact match, and the user's own metrics. This needs no torch."""
+"""Loss, exact match, and the metric functions that a user writes."""
 
 import importlib
 import math
@@ -21,47 +21,59 @@ Side = Literal["base", "tuned"]
 
 
 @dataclass(frozen=True)
-class Metric:
-    """A metric as a setting names it. The user's is ``f(prompts, answers, references)``."""
+class MetricSpec:
+    """A metric as a setting names it: ``loss``, ``exact_match`` or ``[min:]module:function``."""
 
     spec: str
-    store: Store
 
     @property
     def name(self) -> str:
-        """Its name in a result."""
+        """The name under which results list the metric."""
         return self.spec.rpartition(":")[2]
 
     @property
     def sign(self) -> int:
-        """By which a value is multiplied so that lower is better."""
+        """1 if lower is better and -1 if higher is, so that ``sign * value`` is to be minimised."""
         return 1 if self.spec == "loss" or self.spec.startswith("min:") else -1
 
     @property
     def is_own(self) -> bool:
-        """Whether it is the user's."""
+        """Whether the metric is the user's own function, and not a built-in one."""
         return ":" in self.spec
+
+    def value_in(self, scores: Scores) -> float:
+        """Return this metric's value among a model's scores."""
+        value = scores.metrics.get(self.name) if self.is_own else getattr(scores, self.name)
+        if value is None:
+            raise self._no_answers_error()
+        return float(value)
+
+    def _no_answers_error(self) -> SettingsError:
+        return SettingsError(
+            f"The metric {self.name} needs answers, and no held-out row was answered. "
+            "Raise generate_samples, and use rows that have a prompt and a response."
+        )
+
+
+@dataclass(frozen=True)
+class Metric(MetricSpec):
+    """A metric that can load and call the user's ``function(prompts, answers, references)``."""
+
+    store: Store
 
     def source_hash(self) -> str:
         """Return the SHA-256 of the file that holds the function, or a built-in metric's name."""
-        return sha256_of(self._loaded[1]) if self.is_own else self.spec
+        return sha256_of(self._function_and_file[1]) if self.is_own else self.spec
 
     def fingerprint(self) -> str:
         """Identify the metric by its file's content, its function and its direction."""
         return digest([self.source_hash(), self.name, self.sign]) if self.is_own else self.spec
 
-    def of(self, scores: Scores) -> float:
-        """Its value among some scores."""
-        value = scores.metrics.get(self.name) if self.is_own else getattr(scores, self.name)
-        if value is None:
-            raise self._no_answers()
-        return float(value)
-
     def compute(self, prompts: list[str], answers: list[str], references: list[str]) -> float:
         """Call the user's function."""
         if not prompts:
-            raise self._no_answers()
-        function, _ = self._loaded
+            raise self._no_answers_error()
+        function, _ = self._function_and_file
         try:
             value = float(function(list(prompts), list(answers), list(references)))
         except Exception as error:
@@ -70,11 +82,13 @@ class Metric:
                 "lists of text (prompts, answers, references), and must return one number."
             ) from None
         if not math.isfinite(value):
-            raise SettingsError(f"The metric {self.spec} returned {value}, which decides nothing.")
+            raise SettingsError(
+                f"The metric {self.spec} returned {value}, but it must return a finite number."
+            )
         return value
 
     @cached_property
-    def _loaded(self) -> tuple[Callable[..., Any], Path]:
+    def _function_and_file(self) -> tuple[Callable[..., Any], Path]:
         module = re.sub("^(min|max):(?=.*:)", "", self.spec).rpartition(":")[0]
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # Last, so that a user's file shadows no library.
@@ -90,16 +104,12 @@ class Metric:
                 "cluster, put its module in the image, or write pvc://claim/file.py:function."
             ) from None
 
-    def _no_answers(self) -> SettingsError:
-        return SettingsError(
-            f"The metric {self.name} needs answers, and no held-out row was answered. "
-            "Raise generate_samples, and use rows that have a prompt and a response."
-        )
 
-
-def with_metrics(evaluation: Evaluation, side: Side, metrics: Iterable[Metric]) -> Scores:
-    """One model's scores, with the user's metrics added."""
-    columns = [[getattr(s, n) for s in evaluation.samples] for n in ("question", side, "reference")]
-    own = {metric.name: metric.compute(*columns) for metric in metrics if metric.is_own}
+def scores_with_metrics(evaluation: Evaluation, side: Side, metrics: Iterable[Metric]) -> Scores:
+    """Return the scores of the base or the tuned model, with the user's own metrics added."""
+    prompts = [sample.question for sample in evaluation.samples]
+    answers = [getattr(sample, side) for sample in evaluation.samples]
+    references = [sample.reference for sample in evaluation.samples]
+    values = {m.name: m.compute(prompts, answers, references) for m in metrics if m.is_own}
     scores: Scores = getattr(evaluation, side)
-    return scores.model_copy(update={"metrics": own})
+    return scores.model_copy(update={"metrics": values})

@@ -1,1 +1,1 @@
-"""Versions of a model in the store, their copies elsewhere, and what the store may forget."""
+"""Publishing a model as a version, copying and serving it, and deleting old store entries."""

@@ -8,16 +8,19 @@ import yaml
 from kfp_finetune.records import Result, Scores
 from kfp_finetune.settings import DataSettings, TrainingSettings
 
+CARD_FILE = "README.md"
+
 
 def model_card(result: Result, *, has_model: bool) -> str:
-    """Markdown with the Hub's front matter. It quotes no row, and no setting of the cluster."""
+    """Return Markdown with the Hub's front matter. It holds no data row and no cluster setting."""
     base = result.inputs["model"]
     front = {
         "library_name": "transformers" if has_model else "peft",
         "pipeline_tag": "text-generation",
     }
-    front |= {"base_model": base.uri[5:]} if base.uri.startswith("hf://") else {}
-    before, after = _figures(result.base), _figures(result.tuned)
+    if base.uri.startswith("hf://"):
+        front["base_model"] = base.uri.removeprefix("hf://")
+    before, after = _flat_scores(result.base), _flat_scores(result.tuned)
     rows = "".join(f"| {name} | {before[name]:.4f} | {after[name]:.4f} |\n" for name in after)
     names = {*DataSettings.model_fields, *TrainingSettings.model_fields}
     facts = {
@@ -29,6 +32,7 @@ def model_card(result: Result, *, has_model: bool) -> str:
         },
     }
     text = json.dumps(facts, indent=2)
+    # A setting may hold backticks, so the code fence must be longer than any run of them.
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return (
         f"---\n{yaml.safe_dump(front)}---\n\n# {result.name} v{result.published_version}\n\n"
@@ -39,5 +43,5 @@ def model_card(result: Result, *, has_model: bool) -> str:
     )
 
 
-def _figures(scores: Scores) -> dict[str, float]:
+def _flat_scores(scores: Scores) -> dict[str, float]:
     return scores.model_dump(exclude={"metrics"}, exclude_none=True) | scores.metrics

@@ -1,7 +1,7 @@
-"""Deleting entries of the store, and never one that is in use.
+"""Garbage collection of the store.
 
-Each entry has a note of when it was last used and of the entries that it was made from. Whatever
-is kept also keeps those.
+Each entry has a ``Use`` record, with the time of its last use and the entries that it was made
+from. An entry that is kept also keeps all of those.
 """
 
 import time
@@ -17,67 +17,70 @@ from kfp_finetune.storage.versions import VersionHistory, published_names
 
 DAY = 86400
 KEPT_RUNS = 2
-"""Of each name, beside its current version's: so a night with the same data trains nothing."""
-FORGOTTEN_DAYS = 14
-"""After which work that was never finished, or another pipeline's use, no longer counts."""
+"""Each name keeps the entries of this many last runs, so that repeating one trains nothing."""
+ABANDONED_DAYS = 14
+"""Unfinished work, or another pipeline's use of an entry, protects it for this many days."""
 GRACE_SECONDS = 3600
-"""An entry that was used so lately may be waiting for a run's next step."""
+"""An entry that was used this recently is never pruned, since a run's next step may need it."""
 
 
 class Runs(Record):
-    """By training, oldest first: when a name's runs ended, and the reports that they ended in."""
+    """The runs of one name, oldest first."""
 
     file_name = "runs.json"
 
     runs: dict[str, tuple[float, list[str]]] = {}  # noqa: RUF012
+    """Maps a training's name to the time when its last run ended, and to its report entries."""
 
 
-def forget_old_runs(
-    line: VersionHistory, training: str, reports: list[Path], *, delete: bool = True
-) -> None:
-    """Note a run, and delete what only this name's earlier runs have used."""
-    store = line.store
-    runs = dict((line.place.load(Runs) or Runs()).runs)
-    roots = {*runs.pop(training, (0, []))[1], *filter(None, map(store.entry_name, reports))}
-    runs[training] = (time.time(), sorted(roots))
-    line.place.save(Runs(runs=runs))
-    if not delete:
-        return
-    uses, unfinished = all_uses(store), store.unfinished()
-    long_ago = time.time() - FORGOTTEN_DAYS * DAY
-    ended = {name: long_ago for name in unfinished & uses.keys() if uses[name].time < long_ago}
-    ended |= dict.fromkeys(_with_inputs(ended, uses), long_ago)
-    for when, names in list(runs.values())[:-KEPT_RUNS]:
-        ended |= dict.fromkeys(_with_inputs(names, uses), when)
-    used_by_others = [n for n, use in uses.items() if use.time > max(long_ago, ended.get(n, 0))]
-    gone = _delete(store, uses, ended, used_by_others)
-    left = {name: run for name, run in runs.items() if set(run[1]) & uses.keys() - set(gone)}
-    line.place.save(Runs(runs=left))
+def record_run(history: VersionHistory, training: str, reports: list[Path]) -> None:
+    """Add a run to the name's list, as its newest."""
+    runs = _runs_of(history)
+    _, earlier_reports = runs.pop(training, (0, []))
+    names = {*earlier_reports, *filter(None, map(history.store.entry_name, reports))}
+    runs[training] = (time.time(), sorted(names))
+    history.place.save(Runs(runs=runs))
+
+
+def delete_old_runs(history: VersionHistory) -> None:
+    """Delete abandoned work, and the entries that only this name's earlier runs have used."""
+    store, runs = history.store, _runs_of(history)
+    uses, cutoff = all_uses(store), time.time() - ABANDONED_DAYS * DAY
+    abandoned = [name for name in store.unfinished() & uses.keys() if uses[name].time < cutoff]
+    # Each candidate maps to the time when its run ended. Any later use was by someone else.
+    candidates = dict.fromkeys(_with_inputs(abandoned, uses), cutoff)
+    for end_time, reports in list(runs.values())[:-KEPT_RUNS]:
+        candidates |= dict.fromkeys(_with_inputs(reports, uses), end_time)
+    used_by_others = [n for n, use in uses.items() if use.time > max(cutoff, candidates.get(n, 0))]
+    remaining = uses.keys() - _delete(store, uses, candidates, used_by_others)
+    left = {name: run for name, run in runs.items() if remaining.intersection(run[1])}
+    history.place.save(Runs(runs=left))
 
 
 def prune(store: Store, days: float, *, dry_run: bool = False) -> list[str]:
-    """Delete the entries that nothing has used for so many days, and give their names.
+    """Delete the entries that nothing has used for ``days``, and return their names.
 
-    Published versions stay, with what the last runs of each name have used.
+    Published versions stay, and so do the entries of each name's last runs.
     """
     uses, since = all_uses(store), time.time() - max(days * DAY, GRACE_SECONDS)
     return _delete(store, uses, uses, [n for n, use in uses.items() if use.time > since], dry_run)
 
 
 def all_uses(store: Store) -> dict[str, Use]:
-    """Of every entry, finished or not. One that has no note counts as used now."""
+    """Return the last use of every entry, finished or not. One with no record is used now."""
     listing = store.listing()
     names = sorted(entry_names(listing) | entry_names(listing, ".partial"))
     return {name: _last_use(store, name) or store.note_use(store.root / name) for name in names}
 
 
 def discard(store: Store, name: str, last: Use) -> bool:
-    """Delete an entry and any work on it, unless it has been asked for since ``last``."""
+    """Delete an entry and any work on it, unless it has been used again since ``last``."""
     entry = store.root / name
     if store.is_busy(entry):
         return False
     with store.locked(entry):
-        # Whoever asks from here on waits for the lock; whoever asked before has left a note.
+        # Without its manifest the entry looks missing, so a later reader waits for the lock. An
+        # earlier reader has recorded its use, which the check below sees.
         place = store.place(entry)
         manifest = place.read(Manifest.file_name)
         (place / Manifest.file_name).remove()
@@ -89,6 +92,10 @@ def discard(store: Store, name: str, last: Use) -> bool:
         for path in (entry, entry.with_suffix(".partial"), trials, store.root / USED / name):
             store.remove(path)
     return True
+
+
+def _runs_of(history: VersionHistory) -> dict[str, tuple[float, list[str]]]:
+    return dict((history.place.load(Runs) or Runs()).runs)
 
 
 def _last_use(store: Store, name: str) -> Use | None:
@@ -106,18 +113,19 @@ def _delete(
     dry_run: bool = False,
 ) -> list[str]:
     kept = kept + [name for name in store.unfinished() if store.is_busy(store.root / name)]
-    for line in (VersionHistory(name, store) for name in published_names(store)):
-        runs, current = (line.place.load(Runs) or Runs()).runs, line.current()
+    for history in (VersionHistory(name, store) for name in published_names(store)):
+        runs, current = _runs_of(history), history.current()
         for training in (*list(runs)[-KEPT_RUNS:], current.training if current else ""):
             kept += runs.get(training, (0, []))[1]
-    doomed = sorted((set(candidates) & uses.keys()) - _with_inputs(kept, uses))
-    gone = [name for name in doomed if dry_run or discard(store, name, uses[name])]
-    if gone and not dry_run:
-        log.info("Deleted %d entries that are no longer used from the store.", len(gone))
-    return gone
+    unused = sorted((set(candidates) & uses.keys()) - _with_inputs(kept, uses))
+    deleted = [name for name in unused if dry_run or discard(store, name, uses[name])]
+    if deleted and not dry_run:
+        log.info("Deleted %d entries that are no longer used from the store.", len(deleted))
+    return deleted
 
 
 def _with_inputs(names: Iterable[str], uses: Mapping[str, Use]) -> set[str]:
+    """Return some entries together with all that they were made from, at any depth."""
     found, waiting = set[str](), list(names)
     while waiting:
         if (name := waiting.pop()) not in found:

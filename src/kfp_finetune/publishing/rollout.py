@@ -29,7 +29,7 @@ class Rollout:
 
     @classmethod
     def read(cls, api: Api, name: str) -> "Rollout | None":
-        """Ask the cluster. None if there is no such service."""
+        """Read the service and its pods from the cluster. Return None if it does not exist."""
         if not (service := api.get(SERVICES, name)):
             return None
         return cls(service, api.find(PODS, labelSelector=_PREDICTORS.format(name)))
@@ -41,12 +41,12 @@ class Rollout:
 
     @property
     def url(self) -> str:
-        """Where the service answers."""
+        """The URL at which the service answers."""
         return str(self._status.get("url", ""))
 
     @property
     def revision(self) -> str:
-        """Changes when the controller applies a spec: Knative's revision, or a generation."""
+        """Knative's revision, or else a generation. Either changes when a spec is applied."""
         created = self._predictor.get("latestCreatedRevision")
         return str(created or self._status.get("observedGeneration", ""))
 
@@ -79,13 +79,13 @@ class Rollout:
 
     @property
     def is_complete(self) -> bool:
-        """Whether no earlier revision can be started again, as a canary's route would do."""
+        """Whether the new model has all the traffic, so no earlier revision can start again."""
         routed = {target.get("revisionName") for target in self._predictor.get("traffic", [])}
         is_split = routed - {self._predictor.get("latestReadyRevision")}
         return (self.answers or self.is_scaled_to_zero) and not is_split
 
     def why_not_ready(self, api: Api) -> str:
-        """The cause that the new pods give, or else the one that the service gives."""
+        """Return the cause that the new pods report, or else the one that the service does."""
         waiting = [pod for pod in self._new_pods if not _is_ready(pod)]
         for pod in waiting:
             if cause := next(_pod_faults(pod, api), ""):
@@ -94,9 +94,9 @@ class Rollout:
             return f"the pod {waiting[0]['metadata']['name']} is still starting"
         failure = self._status.get("modelStatus", {}).get("lastFailureInfo", {})
         ready = {} if _is_ready(self.service) else _condition(self.service, "Ready")
-        said = ready.get("message") or failure.get("message") or ready.get("reason")
+        message = ready.get("message") or failure.get("message") or ready.get("reason")
         state = "its pod is Ready, but gets no requests" if self._new_pods else "it has no pod yet"
-        return f"{state}. KServe says: {said}" if said else state
+        return f"{state}. KServe says: {message}" if message else state
 
     @property
     def _status(self) -> Object:
@@ -129,7 +129,7 @@ def _is_ready(item: Object) -> bool:
 
 
 def _pod_faults(pod: Object, api: Api) -> Iterator[str]:
-    """What keeps a pod from being Ready, the most telling cause first."""
+    """Yield the reasons why a pod is not Ready, the most specific first."""
     status = pod["status"]
     if (scheduled := _condition(pod, "PodScheduled")).get("status") == "False":
         yield f"cannot be scheduled: {scheduled.get('message')}"

@@ -34,23 +34,24 @@ def check_serving(store: Store, api: Api | None = None) -> Api:
 def serve(
     name: str, settings: ServeSettings, store: Store | None = None, api: Api | None = None
 ) -> str:
-    """Create or update the service ``serve_as``, and give its URL if it is waited for."""
-    line, service = VersionHistory(name, store), settings.serve_as
+    """Create or update the service ``serve_as``, and return its URL if ``serve_minutes`` is set."""
+    history = VersionHistory(name, store)
+    service = settings.serve_as
     if not service:
         raise SettingsError("serve_as is empty. Name the InferenceService.")
-    api = check_serving(line.store, api)
-    with line.locked():
+    api = check_serving(history.store, api)
+    with history.locked():
         before = Rollout.read(api, service)
         if before and NAME_ANNOTATION not in before.service["metadata"].get("annotations", {}):
             raise SettingsError(
                 f"The InferenceService {service} was not made by kfp-finetune. "
                 "Choose another serve_as."
             )
-        version = line.require_current()
+        version = history.require_current()
         if not version.has_model:
             raise SettingsError(f"{name} v{version.number} is only an adapter. Use export=both.")
-        line.pin(service, version.number, *_versions_in_use(line, service, before))
-        uri = _storage_uri(line, version.number)
+        history.pin(service, version.number, *_versions_in_use(history, service, before))
+        uri = _storage_uri(history, version.number)
         if before:
             api.patch(SERVICES, service, _manifest(name, uri, settings, before))
         else:
@@ -59,31 +60,31 @@ def serve(
     if not settings.serve_minutes:
         return ""
     url = _wait(api, settings, uri, f"{name} v{version.number}")
-    with line.locked():  # Read again under the lock, since another run may have moved it on.
-        line.pin(service, *_versions_in_use(line, service, Rollout.read(api, service)))
+    with history.locked():  # Read the service again, since another run may have changed it.
+        history.pin(service, *_versions_in_use(history, service, Rollout.read(api, service)))
     return url
 
 
-def _storage_uri(line: VersionHistory, number: int) -> str:
-    store = line.store
+def _storage_uri(history: VersionHistory, number: int) -> str:
+    store = history.store
     root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
-    return f"{root}/{(line.folder(number) / 'model').relative_to(store.root).as_posix()}"
+    return f"{root}/{(history.folder(number) / 'model').relative_to(store.root).as_posix()}"
 
 
-def _versions_in_use(line: VersionHistory, service: str, rollout: Rollout | None) -> set[int]:
-    """The versions that a service reads, or may read again."""
+def _versions_in_use(history: VersionHistory, service: str, rollout: Rollout | None) -> set[int]:
+    """Return the versions that a service reads, or may read again."""
     if not rollout:
-        return line.pinned(service)
-    pattern = rf"/{PUBLISHED}/{re.escape(line.name)}/v(\d+)/model$"
+        return history.pinned(service)
+    pattern = rf"/{PUBLISHED}/{re.escape(history.name)}/v(\d+)/model$"
     numbers = {int(found[1]) for uri in rollout.uris_in_use if (found := re.search(pattern, uri))}
     # Until the roll-out is complete, an earlier revision that has no pod now may get one again.
-    return numbers if rollout.is_complete else numbers | line.pinned(service)
+    return numbers if rollout.is_complete else numbers | history.pinned(service)
 
 
 def _manifest(name: str, uri: str, settings: ServeSettings, before: Rollout | None) -> Object:
     resources: Object = {"memory": settings.serve_memory}
     if settings.serve_gpus or before:
-        # KServe takes even a count of 0 for a GPU. In a patch, null removes it.
+        # KServe treats even a count of 0 as a GPU request. In a patch, null removes the key.
         resources["nvidia.com/gpu"] = str(settings.serve_gpus) if settings.serve_gpus else None
     if settings.serve_cpu:
         resources["cpu"] = settings.serve_cpu
@@ -107,9 +108,10 @@ def _manifest(name: str, uri: str, settings: ServeSettings, before: Rollout | No
 
 
 def _wait(api: Api, settings: ServeSettings, uri: str, version: str) -> str:
-    service, deadline = settings.serve_as, time.monotonic() + settings.serve_minutes * 60
+    service = settings.serve_as
+    deadline = time.monotonic() + settings.serve_minutes * 60
     while True:
-        time.sleep(POLL_SECONDS)  # First, so that the controller has seen the change.
+        time.sleep(POLL_SECONDS)  # Sleep first, so that the controller has seen the change.
         rollout = Rollout.read(api, service)
         if not rollout or rollout.uri != uri:
             what = f"pointed at {rollout.uri}" if rollout else "deleted"

@@ -9,7 +9,7 @@ Point = tuple[float, float]
 
 WIDTH, HEIGHT = 880, 300
 LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 24, 16, HEIGHT - 40
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ def loss_chart(metrics: list[dict[str, Any]], best_step: int) -> Chart:
     """Lay out the records of ``metrics.jsonl``. A long run's steps are averaged in groups."""
     steps = [(record["step"], record["loss"]) for record in metrics if "loss" in record]
     held_out = {record["step"]: record["eval_loss"] for record in metrics if "eval_loss" in record}
-    size = math.ceil(len(steps) / _MOST_POINTS)
+    size = math.ceil(len(steps) / _MAX_POINTS)
     groups = [steps[start : start + size] for start in range(0, len(steps), size)]
     training = [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
     last = steps[-1][0]
     highest = max(*held_out.values(), *(y for _, y in training)) or 1.0
-    x_unit, y_unit = max(1, round(_round_unit(last / 8))), _round_unit(highest / 5)
+    x_unit, y_unit = max(1, round(_tick_spacing(last / 8))), _tick_spacing(highest / 5)
     lines = math.ceil(highest / y_unit)
 
     def place(step: float, loss: float) -> Point:
@@ -64,7 +64,7 @@ def trial_chart(values: list[float | None]) -> TrialChart:
     """Lay out the objective of each trial."""
     known = {number: value for number, value in enumerate(values, 1) if value is not None}
     low, high = min(known.values()), max(known.values())
-    unit = _round_unit((high - low or abs(high) or 1) / 5)
+    unit = _tick_spacing((high - low or abs(high) or 1) / 5)
     first = math.floor(low / unit)
     lines = max(1, math.ceil(high / unit) - first)
 
@@ -81,7 +81,7 @@ def trial_chart(values: list[float | None]) -> TrialChart:
     )
 
 
-def _round_unit(least: float) -> float:
-    """The smallest of 1, 2 or 5 times a power of ten that is at least ``least``."""
+def _tick_spacing(least: float) -> float:
+    """Return the smallest of 1, 2 or 5 times a power of ten that is at least ``least``."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)

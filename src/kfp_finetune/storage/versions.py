@@ -1,4 +1,4 @@
-"""A line of versions: ``published/<name>/v<N>/``, which never change, and ``current``."""
+"""A name's versions: the immutable folders ``published/<name>/v<N>/``, and ``current``."""
 
 import contextlib
 import os
@@ -14,8 +14,10 @@ from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.opening import open_store
 from kfp_finetune.storage.store import Store
 
-PUBLISHED, HELD_OUT = "published", "held-out"
-_CURRENT, _PENDING = "current", "pending"
+PUBLISHED = "published"
+HELD_OUT = "held-out"
+_CURRENT = "current"
+_PENDING = "pending"
 
 
 class Version(Record):
@@ -26,7 +28,7 @@ class Version(Record):
     number: int
     created: str
     training: str
-    """The name of its entry in the store, which stands for the model, the data and the settings."""
+    """The name of the training's store entry, which identifies its model, data and settings."""
     has_model: bool
     base: Origin
     dataset: Origin
@@ -35,34 +37,35 @@ class Version(Record):
 
 
 def published_names(store: Store) -> list[str]:
-    """Every name that a run has used."""
+    """Return every name that a run has used."""
     return sorted(store.place(store.root / PUBLISHED).top_names())
 
 
 class VersionHistory:
-    """The versions of one name. Changes are made under :meth:`locked`."""
+    """The versions of one name. Hold :meth:`locked` while changing them."""
 
     def __init__(self, name: str, store: Store | None = None) -> None:
         if not name:
             raise SettingsError("name is empty. Give the name that the model is published under.")
-        self.name, self.store = NameSettings(name=name).name, store or open_store()
+        self.name = NameSettings(name=name).name
+        self.store = store or open_store()
         self.root = self.store.root / PUBLISHED / name
         self.place = self.store.place(self.root)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only one to change this line."""
+        """Keep every other process, on any machine, from changing this name's versions."""
         with self.store.locked(self.root / "line"):
             yield
 
     def versions(self) -> list[Version]:
-        """Oldest first."""
+        """Return the complete versions, oldest first."""
         whole = (re.fullmatch(rf"v(\d+)/{Manifest.file_name}", n) for n in self.place.names())
         found = (self._version(number) for number in sorted(int(m[1]) for m in whole if m))
         return [version for version in found if version]
 
     def current(self) -> Version | None:
-        """The version that ``current`` names."""
+        """Return the version that ``current`` names. That is a symbolic link, or else a file."""
         link = self.root / _CURRENT
         target = (
             os.readlink(link) if link.is_symlink() else (self.place.read(_CURRENT) or b"").decode()
@@ -70,26 +73,26 @@ class VersionHistory:
         return self._version(int(target.strip()[1:])) if target else None
 
     def folder(self, number: int) -> Path:
-        """Where a version is."""
+        """Return the path of a version."""
         return self.root / f"v{number}"
 
     def open(self, number: int) -> Path:
-        """A version's folder, checked against its manifest."""
+        """Return a version's folder, after checking it against its manifest."""
         if not self.store.is_intact(folder := self.folder(number)):
             raise StoreError(f"{self.store.address(folder)} was changed after it was published.")
         return folder
 
     def begin_switch(self, number: int) -> None:
-        """Before a version is added: note that it is to become current, in case the step dies."""
+        """Record that a new version is to become current, in case the step dies before that."""
         self.place.write(_PENDING, b"%d" % number)
 
     def finish_switch(self, number: int) -> None:
-        """Make a version current if that was begun, and no other has been made current since."""
+        """Complete an interrupted switch, unless another version has become current since."""
         if self.place.read(_PENDING) == b"%d" % number:
             self.switch(number)
 
     def switch(self, number: int) -> None:
-        """Make a version the current one, in one move."""
+        """Make a version the current one, atomically."""
         self._point_at(number)
         (self.place / _PENDING).remove()
 
@@ -121,7 +124,7 @@ class VersionHistory:
         return kept[number]
 
     def require_current(self) -> Version:
-        """The current version, which must exist."""
+        """Return the current version, which must exist."""
         if not (current := self.current()):
             advice = (
                 suggestion(self.name, published_names(self.store)) or " See kfp-finetune versions."
@@ -130,11 +133,11 @@ class VersionHistory:
         return current
 
     def pin(self, user: str, *numbers: int) -> None:
-        """Keep versions for as long as something, such as a service, uses them."""
+        """Set the versions that ``user``, such as a service, protects from deletion."""
         self.place.write(f"pins/{user}", " ".join(map(str, numbers)).encode())
 
     def pinned(self, user: str = "") -> set[int]:
-        """The versions that one user, or any, has pinned."""
+        """Return the versions that ``user`` has pinned, or by default that anyone has."""
         pins = self.place / "pins"
         names = [user] if user else pins.names()
         return {int(number) for name in names for number in (pins.read(name) or b"").split()}

@@ -1,0 +1,61 @@
+"""Storing ``result.json`` and ``report.html``."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from kfp_finetune.core.hashing import digest
+from kfp_finetune.evaluation.result import Findings, ReportInputs
+from kfp_finetune.report.page import render
+from kfp_finetune.settings import VerdictSettings
+from kfp_finetune.storage import Store, open_store
+from kfp_finetune.storage.output import METRICS_FILE, REPORT_FILE
+from kfp_finetune.training.tracking import read_records
+
+
+def write_report(
+    training: str | Path,
+    evaluation: str | Path,
+    settings: VerdictSettings | None = None,
+    *,
+    run_settings: Mapping[str, object] | None = None,
+    gate: str | Path = "",
+    search: str | Path = "",
+    store: Store | None = None,
+) -> Path:
+    """Judge a fine-tune, and return the folder of its ``result.json`` and ``report.html``.
+
+    Args:
+        training: The folder that ``train`` wrote.
+        evaluation: The folder that ``evaluate`` wrote.
+        settings: What the tuned model must achieve.
+        run_settings: Further settings to list, beside those that the steps recorded.
+        gate: The folder that ``gate`` wrote.
+        search: The folder that ``tune`` wrote.
+        store: The store; by default that of this machine or pod.
+    """
+    inputs = ReportInputs(
+        training=str(training),
+        evaluation=str(evaluation),
+        gate=str(gate),
+        search=str(search),
+        verdict=settings or VerdictSettings(),
+        run_settings=dict(run_settings or {}),
+    )
+    findings = Findings.load(inputs, store or open_store())
+    findings.require_one_training()
+    return store_report(findings)
+
+
+def store_report(findings: Findings) -> Path:
+    """Write the result and its page as a store entry, and return that folder."""
+    result, trained = findings.result(), findings.trained
+    metrics = read_records((trained.folder / METRICS_FILE).read_bytes())
+    page = render(result, trained.record, findings.evaluation, metrics, findings.search)
+
+    def build(folder: Path) -> None:
+        result.write(folder)
+        findings.inputs.write(folder)
+        (folder / REPORT_FILE).write_text(page, encoding="utf-8")
+
+    key = {"content": digest([result.model_dump(), findings.inputs.model_dump(), page])}
+    return findings.store.entry("reports", key, build, needs=findings.folders)
