@@ -1,7 +1,8 @@
-"""KFP artifacts as the twins of locations.
+"""Reading a step's input artifacts, and filling its output artifacts.
 
 An artifact's ``uri`` and ``path`` are never changed: KFP's launcher fails on a URI outside its
-bucket, and uploads whatever lies at the path. Ours are references, whose metadata has the location.
+bucket, and uploads whatever lies at the path. A model artifact is therefore only a reference, with
+the model's location in its metadata.
 """
 
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kfp_finetune.errors import SourceError
+from kfp_finetune.records import DataReport, Evaluation, Result
 from kfp_finetune.settings import StorageSettings
 
 if TYPE_CHECKING:
@@ -18,7 +20,7 @@ Artifact = Any
 
 
 def location_of(artifact: Artifact, name: str, storage: StorageSettings) -> str:
-    """The place that an artifact refers to, or else a copy of its files in the store.
+    """Return the location that an artifact refers to, or else copy its files into the store.
 
     Args:
         artifact: An input of this step.
@@ -31,8 +33,10 @@ def location_of(artifact: Artifact, name: str, storage: StorageSettings) -> str:
     from kfp_finetune.storage.sources.local import LocalFiles
     from kfp_finetune.storage.sources.source import store_files
 
-    # Its own URI is new in each run, and would make the same content a new entry every night.
-    store, path, uri = open_store(storage), Path(artifact.path), f"artifact://{name}"
+    store = open_store(storage)
+    path = Path(artifact.path)
+    # The artifact's own URI is new in each run, and would make the same content a new entry.
+    uri = f"artifact://{name}"
     is_model = name.endswith("model")
     if not (path.is_dir() if is_model else path.exists()):
         raise SourceError(
@@ -48,11 +52,11 @@ def location_of(artifact: Artifact, name: str, storage: StorageSettings) -> str:
 
 
 def refer_to_model(artifact: Artifact, folder: Path | None, base: str, store: "Store") -> None:
-    """Make a ``dsl.Model`` stand for the export of a training or of a version, if there is one.
+    """Make a ``dsl.Model`` refer to the export of a training or of a version, if there is one.
 
     Args:
         artifact: An output of this step.
-        folder: What holds ``model/``, ``adapter/`` or both.
+        folder: The folder that holds ``model/``, ``adapter/`` or both.
         base: The location of the base model.
         store: The store that has the folder.
     """
@@ -75,11 +79,24 @@ def refer_to_model(artifact: Artifact, folder: Path | None, base: str, store: "S
 
 
 def refer_to_published(artifact: Artifact, report: Path, store: "Store") -> None:
-    """The same for the model that a report accepts: its version, or else its training."""
+    """Make a ``dsl.Model`` refer to an accepted model's version, or else to its training."""
     from kfp_finetune.evaluation.result import ReportInputs
-    from kfp_finetune.records import Result
 
-    result, folder = Result.read(report), None
+    result = Result.read(report)
+    folder = None
     if result.status != "rejected":
         folder = store.folder(result.published or ReportInputs.read(report).training, "model")
     refer_to_model(artifact, folder, result.inputs["model"].uri, store)
+
+
+def log_row_counts(metrics: Artifact, report: DataReport) -> None:
+    """Show the counts of prepared rows in a ``dsl.Metrics``."""
+    for name in ("rows_read", "train_rows", "eval_rows", "bad_rows", "cut_rows", "too_long_rows"):
+        metrics.log_metric(name, getattr(report, name))
+
+
+def log_scores(metrics: Artifact, evaluation: Evaluation) -> None:
+    """Show the scores of the base and the tuned model in a ``dsl.Metrics``."""
+    for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):
+        for name, value in scores.model_dump(exclude={"metrics"}, exclude_none=True).items():
+            metrics.log_metric(f"{side}_{name}", value)

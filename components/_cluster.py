@@ -1,4 +1,4 @@
-"""Giving a task the store's volume, the user's credentials and a site's own needs."""
+"""Giving a task the store's volume, the user's credentials and a site's pod settings."""
 
 from typing import Any
 
@@ -28,14 +28,14 @@ _SECRET_KEYS = {
     "s3": S3_KEYS,
     "mlflow": (*MLFLOW_SECRETS, "MLFLOW_TRACKING_USERNAME"),
 }
-_FILES = " ".join(f"{role}/{key}" for role, keys in _SECRET_KEYS.items() for key in keys)
+_SECRET_FILES = " ".join(f"{role}/{key}" for role, keys in _SECRET_KEYS.items() for key in keys)
 # Kubernetes expands $(NAME) in a container's arguments, which is where KFP puts parameters. So a
-# Secret is never in the container's environment: it is mounted, and this exports it afterwards.
-# KFP's launcher, which runs before, is thus not sent through a site's proxy either.
-_PRELUDE = [
+# Secret is never in the container's environment: it is mounted as files, and this shell wrapper
+# exports them. KFP's launcher runs before the wrapper, so it bypasses a site's proxy too.
+_EXPORT_SECRETS = [
     "sh",
     "-c",
-    f"for key in {_FILES}; do file={SECRETS_MOUNT}/$key; "
+    f"for key in {_SECRET_FILES}; do file={SECRETS_MOUNT}/$key; "
     '[ -f $file ] && export "${key#*/}=$(cat $file)"; done; '
     f"file={CA_BUNDLE}; [ -f $file ] && export {' '.join(f'{v}=$file' for v in CA_VARIABLES)}; "
     'exec "$@"',
@@ -51,7 +51,7 @@ def use_store(task: Task, pvc_name: str = _FIELDS["pvc_name"].default) -> Task:
     """
     from kfp import kubernetes
 
-    kubernetes.mount_pvc(task, _volume(task, pvc_name, "pvc_name"), str(STORE_MOUNT))
+    kubernetes.mount_pvc(task, _checked_volume_name(task, pvc_name, "pvc_name"), str(STORE_MOUNT))
     return task.set_caching_options(False)
 
 
@@ -99,15 +99,16 @@ def use_site(task: Task, **settings: Any) -> Task:
     task.set_cpu_request("250m").set_memory_request(site.step_memory)
     variables = dict(site.step_env)
     if site.ca_bundle:
-        name = _volume(task, site.ca_bundle, "ca_bundle")
+        name = _checked_volume_name(task, site.ca_bundle, "ca_bundle")
         kubernetes.use_config_map_as_volume(task, name, str(CA_BUNDLE.parent), optional=True)
-        if not _ensure_prelude(task):
+        if not _wrap_command(task):
             variables |= dict.fromkeys(CA_VARIABLES, str(CA_BUNDLE))
     if site.model_cache:
         folder = str(OTHER_CLAIMS / site.model_cache)
-        kubernetes.mount_pvc(task, _volume(task, site.model_cache, "model_cache"), folder)
+        claim = _checked_volume_name(task, site.model_cache, "model_cache")
+        kubernetes.mount_pvc(task, claim, folder)
         task.set_env_variable(MODEL_CACHE_VARIABLE, folder)
-    if variables and _ensure_prelude(task):
+    if variables and _wrap_command(task):
         words = ["env", *(f"{name}={value}" for name, value in variables.items())]
         task.container_spec.command[:0] = words  # First, so that a Secret's own value wins.
     else:
@@ -126,35 +127,47 @@ def use_site(task: Task, **settings: Any) -> Task:
 def _use_secret(task: Task, role: str, secret: str) -> Task:
     from kfp import kubernetes
 
-    if _ensure_prelude(task):
+    if _wrap_command(task):
         return _mount_secret(task, role, secret)
     keys = {key: key for key in _SECRET_KEYS[role]}
     return kubernetes.use_secret_as_env(task, secret, keys, optional=True)
 
 
 def _mount_secret(task: Task, role: str, secret: str) -> Task:
+    """Mount a Secret in its role's folder, in place of an earlier one.
+
+    A default name replaces nothing, so ``use_secrets(task)`` keeps the Secret of ``use_bucket``.
+    """
     from kfp import kubernetes
 
     folder = str(SECRETS_MOUNT / role)
-    if any(each["mountPath"] == folder for each in _mounts(task, "secretAsVolume")):
+    setting = f"{role}_secret" if role in _SECRET_KEYS else role
+    folders = [mount["mountPath"] for mount in _mounts(task, "secretAsVolume")]
+    if folder in folders and is_constant(secret) and secret == _FIELDS[setting].default:
         return task
-    name = _volume(task, secret, f"{role}_secret" if role in _SECRET_KEYS else role)
-    return kubernetes.use_secret_as_volume(task, name, folder, optional=True)
+    name = _checked_volume_name(task, secret, setting)
+    kubernetes.use_secret_as_volume(task, name, folder, optional=True)
+    if folder in folders:
+        mounts = _mounts(task, "secretAsVolume")
+        mounts[folders.index(folder)] = mounts[-1]
+        del mounts[-1]
+    return task
 
 
-def _ensure_prelude(task: Task) -> bool:
-    """Put the prelude before a task's command, if its image is known to have ``sh``.
+def _wrap_command(task: Task) -> bool:
+    """Put ``_EXPORT_SECRETS`` before a task's command, and return whether it is there now.
 
-    Say whether the task has it now. Every Python component does: KFP starts those through ``sh``.
+    This needs ``sh``, which an image is known to have only if the command starts with a shell.
+    KFP starts every Python component that way.
     """
     command = (task.container_spec and task.container_spec.command) or [""]
-    if command[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and _PRELUDE[2] not in command:
-        task.container_spec.command = command = [*_PRELUDE, *command]
-    return _PRELUDE[2] in command
+    if command[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and _EXPORT_SECRETS[2] not in command:
+        task.container_spec.command = command = [*_EXPORT_SECRETS, *command]
+    return _EXPORT_SECRETS[2] in command
 
 
-def _volume(task: Task, name: str, setting: str) -> str:
-    """KFP names a volume after its claim, Secret or ConfigMap, so two kinds cannot share a name."""
+def _checked_volume_name(task: Task, name: str, setting: str) -> str:
+    """Refuse a name that another kind of volume has: KFP names a volume after its source."""
     if not is_constant(name):
         return name
     kinds = {"pvc_name": "pvcMount", "model_cache": "pvcMount", "ca_bundle": "configMapAsVolume"}
@@ -169,4 +182,6 @@ def _volume(task: Task, name: str, setting: str) -> str:
 
 
 def _mounts(task: Task, kind: str) -> list[dict[str, Any]]:
-    return list(task.platform_config.get("kubernetes", {}).get(kind, []))
+    """Return the task's own list of the volumes of one kind, which may be changed in place."""
+    mounts: list[dict[str, Any]] = task.platform_config.get("kubernetes", {}).get(kind, [])
+    return mounts

@@ -1,4 +1,4 @@
-"""Makes a KFP component of a typed function that is in the image.
+"""Making a KFP component from a typed function that is installed in the image.
 
 The compiled YAML holds only the signature and an import of that function.
 """
@@ -22,7 +22,7 @@ Component = Any
 Arguments = dict[str, Any]
 
 IMAGE = os.environ.get("KFP_FINETUNE_IMAGE") or f"kfp-finetune:{__version__}"
-TWIN = "_artifact"
+ARTIFACT_SUFFIX = "_artifact"
 """An input ``<name>_artifact`` takes a KFP artifact in place of the location ``<name>``."""
 
 
@@ -30,52 +30,53 @@ def component(function: Callable[..., object]) -> Component:
     """Make a component of a function at the top level of a module of this package."""
     if not hasattr(dsl, "component"):  # Inside a step, KFP leaves its compiler out.
         return function
-    made = dsl.component(
+    built = dsl.component(
         function, base_image=IMAGE, install_kfp_package=False, artifact_previews=False
     )
     # KFP embeds the function's source, which Argo would store again in several nodes of each task.
     source = f"from {function.__module__} import {function.__name__}\n"
-    made.component_spec.implementation.container.command[-1] = source
-    for each in (made.component_spec.inputs or {}).values():
+    built.component_spec.implementation.container.command[-1] = source
+    for each in (built.component_spec.inputs or {}).values():
         each.description = each.description and " ".join(each.description.split())
-    return taking_python_values(made)
+    return accept_python_values(built)
 
 
-def taking_python_values(
-    component: Component, fitted: Callable[[Arguments], Component] | None = None
+def accept_python_values(
+    component: Component, rebuild: Callable[[Arguments], Component] | None = None
 ) -> Component:
-    """Let a component be called with ``max_steps=300`` or ``None``, though it takes text.
+    """Let a component be called with ``max_steps=300`` or ``None``, though KFP wants text.
 
-    ``fitted`` is for a pipeline: it draws that anew, so that it takes any settings as they come.
+    A pipeline passes ``rebuild``, which builds a variant of it with an input for each argument of
+    a call. That is how a nested pipeline takes settings that are not on its form.
     """
 
     call = type(component).__call__
 
-    class TakingPythonValues(type(component)):  # type: ignore[misc]
+    class AcceptsPythonValues(type(component)):  # type: ignore[misc]
         def __call__(self, *positional: object, **arguments: Any) -> Any:
             known = self.component_spec.inputs
-            names = {*known, *(Settings.model_fields if fitted else ())}
+            names = {*known, *(Settings.model_fields if rebuild else ())}
             for name in arguments.keys() - names:
                 raise SettingsError(f"{self.name} has no input {name}.{suggestion(name, names)}")
-            _require_one_of_twins(self, arguments)
-            arguments = _for_a_pipeline(self, arguments) if fitted else arguments
+            _require_location_or_artifact(self, arguments)
+            arguments = _nested_pipeline_arguments(self, arguments) if rebuild else arguments
             called = self
-            if arguments.keys() - known.keys() or numbers_for_text(arguments):
-                called = fitted(arguments) if fitted else _taking_numbers(self, arguments)
-            takes = called.component_spec.inputs
-            encoded = {name: _argument(name, x) for name, x in arguments.items() if name in takes}
-            if "run_id" in takes:
+            if arguments.keys() - known.keys() or numeric_text_inputs(arguments):
+                called = rebuild(arguments) if rebuild else _with_numeric_inputs(self, arguments)
+            inputs = called.component_spec.inputs
+            encoded = {name: _encode(name, x) for name, x in arguments.items() if name in inputs}
+            if "run_id" in inputs:
                 encoded.setdefault("run_id", dsl.PIPELINE_JOB_ID_PLACEHOLDER)
             return call(called, *positional, **encoded)
 
-    component.__class__ = TakingPythonValues
+    component.__class__ = AcceptsPythonValues
     return component
 
 
-def numbers_for_text(arguments: Arguments) -> dict[str, type]:
-    """The settings that are text in KFP and get a number from a task or a loop, with its type.
+def numeric_text_inputs(arguments: Arguments) -> dict[str, type]:
+    """Find the text inputs that get a number from a task or a loop, and return each number's type.
 
-    Such an input takes that type for this call. Formatting the number into text would not do: KFP
+    The input takes that type for this call. Formatting the number into text would not do: KFP
     compiles that wrongly inside an exit handler, and never fills it in for a nested pipeline.
     """
     types = {"integer": int, "int": int, "float": float}
@@ -89,22 +90,26 @@ def numbers_for_text(arguments: Arguments) -> dict[str, type]:
     }
 
 
-def _taking_numbers(component: Component, arguments: Arguments) -> Component:
+def _with_numeric_inputs(component: Component, arguments: Arguments) -> Component:
     retyped = copy.deepcopy(component)
-    for name, kind in numbers_for_text(arguments).items():
+    for name, kind in numeric_text_inputs(arguments).items():
         spec = retyped.component_spec.inputs[name]
         spec.type, spec.default, spec.optional = "Integer" if kind is int else "Float", None, False
     return retyped
 
 
-def _for_a_pipeline(pipeline: Component, arguments: Arguments) -> Arguments:
-    """KFP fills in no placeholder for a nested pipeline, so each value must be a whole input."""
+def _nested_pipeline_arguments(pipeline: Component, arguments: Arguments) -> Arguments:
+    """Move the run-time values in ``settings`` to inputs of their own.
+
+    KFP fills in no placeholder inside an argument of a nested pipeline.
+    """
     others = arguments.get("settings")
     if isinstance(others, dict):
-        late = {
+        run_time = {
             name: x for name, x in others.items() if not is_constant(x) and name not in arguments
         }
-        arguments = arguments | late | {"settings": {n: others[n] for n in others if n not in late}}
+        constants = {name: x for name, x in others.items() if name not in run_time}
+        arguments = arguments | run_time | {"settings": constants}
     for name, value in arguments.items():
         if not hasattr(value, "channel_type") and "{{channel:" in str(value):
             raise SettingsError(
@@ -116,29 +121,31 @@ def _for_a_pipeline(pipeline: Component, arguments: Arguments) -> Arguments:
 
 
 def is_constant(value: object) -> bool:
-    """Whether an argument is known now, and is neither a task's output nor a KFP placeholder."""
+    """Return whether an argument is known at compile time, unlike an output or a placeholder."""
     return not hasattr(value, "channel_type") and not any(
         mark in str(value) for mark in ("{{channel:", "{{$.")
     )
 
 
-def _require_one_of_twins(component: Component, arguments: Arguments) -> None:
-    for twin in (name for name in component.component_spec.inputs if name.endswith(TWIN)):
-        name = twin.removesuffix(TWIN)
-        given = {name, twin} & arguments.keys()
-        may_lack = name == "eval_dataset" or (
+def _require_location_or_artifact(component: Component, arguments: Arguments) -> None:
+    for artifact in component.component_spec.inputs:
+        if not artifact.endswith(ARTIFACT_SUFFIX):
+            continue
+        name = artifact.removesuffix(ARTIFACT_SUFFIX)
+        given = {name, artifact} & arguments.keys()
+        is_optional = name == "eval_dataset" or (
             name in Settings.model_fields and "run_settings" in arguments
         )
-        if len(given) == 2 or not (given or may_lack):
-            raise SettingsError(f"{component.name} takes exactly one of {name} and {twin}.")
+        if len(given) == 2 or not (given or is_optional):
+            raise SettingsError(f"{component.name} takes exactly one of {name} and {artifact}.")
 
 
-def _argument(name: str, value: object) -> object:
+def _encode(name: str, value: object) -> object:
     is_setting = name in Settings.model_fields
     if isinstance(value, list) and not is_setting:
-        return [_argument(name, item) for item in value]
+        return [_encode(name, item) for item in value]
     if name == "settings" and isinstance(value, dict):
-        return {key: _argument(key, item) for key, item in value.items()}
+        return {key: _encode(key, item) for key, item in value.items()}
     if not is_constant(value):
         return value
     if is_setting:
@@ -148,10 +155,10 @@ def _argument(name: str, value: object) -> object:
 
 
 def _require_a_choice(name: str, value: object) -> None:
-    """A mistyped word need not wait for a run. Other values can be judged only together."""
-    words = choices(Settings.model_fields[name])
-    if words and value is not None and value not in words:
-        advice = suggestion(str(value), words)
+    """Refuse a mistyped choice at compile time. Other checks need all the settings together."""
+    options = choices(Settings.model_fields[name])
+    if options and value is not None and value not in options:
+        advice = suggestion(str(value), options)
         raise SettingsError(
-            f"{name} is {value!r}, but it must be one of {', '.join(words)}.{advice}"
+            f"{name} is {value!r}, but it must be one of {', '.join(options)}.{advice}"
         )

@@ -1,24 +1,30 @@
-"""The steps of our own pipelines.
+"""The steps of the built-in pipelines.
 
-Each costs two of KFP's pods, so some do the work of several public components. They hand each
-other one text, a :class:`Progress`, which makes the graph a straight line.
+Each step costs two KFP pods, so some do the work of several public components. A step passes the
+next a single JSON text, a :class:`RunState`, which makes the graph a straight line.
+
+``check`` turns the form into ``Settings``. Every later step hands that whole object to the library,
+whose functions each read the groups of settings that they declare.
 """
 
 import contextlib
 import inspect
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp import dsl
 
+from kfp_finetune.components._artifacts import log_row_counts, log_scores, refer_to_published
 from kfp_finetune.components._component import Component, component
-from kfp_finetune.components._running import body_of, output_text, step_process
+from kfp_finetune.components._running import output_text, step_process
 from kfp_finetune.core import logs
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import FinetuneError, RejectedError, SettingsError
-from kfp_finetune.records import Result, Value
+from kfp_finetune.records import Evaluation, Result, Value
 from kfp_finetune.settings import Settings, StepSettings, StorageSettings, parameters
 from kfp_finetune.settings.form import Form
 from kfp_finetune.settings.groups import published_name
@@ -29,17 +35,17 @@ if TYPE_CHECKING:
 
 NAME_LABEL = "kfp-finetune.local/name"
 IDENTITY = ("model", "dataset", "name", "output", *StorageSettings.model_fields)
-"""The settings that say where a run's record and output are, even if its others are wrong."""
+"""These settings locate a run's record and output, even if its other settings are invalid."""
 
 
-class Progress(Value):
+class RunState(Value):
     """A run's settings, and the locations that its steps have made so far."""
 
     run_id: str
     record: str
-    """Its folder under ``runs/`` in the store."""
+    """The run's folder under ``runs/`` in the store."""
     settings: dict[str, Any]
-    """Those that are not at their default."""
+    """The settings that are not at their default."""
     output: str = ""
     dataset: str = ""
     eval_dataset: str = ""
@@ -52,42 +58,36 @@ class Progress(Value):
     gate: str = ""
     report: str = ""
 
+    def as_text(self) -> str:
+        """Return the JSON that the next step receives."""
+        return parameters.protected_json(self.model_dump(exclude_defaults=True))
+
 
 class _Stage:
-    """What a step works with."""
+    """The state, settings, store and record of the run that a step belongs to."""
 
     def __init__(self, run: str) -> None:
         from kfp_finetune.outcomes.record import RunRecord
         from kfp_finetune.storage import open_store
 
-        self.so_far = Progress.model_validate_json(run)
-        self.settings = Settings(**self.so_far.settings)
+        self.state = RunState.model_validate_json(run)
+        self.settings = Settings(**self.state.settings)
         self.store = open_store(self.settings)
-        self.record = RunRecord(self.store, self.so_far.record, self.so_far.run_id)
+        self.record = RunRecord(self.store, self.state.record, self.state.run_id)
 
-    def call(self, body: str, /, **inputs: object) -> Any:
-        """Run a public component's body, with the run's settings for every group that it takes."""
+    @property
+    def job_options(self) -> dict[str, Any]:
+        """The arguments of every function that starts jobs, which get the run's name as a label."""
         name = published_name(self.settings)[:63].rstrip("._-")
         labels = {NAME_LABEL: name} | self.settings.labels
-        function, settings = body_of(body), self.settings.model_copy(update={"labels": labels})
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.name == "run_id":
-                inputs["run_id"] = self.so_far.run_id
-            elif parameter.annotation in Settings.__mro__:
-                inputs[parameter.name] = settings
-        return function(**inputs)
+        launch = self.settings.model_copy(update={"labels": labels})
+        return {"launch": launch, "run_id": self.state.run_id, "store": self.store}
 
-    def locations(self, *names: str) -> dict[str, str]:
-        """Some of what the earlier steps have made."""
-        return {name: getattr(self.so_far, name) for name in names}
-
-    def note(self, **made: Path | str | None) -> str:
-        """Add what this step has made, and give the text for the next."""
-        texts = {
-            n: self.store.address(x) if isinstance(x, Path) else x or "" for n, x in made.items()
-        }
-        self.so_far = self.so_far.model_copy(update=texts)
-        return parameters.protected_json(self.so_far.model_dump(exclude_defaults=True))
+    def advance(self, **made: Path | None) -> RunState:
+        """Add the locations that this step has made to the state, and return it."""
+        addresses = {name: self.store.address(path) if path else "" for name, path in made.items()}
+        self.state = self.state.model_copy(update=addresses)
+        return self.state
 
 
 @contextlib.contextmanager
@@ -110,51 +110,53 @@ def _recorded(name: str, record: "RunRecord") -> Iterator[None]:
 
 
 def _print_outcome(record: "RunRecord") -> None:
-    """KFP's API gives no output of a task, so a client reads this line in the last pod's log."""
+    """Log the outcome for the client, which cannot get a task's outputs from KFP's API."""
     print(logs.tag("outcome", json.dumps(record.outcome.model_dump(mode="json"))), flush=True)
 
 
-def _taking_boxes(
-    function: Callable[..., object], boxes: Iterable[str], site: Mapping[str, object] | None = None
+def _declare_fields(
+    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object] | None = None
 ) -> Callable[..., object]:
-    """A function with ``**boxes`` as one whose signature, which is all KFP reads, names them."""
+    """Wrap a function so that its signature, which KFP reads, lists settings for ``**fields``."""
 
-    def named(**arguments: object) -> object:
+    def wrapper(**arguments: object) -> object:
         return function(**arguments)
 
     signature = inspect.signature(function)
-    own = [
-        p for p in signature.parameters.values() if p.name not in (*Settings.model_fields, "boxes")
-    ]
-    named.__signature__ = signature.replace(  # type: ignore[attr-defined]
-        parameters=[*own, *parameters.signature_of(boxes, site)]
+    replaced = (*Settings.model_fields, "fields")
+    own = [each for each in signature.parameters.values() if each.name not in replaced]
+    wrapper.__signature__ = signature.replace(  # type: ignore[attr-defined]
+        parameters=[*own, *parameters.signature_of(names, site)]
     )
-    named.__name__, named.__doc__ = function.__name__, function.__doc__
-    return named
+    wrapper.__name__ = function.__name__
+    wrapper.__doc__ = function.__doc__
+    return wrapper
 
 
-def with_boxes(
-    function: Callable[..., object], boxes: Iterable[str], site: Mapping[str, object]
+def form_component(
+    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object]
 ) -> Component:
-    """``check`` or ``clean_up`` as a component with an input for each box of one form."""
-    return component(_taking_boxes(function, boxes, site))
+    """Make a component of ``check`` or ``clean_up``, with an input for each field of one form."""
+    return component(_declare_fields(function, names, site))
 
 
-def _any_boxes(function: Callable[..., object]) -> Callable[..., object]:
-    return _taking_boxes(function, Settings.model_fields)
+def _accepts_any_field(function: Callable[..., object]) -> Callable[..., object]:
+    """Declare every setting, since KFP's executor passes only the inputs in the signature."""
+    return _declare_fields(function, Settings.model_fields)
 
 
 def _open_record(form: Form, key: str, run_id: str) -> "tuple[RunRecord, Store | None]":
-    """A run's record under its name, as far as a form that may be wrong tells where and which."""
+    """Open a run's record and store, as far as a form that may be invalid allows."""
     from kfp_finetune.outcomes.record import RunRecord
     from kfp_finetune.storage import open_store
 
-    store, name = None, str(form.values.get("name", ""))
+    store = None
+    name = str(form.values.get("name", ""))
     with contextlib.suppress(FinetuneError):
         store = open_store(StorageSettings.from_values(form.values))
         name = published_name(_identity(form))
     record = RunRecord(store, key, run_id)
-    if record.outcome.name not in ("", name):  # Another fine-tune, earlier in the same KFP run.
+    if record.outcome.name not in ("", name):  # An earlier fine-tune of this KFP run has the key.
         record = RunRecord(store, f"{run_id}.{digest(name)[:8]}", run_id)
     record.outcome = record.outcome.model_copy(update={"name": name})
     return record, store
@@ -164,46 +166,63 @@ def _identity(form: Form) -> Settings:
     return Settings(**{name: value for name, value in form.values.items() if name in IDENTITY})
 
 
-@_any_boxes
+@_accepts_any_field
 def check(
     *,
     run_id: str,
     defaults: str,
     settings: dict[str, Any],
     kind: str,
-    **boxes: object,
+    **fields: object,
 ) -> str:
     """Read the form, and refuse what is wrong before any download."""
     with step_process():
         from kfp_finetune.outcomes.notify import webhook_url
-        from kfp_finetune.runs.start import start_run, take_output
+        from kfp_finetune.runs.start import check_run, claim_output
+        from kfp_finetune.storage import open_store
 
-        form = Form.filled(defaults, boxes, settings)
+        form = Form.filled(defaults, fields, settings)
         # A KFP run may hold several of these fine-tunes, as in a loop.
         key = f"{run_id}.{digest(form.values)[:8]}" if kind == "finetune_steps" else run_id
         record, store = _open_record(form, key, run_id)
         with _recorded("check", record):
-            with contextlib.suppress(FinetuneError):  # start_run says what is wrong.
-                record.update(output=str(take_output(_identity(form), store)) if store else "")
+            # The output is claimed first, so that even a run with an invalid setting leaves no
+            # earlier result there that could be taken for its own.
+            try:
+                identity = _identity(form)
+                store = store or open_store(identity)
+                output = str(claim_output(identity, store))
+            except FinetuneError:
+                form.settings()  # If the form has mistakes, report all of those instead.
+                raise
+            record.update(output=output)
             chosen = form.settings()
             if kind == "tune_and_finetune" and not chosen.search:
                 raise SettingsError("search is empty. Name what to vary, or run finetune.")
             if chosen.notify:
                 webhook_url(chosen.notify)
-            output = start_run(chosen)
+            check_run(chosen, store)
         given = chosen.model_dump(mode="json", exclude_defaults=True)
-        progress = Progress(run_id=run_id, record=record.key, settings=given, output=str(output))
-        return parameters.protected_json(progress.model_dump(exclude_defaults=True))
+        return RunState(run_id=run_id, record=record.key, settings=given, output=output).as_text()
 
 
 @component
 def download(run: str) -> str:
     """Download the dataset and then the model, so that a wrong dataset costs no gigabytes."""
     with _stage("download", run) as stage:
-        rows = stage.call("download_dataset")
-        how = stage.settings.model_dump(include={"backend", "trust_remote_code"})
-        weights = stage.call("download_model", only_if_trainable=True, **how)
-        return stage.note(**rows._asdict(), model=weights.model)
+        from kfp_finetune.model_info.backend import choose_backend
+        from kfp_finetune.storage import download_dataset, download_model
+
+        settings = stage.settings
+        dataset, eval_dataset = download_dataset(settings, stage.store)
+        require_trainable = partial(
+            choose_backend, backend=settings.backend, trust_remote_code=settings.trust_remote_code
+        )
+        model = download_model(settings.model, stage.store, check=require_trainable)
+        eval_path = eval_dataset.path if eval_dataset else None
+        return stage.advance(
+            dataset=dataset.path, eval_dataset=eval_path, model=model.path
+        ).as_text()
 
 
 @component
@@ -219,56 +238,120 @@ def prepare_shard(run: str, shard_index: int) -> None:
     with step_process(torch=False):
         stage = _Stage(run)
         with stage.record.noting_failure("prepare"):
-            inputs = stage.locations("dataset", "eval_dataset", "model")
-            stage.call("prepare_dataset", **inputs, shard_index=shard_index, metrics=None)
+            from kfp_finetune import data
+
+            data.prepare_shard(
+                stage.state.dataset,
+                stage.state.model,
+                stage.settings,
+                eval_dataset=stage.state.eval_dataset,
+                shard_index=int(shard_index),
+                shard_count=stage.settings.shard_count,
+                store=stage.store,
+            )
 
 
 @component
 def prepare(run: str, row_counts: dsl.Output[dsl.Metrics]) -> str:
     """Tokenise the rows, and hold some out."""
     with _stage("prepare", run, torch=False) as stage:
-        inputs = stage.locations("dataset", "eval_dataset", "model")
-        return stage.note(data=stage.call("prepare_dataset", **inputs, metrics=row_counts).data)
+        from kfp_finetune.data import prepare_dataset
+
+        prepared = prepare_dataset(
+            stage.state.dataset,
+            stage.state.model,
+            stage.settings,
+            eval_dataset=stage.state.eval_dataset,
+            shard_count=stage.settings.shard_count,
+            store=stage.store,
+        )
+        log_row_counts(row_counts, prepared.report)
+        return stage.advance(data=prepared.folder).as_text()
 
 
 @component
 def train(run: str) -> str:
     """Fine-tune the model, after a search if the settings have one."""
     with _stage("train", run) as stage:
-        inputs = stage.locations("model", "data", "output") | {"tuned_model_artifact": None}
-        if not stage.settings.search:
-            return stage.note(**stage.call("train", **inputs)._asdict())
-        inputs |= stage.locations("dataset", "eval_dataset")
-        extras = json.dumps(stage.settings.extra_metrics)
-        return stage.note(**stage.call("tune", **inputs, extra_metrics=extras)._asdict())
+        from kfp_finetune import training
+
+        state, settings = stage.state, stage.settings
+        options: dict[str, Any] = {
+            "output": state.output,
+            "tracking": settings,
+            **stage.job_options,
+        }
+        if settings.search:
+            from kfp_finetune.search import tune
+
+            tuned = tune(
+                state.model,
+                state.data,
+                search=settings,
+                settings=settings,
+                answering=settings,
+                extra_metrics=settings.extra_metrics,
+                dataset=state.dataset,
+                eval_dataset=state.eval_dataset,
+                **options,
+            )
+            stage.advance(search=tuned.folder, data=tuned.data)
+            trained = tuned.trained
+        else:
+            trained = training.train(state.model, state.data, settings, **options)
+        return stage.advance(training=trained.folder, tuned_model=trained.tuned).as_text()
 
 
 @component
 def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.HTML]) -> str:
     """Compare the model with its base and with the published one, and write the report."""
     with _stage("evaluate", run) as stage:
-        models, settings = stage.locations("model", "data", "tuned_model"), stage.settings
-        stage.note(evaluation=stage.call("evaluate", **models, metrics=scores).evaluation)
-        made = stage.locations("training", "evaluation")
-        inputs = stage.locations("model", "data") | made
-        stage.note(gate=stage.call("gate", **inputs, name=published_name(settings)).gate)
-        written = stage.call(
-            "report",
-            **made,
-            gate=stage.so_far.gate,
-            trials=stage.so_far.search,
-            run_settings=settings.model_dump_json(exclude={*StepSettings.model_fields, "notify"}),
-            html=report,
+        from kfp_finetune import evaluation
+        from kfp_finetune.evaluation.gate import gate
+        from kfp_finetune.report import write_report
+        from kfp_finetune.storage.output import REPORT_FILE
+
+        state, settings = stage.state, stage.settings
+        evaluated = evaluation.evaluate(
+            state.model, state.tuned_model, state.data, settings, **stage.job_options
         )
-        return stage.note(report=written.report)
+        log_scores(scores, Evaluation.read(evaluated))
+        state = stage.advance(evaluation=evaluated)
+        gated = gate(
+            state.model,
+            state.data,
+            state.training,
+            state.evaluation,
+            published_name(settings),
+            settings,
+            compute=settings,
+            **stage.job_options,
+        )
+        state = stage.advance(gate=gated)
+        unlisted = {*StepSettings.model_fields, "notify"}
+        reported = write_report(
+            state.training,
+            state.evaluation,
+            settings,
+            run_settings=settings.model_dump(mode="json", exclude=unlisted),
+            gate=state.gate,
+            search=state.search,
+            store=stage.store,
+        )
+        shutil.copyfile(reported / REPORT_FILE, report.path)
+        return stage.advance(report=reported).as_text()
 
 
 @component
 def publish(run: str, model: dsl.Output[dsl.Model]) -> str:
     """Make an accepted model the current version."""
     with _stage("publish", run) as stage:
-        published = stage.call("publish", report=stage.so_far.report, model_artifact=model)
-        return stage.note(report=published.report)
+        from kfp_finetune.publishing.publish import publish
+
+        settings = stage.settings
+        report = publish(stage.state.report, settings, compute=settings, **stage.job_options)
+        refer_to_published(model, report, stage.store)
+        return stage.advance(report=report).as_text()
 
 
 class Delivered(NamedTuple):
@@ -281,43 +364,53 @@ class Delivered(NamedTuple):
 def deliver(run: str, fail_if_rejected: bool) -> Delivered:
     """Fill the output folder, and serve the current version if that is asked for."""
     with _stage("deliver", run, torch=False) as stage:
-        result = Result.read(stage.store.folder(stage.so_far.report, "report"))
+        from kfp_finetune.runs.deliver import deliver
+
+        state, settings = stage.state, stage.settings
+        result = Result.read(stage.store.folder(state.report, "report"))
         stage.record.update(result=result)
         rejection = None
         try:
-            stage.call("deliver", **stage.locations("training", "report", "output"))
+            deliver(state.training, state.report, state.output, stage.store)
         except RejectedError as error:
             rejection = error
-        if stage.settings.serve_as and not rejection:
-            stage.call("serve", name=result.name)
+        if settings.serve_as and not rejection:
+            from kfp_finetune.publishing.serving import serve
+
+            serve(result.name, settings, stage.store)
         stage.record.succeed(result)
-        if stage.record.outcome.was_concluded and stage.settings.notify:
+        # After the UI's Retry the exit task has already run, so this step posts the outcome.
+        if stage.record.outcome.was_concluded and settings.notify:
             from kfp_finetune.outcomes.notify import post
 
-            post(stage.record.outcome, stage.settings.notify)
+            post(stage.record.outcome, settings.notify)
         if rejection and fail_if_rejected:
             raise rejection
         if rejection:
             logs.log.warning("%s", rejection)
-        return Delivered(*map(output_text, (result.status, result.published, stage.so_far.report)))
+        return Delivered(*map(output_text, (result.status, result.published, state.report)))
 
 
-@_any_boxes
+@_accepts_any_field
 def clean_up(
     *,
     run_id: str,
     defaults: str,
     settings: dict[str, Any],
-    **boxes: object,
+    **fields: object,
 ) -> None:
     """Delete the jobs that the run has left, and complete, post and print its outcome."""
     with step_process(torch=False):
+        from kfp_finetune.components._webhook import mark_posted
         from kfp_finetune.outcomes.ending import conclude, delete_jobs
 
         try:
             delete_jobs(run_id)
         finally:
-            form = Form.filled(defaults, boxes, settings)
-            record, _ = _open_record(form, run_id, run_id)
-            conclude(record, str(form.defaults.get("notify", "")))
+            form = Form.filled(defaults, fields, settings)
+            record, store = _open_record(form, run_id, run_id)
+            notify = str(form.defaults.get("notify", ""))
+            conclude(record, notify)
+            if notify and store:
+                mark_posted(store, record.key, notify)
             _print_outcome(record)

@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Each pipeline takes a moment to draw, so that is done when it is first asked for."""
+    """Build a pipeline when it is first used, since each takes a moment."""
     if name not in FOR_A_SITE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = FOR_A_SITE[name](Site())

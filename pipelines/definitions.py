@@ -12,12 +12,12 @@ from kfp_finetune.components import stages
 from kfp_finetune.components._cluster import Task
 from kfp_finetune.components._component import Component
 from kfp_finetune.errors import SettingsError
-from kfp_finetune.pipelines._pipeline import Graph, Site, drawn, pipeline
+from kfp_finetune.pipelines._pipeline import Graph, Site, build_pipeline, form_pipeline
 from kfp_finetune.settings import SearchSettings, ServeSettings, Settings, parameters
 from kfp_finetune.settings.form import ALL, BOXES, SEARCH_BOXES, chosen_boxes
 from kfp_finetune.settings.site import COMPILED_IN
 
-_SHARDS_AT_ONCE = 32
+_MAX_PARALLEL_SHARDS = 32
 
 
 class Outputs(NamedTuple):
@@ -27,10 +27,10 @@ class Outputs(NamedTuple):
     report: str
 
 
-def _retried(graph: Graph, task: Task) -> Task:
-    """Have a step come back, and carry on, when its pod is lost."""
+def _with_retries(graph: Graph, task: Task) -> Task:
+    """Restart a step when its pod is lost."""
     policy = graph.setting("step_retry_policy")
-    # Argo counts the longest back-off from the first attempt, and kills a retry at its end.
+    # Argo measures backoff_max_duration from the first attempt, and kills a retry that outlasts it.
     return task.set_retry(
         3,
         backoff_duration="10s",
@@ -39,13 +39,14 @@ def _retried(graph: Graph, task: Task) -> Task:
     )
 
 
-def _reading_the_form(
+def _form_task(
     graph: Graph, stage: Callable[..., object], only: tuple[str, ...] = (), **inputs: object
 ) -> Task:
-    boxes = [n for n in graph.inputs if n in (only or Settings.model_fields)]
-    return stages.with_boxes(stage, boxes, graph.site.defaults)(
+    """Add a task that receives the form's fields, or ``only`` some of them."""
+    fields = [n for n in graph.inputs if n in (only or Settings.model_fields)]
+    return stages.form_component(stage, fields, graph.site.defaults)(
         defaults=parameters.protected_json(graph.site.defaults),
-        **{name: graph.inputs[name] for name in (*boxes, "settings")},
+        **{name: graph.inputs[name] for name in (*fields, "settings")},
         **inputs,
     )
 
@@ -53,38 +54,44 @@ def _reading_the_form(
 def _tokenise_shards(graph: Graph) -> None:
     """Tokenise the shares of a dataset side by side."""
     run = graph.inputs["run"]
-    listed = graph.place(stages.list_shards(run=run), "List the shards")
-    with dsl.ParallelFor(listed.output, name="Each shard", parallelism=_SHARDS_AT_ONCE) as index:
+    listed = graph.configure(stages.list_shards(run=run), "List the shards")
+    with dsl.ParallelFor(
+        listed.output, name="Each shard", parallelism=_MAX_PARALLEL_SHARDS
+    ) as index:
         shard = stages.prepare_shard(run=run, shard_index=index)
-        _retried(graph, graph.place(shard, "Tokenise"))
+        _with_retries(graph, graph.configure(shard, "Tokenise"))
 
 
 def _shards(graph: Graph, run: object) -> Task:
-    # A pipeline of its own, because KFP's local runner gives a loop its item in place of every
-    # output of an earlier task.
+    # The loop is a pipeline of its own, because inside a loop KFP's local runner replaces every
+    # output of an earlier task with the loop's item.
     passed = {name: graph.inputs[name] for name in COMPILED_IN if name in graph.inputs}
     own = inspect.Parameter("run", inspect.Parameter.KEYWORD_ONLY, annotation=str)
-    inner = drawn(_tokenise_shards, graph.site, [own, *parameters.signature_of(passed)], {})
+    inner = build_pipeline(
+        _tokenise_shards, graph.site, [own, *parameters.signature_of(passed)], {}
+    )
     return inner(run=run, **passed).set_caching_options(False).set_display_name("Tokenise shards")
 
 
 def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDER) -> Outputs:
-    checked = _reading_the_form(graph, stages.check, kind=kind, run_id=run_id)
+    checked = _form_task(graph, stages.check, kind=kind, run_id=run_id)
     components.use_notify(
-        graph.place(checked, "Check settings", outside=True), graph.setting("notify")
+        graph.configure(checked, "Check settings", secrets=True), graph.setting("notify")
     )
-    fetched = graph.place(stages.download(run=checked.output), "Download", outside=True)
-    prepared = graph.place(stages.prepare(run=fetched.output), "Prepare data")
+    fetched = graph.configure(stages.download(run=checked.output), "Download", secrets=True)
+    prepared = graph.configure(stages.prepare(run=fetched.output), "Prepare data")
     # A branch that is not taken would still cost pods, and KFP's UI shows it as running for ever.
     if "shard_count" in graph.inputs or graph.setting("shard_count") > 1:
         prepared.after(_shards(graph, fetched.output))
     label = "Search and train" if kind == "tune_and_finetune" else "Train"
-    trained = graph.place(stages.train(run=prepared.outputs["Output"]), label, outside=True)
+    trained = graph.configure(stages.train(run=prepared.outputs["Output"]), label, secrets=True)
     components.use_tracking(trained, graph.setting("mlflow_secret"))
-    judged = graph.place(stages.evaluate(run=trained.output), "Evaluate and gate", outside=True)
-    published = graph.place(stages.publish(run=judged.outputs["Output"]), "Publish", outside=True)
+    judged = graph.configure(stages.evaluate(run=trained.output), "Evaluate and gate", secrets=True)
+    published = graph.configure(
+        stages.publish(run=judged.outputs["Output"]), "Publish", secrets=True
+    )
     for task in (fetched, prepared, trained, judged, published):
-        _retried(graph, task)
+        _with_retries(graph, task)
         kubernetes.add_pod_annotation(
             task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false"
         )
@@ -92,44 +99,46 @@ def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDE
     delivered = stages.deliver(
         run=published.outputs["Output"], fail_if_rejected=kind != "finetune_steps"
     )
-    components.use_notify(graph.place(delivered, "Deliver", outside=True), graph.setting("notify"))
+    components.use_notify(
+        graph.configure(delivered, "Deliver", secrets=True), graph.setting("notify")
+    )
     return Outputs(model_artifact=published.outputs["model"], **delivered.outputs)
 
 
 def _whole_run(graph: Graph, kind: str) -> None:
     # Terminating a run kills a step before it can delete its job; an exit handler still runs.
-    last = _reading_the_form(graph, stages.clean_up, stages.IDENTITY)
+    last = _form_task(graph, stages.clean_up, stages.IDENTITY)
     components.use_notify(
-        graph.place(last, "Clean up and record", outside=True, model_cache=""),
+        graph.configure(last, "Clean up and record", secrets=True, model_cache=""),
         graph.setting("notify"),
     )
     with dsl.ExitHandler(last, name="Fine-tune") as group:
-        group.name = "fine-tune"  # The UI shows this one too, which is otherwise exit-handler-1.
+        group.name = "fine-tune"  # The UI also shows this name, by default exit-handler-1.
         _steps(graph, kind)
 
 
 def finetune_on(site: Site) -> Component:
-    """The pipeline ``finetune``, as compiled for a site."""
+    """Build the pipeline ``finetune`` for a site."""
 
     def finetune(graph: Graph) -> None:
         """Fine-tune a language model on a dataset, and publish it if it is better."""
         _whole_run(graph, "finetune")
 
-    return pipeline(finetune, _without_search(site), BOXES)
+    return form_pipeline(finetune, _without_search(site), BOXES)
 
 
 def tune_and_finetune_on(site: Site) -> Component:
-    """The same, with a search in the place of the training."""
+    """Build ``tune_and_finetune``, which has a search in place of the training."""
 
     def tune_and_finetune(graph: Graph) -> None:
         """Search for a fine-tune's best settings, and publish their model if it is better."""
         _whole_run(graph, "tune_and_finetune")
 
-    return pipeline(tune_and_finetune, site, (*BOXES, *SEARCH_BOXES))
+    return form_pipeline(tune_and_finetune, site, (*BOXES, *SEARCH_BOXES))
 
 
 def finetune_steps_on(site: Site) -> Component:
-    """The same steps without the exit handler, under which a pipeline can have no outputs."""
+    """Build ``finetune_steps``. It has no exit handler, since KFP then allows it outputs."""
 
     def finetune_steps(graph: Graph) -> Outputs:
         """Fine-tune a language model as a part of your own pipeline. A rejection is a status."""
@@ -140,36 +149,38 @@ def finetune_steps_on(site: Site) -> Component:
             )
         return _steps(graph, "finetune_steps")
 
-    return pipeline(finetune_steps, site, BOXES, outputs=Outputs)
+    return form_pipeline(finetune_steps, site, BOXES, outputs=Outputs)
 
 
 def steps_of_a_command(site: Site, run_id: str) -> Component:
-    """The steps for ``kfp-finetune run``, which names the run and is its own exit handler."""
+    """Build the steps for ``kfp-finetune run``, which names the run and cleans up by itself."""
 
     def finetune(graph: Graph) -> None:
         """Fine-tune a language model on this machine."""
         _steps(graph, "finetune", run_id=run_id)
 
-    return pipeline(finetune, site, BOXES)
+    # No claim is mounted here, and its path would hide the user's own KFP_FINETUNE_MODEL_CACHE.
+    local = dataclasses.replace(site, defaults={**site.defaults, "model_cache": ""})
+    return form_pipeline(finetune, local, BOXES)
 
 
 def serve_published_on(site: Site) -> Component:
-    """The last step alone."""
-    boxes = ("name", *ServeSettings.model_fields, "s3_endpoint", "s3_region")
+    """Build ``serve_published``, which only serves a name's current version."""
+    fields = ("name", *ServeSettings.model_fields, "s3_endpoint", "s3_region")
 
     def serve_published(graph: Graph) -> None:
         """Serve the current version of a name with KServe."""
-        inputs = {name: graph.setting(name) for name in (*boxes, "pvc_name")}
-        graph.place(components.serve(**inputs), "Serve")
+        inputs = {name: graph.setting(name) for name in (*fields, "pvc_name")}
+        graph.configure(components.serve(**inputs), "Serve")
 
-    fields = [name for name in ("pvc_name", "s3_secret") if name in chosen_boxes(site.fields)]
-    return pipeline(
-        serve_published, dataclasses.replace(site, fields=fields), boxes, has_settings=False
+    added = [name for name in ("pvc_name", "s3_secret") if name in chosen_boxes(site.fields)]
+    return form_pipeline(
+        serve_published, dataclasses.replace(site, fields=added), fields, has_settings=False
     )
 
 
 def _without_search(site: Site) -> Site:
-    """``all`` gives a pipeline that does not search no boxes for a search."""
+    """Leave the search settings out of ``all``, for a pipeline that does not search."""
     if ALL not in site.fields:
         return site
     fields = [name for name in chosen_boxes([ALL]) if name not in SearchSettings.model_fields]

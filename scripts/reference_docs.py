@@ -46,7 +46,7 @@ def components_reference() -> str:
 
 
 def pages() -> dict[Path, str]:
-    """Each page as it should be: its own introduction, then the reference."""
+    """Return each page's text: its present introduction, then the generated reference."""
     references = {"settings.md": settings_reference(), "components.md": components_reference()}
     return {
         DOCS / name: (DOCS / name).read_text().partition(MARK)[0] + MARK + reference

@@ -3,13 +3,12 @@
 import inspect
 import json
 import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
 import docstring_parser
 
-from kfp_finetune.components._component import TWIN
+from kfp_finetune.components._component import ARTIFACT_SUFFIX
 from kfp_finetune.components._running import body_of, is_group
 from kfp_finetune.settings import parameters
 
@@ -28,28 +27,38 @@ from kfp_finetune.components._running import run_step
 # fmt: off
 '''
 DATASETS = {"dataset": "Dataset", "eval_dataset": "Dataset"}
-TWINS = {
+ARTIFACT_INPUTS = {
     "download_dataset": DATASETS,
     "prepare_dataset": DATASETS,
     "download_model": {"model": "Model"},
     "evaluate": {"tuned_model": "Model"},
 }
 """The inputs of each component for which it also takes an artifact."""
-WITHOUT_RUN_SETTINGS = ("check_settings", "clean_up", "launch_job", "report")
-"""report has that input of its own, and launch_job means other things by model and output."""
+WITHOUT_RUN_SETTINGS = ("check_settings", "clean_up", "launch_job")
+"""These get no such input. In launch_job, model and output are not the settings of those names."""
 HELP = {
     "run_id": "What labels this run's jobs. Empty: the id of the KFP run.",
     "run_settings": "The output of check_settings. It sets each input that is left at its default.",
 }
 
 
-def inputs_of(name: str) -> Iterator[inspect.Parameter]:
+def inputs_of(name: str) -> list[inspect.Parameter]:
+    """Expand a body's groups into one input for each setting. Groups may share a setting."""
+    inputs: dict[str, inspect.Parameter] = {}
     for parameter in inspect.signature(body_of(name)).parameters.values():
-        group = is_group(parameter) and parameter.annotation.model_fields
-        for each in parameters.signature_of(group) if group else [parameter]:
-            yield each.replace(default="") if each.name in TWINS.get(name, ()) else each
-    if name not in WITHOUT_RUN_SETTINGS:
-        yield inspect.Parameter("run_settings", parameter.kind, default="", annotation=str)
+        if is_group(parameter):
+            inputs |= {
+                p.name: p for p in parameters.signature_of(parameter.annotation.model_fields)
+            }
+        else:
+            inputs[parameter.name] = parameter
+    for optional in ARTIFACT_INPUTS.get(name, ()):
+        inputs[optional] = inputs[optional].replace(default="")
+    if name not in WITHOUT_RUN_SETTINGS and "run_settings" not in inputs:
+        inputs["run_settings"] = inspect.Parameter(
+            "run_settings", inspect.Parameter.KEYWORD_ONLY, default="", annotation=str
+        )
+    return list(inputs.values())
 
 
 def declaration(parameter: inspect.Parameter) -> str:
@@ -75,7 +84,8 @@ def wrapped(name: str, text: str) -> str:
 
 
 def source_of(name: str) -> str:
-    body, twins = body_of(name), TWINS.get(name, {})
+    body = body_of(name)
+    artifacts = ARTIFACT_INPUTS.get(name, {})
     inputs = sorted(inputs_of(name), key=lambda parameter: parameter.default is not parameter.empty)
     text, _, returns = inspect.getdoc(body).partition("\n\nReturns:")
     own = {each.arg_name: each.description for each in docstring_parser.parse(text).params}
@@ -83,10 +93,16 @@ def source_of(name: str) -> str:
         p.name: own.get(p.name) or HELP.get(p.name) or parameters.parameter_help(p.name)
         for p in inputs
         if not is_artifact(p.annotation)
-    } | {f"{twin}{TWIN}": f"In place of {twin}: an artifact of your own step." for twin in twins}
+    } | {
+        f"{each}{ARTIFACT_SUFFIX}": f"In place of {each}: an artifact of your own step."
+        for each in artifacts
+    }
     declared = [
         *map(declaration, inputs),
-        *(f"{twin}{TWIN}: dsl.Input[dsl.{kind}] = None" for twin, kind in twins.items()),
+        *(
+            f"{each}{ARTIFACT_SUFFIX}: dsl.Input[dsl.{kind}] = None"
+            for each, kind in artifacts.items()
+        ),
     ]
     outputs = f"{name.title().replace('_', '')}Outputs"
     fields = inspect.signature(body).return_annotation.__annotations__
@@ -107,7 +123,7 @@ def source_of(name: str) -> str:
 
 
 def source() -> str:
-    """The module as it should be."""
+    """Return the text of the module."""
     names = sorted(path.stem for path in (COMPONENTS / "bodies").glob("[a-z]*.py"))
     return HEAD + "".join(map(source_of, names))
 

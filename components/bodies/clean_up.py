@@ -1,4 +1,3 @@
-import contextlib
 from typing import NamedTuple
 
 from kfp_finetune.errors import FinetuneError
@@ -19,13 +18,18 @@ def clean_up(run_id: str = "", notify: str = "") -> Outputs:
     Returns:
         deleted: The names of the jobs, with spaces between.
     """
+    from kfp_finetune.components._webhook import was_posted
     from kfp_finetune.outcomes.ending import conclude, delete_jobs
     from kfp_finetune.outcomes.record import RunRecord, record_keys
     from kfp_finetune.storage import open_store
 
     deleted = delete_jobs(run_id)
-    with contextlib.nullcontext() if notify else contextlib.suppress(FinetuneError):
+    try:
         store = open_store()
         for key in record_keys(store, run_id) if run_id else ():
-            conclude(RunRecord(store, key), notify)
+            if not was_posted(store, key, notify):
+                conclude(RunRecord(store, key), notify)
+    except FinetuneError:
+        if notify:  # Without notify, this task need not be given the store.
+            raise
     return Outputs(" ".join(deleted))

@@ -3,6 +3,7 @@ from typing import NamedTuple
 
 from kfp import dsl
 
+from kfp_finetune.components._artifacts import log_scores
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, StorageSettings
 
 
@@ -38,8 +39,5 @@ def evaluate(
     folder = evaluate(
         model, tuned_model, data, settings, launch=launch, run_id=run_id, store=open_store(storage)
     )
-    evaluation = Evaluation.read(folder)
-    for side, scores in (("base", evaluation.base), ("tuned", evaluation.tuned)):
-        for name, value in scores.model_dump(exclude={"metrics"}, exclude_none=True).items():
-            metrics.log_metric(f"{side}_{name}", value)
+    log_scores(metrics, Evaluation.read(folder))
     return Outputs(folder)

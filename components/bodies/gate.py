@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from kfp_finetune.components._running import compute_settings
 from kfp_finetune.settings import GateSettings, LaunchSettings, StorageSettings
 
 
@@ -18,6 +19,7 @@ def gate(
     launch: LaunchSettings,
     storage: StorageSettings,
     run_id: str = "",
+    run_settings: str = "",
 ) -> Outputs:
     """Compare a tuned model with the published one on the same rows, and check for forgetting.
 
@@ -34,5 +36,16 @@ def gate(
     from kfp_finetune.evaluation.gate import gate
     from kfp_finetune.storage import open_store
 
-    given = (model, data, training, evaluation, name, settings)
-    return Outputs(gate(*given, launch=launch, run_id=run_id, store=open_store(storage)))
+    folder = gate(
+        model,
+        data,
+        training,
+        evaluation,
+        name,
+        settings,
+        compute=compute_settings(run_settings),
+        launch=launch,
+        run_id=run_id,
+        store=open_store(storage),
+    )
+    return Outputs(folder)

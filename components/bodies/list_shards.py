@@ -4,7 +4,7 @@ from kfp_finetune.settings import ShardSettings
 
 
 class Outputs(NamedTuple):
-    Output: list[int]  # KFP's local runner loops over an output of no other name.
+    Output: list[int]  # KFP's local runner can loop only over an output of this name.
 
 
 def list_shards(settings: ShardSettings) -> Outputs:

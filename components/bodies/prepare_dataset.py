@@ -3,6 +3,7 @@ from typing import Any, NamedTuple
 
 from kfp import dsl
 
+from kfp_finetune.components._artifacts import log_row_counts
 from kfp_finetune.settings import DataSettings, ShardSettings, StorageSettings
 
 
@@ -38,12 +39,11 @@ def prepare_dataset(
     options: dict[str, Any] = {
         "eval_dataset": eval_dataset,
         "store": open_store(storage),
-        **shards.model_dump(),
+        "shard_count": shards.shard_count,
     }
     if shard_index >= 0:
         prepare_shard(dataset, model, settings, shard_index=int(shard_index), **options)
         return Outputs(None)
     data = prepare_dataset(dataset, model, settings, **options)
-    for name in ("rows_read", "train_rows", "eval_rows", "bad_rows", "cut_rows", "too_long_rows"):
-        metrics.log_metric(name, getattr(data.report, name))
+    log_row_counts(metrics, data.report)
     return Outputs(data.folder)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 from kfp import dsl
 
 from kfp_finetune.components._artifacts import refer_to_published
+from kfp_finetune.components._running import compute_settings
 from kfp_finetune.settings import LaunchSettings, PublishSettings, StorageSettings
 
 
@@ -20,6 +21,7 @@ def publish(
     storage: StorageSettings,
     model_artifact: dsl.Output[dsl.Model],
     run_id: str = "",
+    run_settings: str = "",
 ) -> Outputs:
     """Make an accepted model the current version, and delete what old runs have left.
 
@@ -37,7 +39,8 @@ def publish(
     from kfp_finetune.storage import open_store
 
     store = open_store(storage)
-    folder = publish(report, settings, launch=launch, run_id=run_id, store=store)
+    compute = compute_settings(run_settings)
+    folder = publish(report, settings, compute=compute, launch=launch, run_id=run_id, store=store)
     refer_to_published(model_artifact, folder, store)
     result = Result.read(folder)
     return Outputs(folder, result.published or "", result.status)

@@ -55,6 +55,5 @@ def train(
         run_id=run_id,
         store=store,
     )
-    if tuned_model_artifact:
-        refer_to_model(tuned_model_artifact, trained.folder, model, store)
+    refer_to_model(tuned_model_artifact, trained.folder, model, store)
     return Outputs(trained.folder, trained.tuned)

@@ -5,6 +5,7 @@ from kfp import dsl
 
 from kfp_finetune.components._artifacts import refer_to_model
 from kfp_finetune.settings import (
+    EvaluationSettings,
     GateSettings,
     LaunchSettings,
     SearchSettings,
@@ -12,7 +13,6 @@ from kfp_finetune.settings import (
     TrackingSettings,
     TrainingSettings,
 )
-from kfp_finetune.settings.training import GenerationSettings
 
 
 class Outputs(NamedTuple):
@@ -27,7 +27,7 @@ def tune(
     data: str,
     space: SearchSettings,
     settings: TrainingSettings,
-    answering: GenerationSettings,
+    answering: EvaluationSettings,
     launch: LaunchSettings,
     tracking: TrackingSettings,
     storage: StorageSettings,
@@ -55,7 +55,6 @@ def tune(
         data: The best trial's prepared data, for evaluate.
     """
     from kfp_finetune.search import tune
-    from kfp_finetune.settings import EvaluationSettings
     from kfp_finetune.storage import open_store
 
     store = open_store(storage)
@@ -64,7 +63,7 @@ def tune(
         data,
         space,
         settings,
-        answering=EvaluationSettings.from_values(settings.model_dump() | answering.model_dump()),
+        answering=answering,
         extra_metrics=GateSettings.from_values({"extra_metrics": extra_metrics}).extra_metrics,
         dataset=dataset,
         eval_dataset=eval_dataset,
@@ -74,6 +73,5 @@ def tune(
         run_id=run_id,
         store=store,
     )
-    if tuned_model_artifact:
-        refer_to_model(tuned_model_artifact, tuned.trained.folder, model, store)
+    refer_to_model(tuned_model_artifact, tuned.trained.folder, model, store)
     return Outputs(tuned.folder, tuned.trained.folder, tuned.trained.tuned, tuned.data)

@@ -15,7 +15,7 @@ from support.processes import ROOT
 from kfp_finetune import components as ft
 from kfp_finetune import pipelines
 from kfp_finetune.components._artifacts import location_of, refer_to_published
-from kfp_finetune.components._running import _completed
+from kfp_finetune.components._running import _complete_arguments
 from kfp_finetune.errors import SettingsError, SourceError
 from kfp_finetune.outcomes.record import outcomes
 from kfp_finetune.records import Training
@@ -118,7 +118,7 @@ def test_run_settings_fill_only_the_inputs_that_are_left_at_their_default():
     given = {"lora_rank": 16, "epochs": 5, "learning_rate": "auto", "model": "/store/m"}
     run = {"lora_rank": 4, "epochs": 2, "learning_rate": 0.01, "model": "hf://a/b", "seed": 9}
 
-    found = _completed(given | {"run_settings": json.dumps(run)})
+    found = _complete_arguments(given | {"run_settings": json.dumps(run)})
 
     del found["run_settings"]
     assert found == {"lora_rank": 4, "epochs": 5, "learning_rate": "0.01", "model": "/store/m"}

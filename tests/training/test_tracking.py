@@ -38,6 +38,27 @@ def test_tensorboard_gets_both_curves(model, data, tmp_path):
         assert scalars(tmp_path / "tensorboard", name) == pytest.approx(curve(trained, name))
 
 
+def test_every_metric_of_an_evaluation_is_sent_but_not_its_seconds(tmp_path):
+    records = [
+        {"step": 1, "loss": 2.0, "seconds": 0.5},
+        {"step": 1, "eval_loss": 3.0, "eval_accuracy": 0.25, "seconds": 9.0},
+        {"step": 1, "reward": 0.75},
+    ]
+    lines = "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+    with tracking.follow(lambda: lines, TrackingSettings(), events=tmp_path, key="", parameters={}):
+        pass
+
+    expected = {
+        "loss": 2.0,
+        "seconds": 0.5,
+        "eval_loss": 3.0,
+        "eval_accuracy": 0.25,
+        "reward": 0.75,
+    }
+    assert {name: scalars(tmp_path, name)[1] for name in expected} == expected
+
+
 def test_a_full_disk_under_tensorboard_is_reported_and_holds_nothing_up(
     tmp_path, monkeypatch, messages
 ):

@@ -71,10 +71,11 @@ class Findings:
             for path in (trained.model, trained.adapter)
             if path
         ]
+        has_same_model = subjects.tuned in exports if subjects.tuned else not exports
         if (
             subjects.base != trained.record.model.fingerprint
             or subjects.data != trained.record.data.fingerprint()
-            or subjects.tuned not in (exports or [None])
+            or not has_same_model
         ):
             raise SourceError(
                 "The evaluation is not of this training. Give evaluate the model and data that "

@@ -1,4 +1,4 @@
-"""The two ends of a run: checking it before any download, and handing over its result."""
+"""The two ends of a run: checking it before any download, and delivering its result."""
 
 from kfp_finetune.runs.start import plan_run
 

@@ -1,4 +1,4 @@
-"""Handing a run's result over: filling its output folder."""
+"""Filling a run's output folder with its model and its result."""
 
 import tempfile
 from collections.abc import Mapping
@@ -40,6 +40,7 @@ def deliver(
     claim(folder, store=store)
 
     exports = {"model": trained.model, "adapter": trained.adapter}
+    # A name that maps to None is removed from the folder.
     contents: dict[str, Path | None] = {"rejected": None}
     if result.status == "rejected":
         contents |= {f"rejected/{name}": path for name, path in exports.items() if path}
@@ -60,7 +61,7 @@ def deliver(
 
 
 def _has_exports(output: Place, result: Result, exports: Mapping[str, Path | None]) -> bool:
-    """Whether an output folder holds the version that an unchanged run would copy into it."""
+    """Return whether an output folder already holds what an unchanged run would copy into it."""
     if result.status != "unchanged":
         return False
     try:
@@ -68,6 +69,6 @@ def _has_exports(output: Place, result: Result, exports: Mapping[str, Path | Non
         earlier = Result.parse(text, str(output))
     except (ValueError, KeyError):
         return False
-    there = output.top_names()
+    present = output.top_names()
     is_same = (earlier.published, earlier.tuned) == (result.published, result.tuned)
-    return is_same and all((name in there) == bool(path) for name, path in exports.items())
+    return is_same and all((name in present) == bool(path) for name, path in exports.items())

@@ -1,9 +1,10 @@
 """Checking a run before any download, and estimating what it needs."""
 
+from pathlib import Path
+
 from kfp_finetune.core.locations import (
     CA_BUNDLE,
-    HubLocation,
-    S3Location,
+    VolumeLocation,
     in_step_pod,
     parse_location,
 )
@@ -32,8 +33,8 @@ from kfp_finetune.storage.sources.models import download_adapter
 from kfp_finetune.storage.sources.source import existing_path
 
 
-def take_output(settings: Settings, store: Store) -> Output:
-    """Claim a run's output folder, where no earlier result may now pass for this run's."""
+def claim_output(settings: Settings, store: Store) -> Output:
+    """Claim a run's output folder, and move an earlier run's ``result.json`` out of the way."""
     store.require_writable()
     folder = output_folder(settings, store)
     claim(folder, store=store)
@@ -42,37 +43,37 @@ def take_output(settings: Settings, store: Store) -> Output:
 
 
 def start_run(settings: Settings, store: Store | None = None) -> Output:
-    """Check all that can be checked without a download, and claim the output folder."""
+    """Claim the output folder, and check the run."""
     store = store or open_store(settings)
-    folder = take_output(settings, store)
+    folder = claim_output(settings, store)
+    check_run(settings, store)
+    return folder
+
+
+def check_run(settings: Settings, store: Store) -> None:
+    """Check everything that can be checked without downloading the model."""
+    output_folder(settings, store)  # This refuses an output folder that overlaps an input.
     if settings.ca_bundle and in_step_pod() and not CA_BUNDLE.is_file():
         raise SettingsError(
             f"ca_bundle is {settings.ca_bundle}, but this pod has no such ConfigMap with the key "
             f"{CA_BUNDLE.name}. Create it with kubectl create configmap --from-file."
         )
     _check_launch(settings, store)
-    for name in ("model", "dataset", "eval_dataset"):
-        text = getattr(settings, name)
-        if text and not isinstance(
-            location := parse_location(text, name), HubLocation | S3Location
-        ):
-            if name == "model":
-                existing_path(location, store, name)
-            else:
-                next(RowReader(settings, quiet=True).rows(fetch_dataset(text, store)))
+    if model := _local_location(settings.model, "model"):
+        existing_path(model, store, "model")
+    for name in ("dataset", "eval_dataset"):
+        if _local_location(uri := getattr(settings, name), name):
+            next(RowReader(settings, quiet=True).rows(fetch_dataset(uri, store)))
     for metric in settings.metrics:
-        Metric(metric, store).fingerprint()
+        Metric(metric, store).source_hash()  # This loads the user's function.
     if settings.guard_dataset:
         _check_guard(settings, store)
     if settings.serve_as:
         from kfp_finetune.publishing.serving import check_serving  # Slow to import.
 
         check_serving(store)
-    if settings.init_adapter:
-        location = parse_location(settings.init_adapter, "init_adapter")
-        if not isinstance(location, HubLocation | S3Location):
-            download_adapter(settings.init_adapter, store)
-    return folder
+    if _local_location(settings.init_adapter, "init_adapter"):
+        download_adapter(settings.init_adapter, store)
 
 
 def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
@@ -81,8 +82,8 @@ def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
     dataset, held_out = download_dataset(settings, store)
     base = download_model(settings.model, store, weights=False)
     choose_backend(base.path, settings.backend, trust_remote_code=settings.trust_remote_code)
-    evaluated = held_out.path if held_out else ""
-    data = prepare_dataset(dataset.path, base.path, settings, eval_dataset=evaluated, store=store)
+    eval_rows = held_out.path if held_out else ""
+    data = prepare_dataset(dataset.path, base.path, settings, eval_dataset=eval_rows, store=store)
     adapter = download_adapter(settings.init_adapter, store).path if settings.init_adapter else None
     resolved = resolve(settings, data.report, adapter)
     # A plan for GPUs or several nodes is about another machine than this one.
@@ -92,9 +93,14 @@ def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
     )
 
 
+def _local_location(uri: str, setting: str) -> Path | VolumeLocation | None:
+    location = parse_location(uri, setting) if uri else None
+    return location if isinstance(location, Path | VolumeLocation) else None
+
+
 def _check_guard(settings: Settings, store: Store) -> None:
     rows = fetch_dataset(settings.guard_dataset, store)
-    read_guard(settings, lambda how: next(RowReader(how, quiet=True).rows(rows)))
+    read_guard(settings, lambda reading: next(RowReader(reading, quiet=True).rows(rows)))
 
 
 def _check_launch(settings: Settings, store: Store) -> None:

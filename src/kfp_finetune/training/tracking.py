@@ -1,7 +1,7 @@
 """Passing ``metrics.jsonl`` on to TensorBoard and MLflow.
 
-The step does it, in a thread, by reading what the job writes. So a job needs no credentials, and
-no tracker can hold up or fail a training.
+A thread of the step reads the file while the job writes it. The job therefore needs no
+credentials, and no tracker can hold up or fail a training.
 """
 
 import base64
@@ -24,8 +24,9 @@ from kfp_finetune.settings import TrackingSettings
 Records = list[dict[str, float]]
 
 POLL_SECONDS = 2.0
-_LAST_CALL_SECONDS = 15
-_BATCH = 900
+_FINAL_WAIT_SECONDS = 15
+_MLFLOW_BATCH = 900
+"""MLflow takes at most 1,000 metrics in one request."""
 
 
 def write_events(records: Records, folder: Path) -> None:
@@ -35,7 +36,7 @@ def write_events(records: Records, folder: Path) -> None:
 
 
 def read_records(content: bytes | None) -> Records:
-    """The whole lines of a ``metrics.jsonl``."""
+    """Parse a ``metrics.jsonl``, without a last line that is still being written."""
     return [json.loads(line) for line in (content or b"").split(b"\n")[:-1]]
 
 
@@ -48,30 +49,33 @@ def follow(
     key: str,
     parameters: Mapping[str, object],
 ) -> Iterator[None]:
-    """Follow a training.
+    """Send a training's metrics to the trackers while the ``with`` block runs.
 
     Args:
-        read: Gives its ``metrics.jsonl`` as it is now.
+        read: Returns its ``metrics.jsonl`` as it is now.
         settings: Where MLflow is.
         events: A folder for TensorBoard.
-        key: Names the training, so that a resumed one continues its MLflow run.
+        key: Identifies the training, so that a resumed one continues its MLflow run.
         parameters: Its settings.
     """
     trackers: list[_TensorBoard | _MLflow] = [_TensorBoard(events)] if events else []
     if uri := settings.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI"):
         trackers.append(_MLflow(uri, settings.mlflow_experiment, key, parameters))
-    ended, outcome = threading.Event(), ["FAILED"]
+    ended = threading.Event()
+    outcome = "FAILED"
 
     def feed(tracker: _TensorBoard | _MLflow) -> None:
-        sent, has_warned, is_last = set[tuple[float, bool]](), False, False
+        # A restarted job repeats steps, so a record is identified by its step and its keys.
+        sent: set[tuple[float, frozenset[str]]] = set()
+        has_warned = is_last = False
         while not is_last:
             is_last = ended.wait(POLL_SECONDS)
             try:
-                new = {(r["step"], "loss" in r): r for r in read_records(read())}
-                tracker.send([record for place, record in new.items() if place not in sent])
-                sent |= new.keys()
+                found = {(r["step"], frozenset(r)): r for r in read_records(read())}
+                tracker.send([record for identity, record in found.items() if identity not in sent])
+                sent |= found.keys()
                 if is_last:
-                    tracker.close(outcome[0])
+                    tracker.close(outcome)
             except Exception as error:  # Whatever it is, the training goes on.
                 if not has_warned:
                     log.warning("Cannot send metrics to %s (%s); training goes on.", tracker, error)
@@ -82,27 +86,32 @@ def follow(
         thread.start()
     try:
         yield
-        outcome[0] = "FINISHED"
+        outcome = "FINISHED"
     finally:
         ended.set()
         for thread in threads:
-            thread.join(_LAST_CALL_SECONDS)
+            thread.join(_FINAL_WAIT_SECONDS)
 
 
 def _scalars(records: Records) -> Iterator[tuple[str, float, int]]:
+    """Yield the name, value and step of each metric."""
     for record in records:
+        # An evaluation's seconds would be mixed into the curve of the training steps' seconds.
+        skipped = ("step",) if "loss" in record else ("step", "seconds")
         for name, value in record.items():
-            if name != "step" and ("loss" in record or name == "eval_loss"):
+            if name not in skipped:
                 yield name, value, int(record["step"])
 
 
 class _TensorBoard:
-    """Not through ``SummaryWriter``, which blocks for ever once its thread has met a full disk."""
+    """Writes events directly, since ``SummaryWriter`` blocks for ever after a full disk."""
 
     def __init__(self, folder: Path) -> None:
         from tensorboardX import event_file_writer, summary  # Slow to import.
 
-        self._folder, self._events, self._scalar = folder, event_file_writer, summary.scalar
+        self._folder = folder
+        self._events = event_file_writer
+        self._scalar = summary.scalar
         self._writer: Any = None
 
     def __str__(self) -> str:
@@ -126,38 +135,41 @@ class _TensorBoard:
 
 
 class _MLflow:
-    """Over its REST API, since its client retries for minutes and brings many packages."""
+    """Calls the REST API, since MLflow's client retries for minutes and needs many packages."""
 
     def __init__(
         self, uri: str, experiment: str, key: str, parameters: Mapping[str, object]
     ) -> None:
-        self._uri, self._experiment, self._key = uri.rstrip("/"), experiment, key
-        self._parameters, self._run = parameters, ""
+        self._uri = uri.rstrip("/")
+        self._experiment = experiment
+        self._key = key
+        self._parameters = parameters
+        self._run = ""
 
     def __str__(self) -> str:
         return f"MLflow at {self._uri}"
 
     def send(self, records: Records) -> None:
-        self._run = self._run or self._start()
+        self._run = self._run or self._find_or_create_run()
         now = int(time.time() * 1000)
         metrics = [
             {"key": name, "value": value, "step": step, "timestamp": now}
             for name, value, step in _scalars(records)
         ]
-        for start in range(0, len(metrics), _BATCH):
-            self._call("runs/log-batch", run_id=self._run, metrics=metrics[start : start + _BATCH])
+        for start in range(0, len(metrics), _MLFLOW_BATCH):
+            batch = metrics[start : start + _MLFLOW_BATCH]
+            self._call("runs/log-batch", run_id=self._run, metrics=batch)
 
     def close(self, outcome: str) -> None:
         self._call(
             "runs/update", run_id=self._run, status=outcome, end_time=int(time.time() * 1000)
         )
 
-    def _start(self) -> str:
+    def _find_or_create_run(self) -> str:
         try:
             query = urllib.parse.urlencode({"experiment_name": self._experiment})
-            experiment = self._call(f"experiments/get-by-name?{query}")["experiment"][
-                "experiment_id"
-            ]
+            named = self._call(f"experiments/get-by-name?{query}")
+            experiment = named["experiment"]["experiment_id"]
         except urllib.error.HTTPError as error:
             if error.code != 404:
                 raise
