@@ -8,9 +8,10 @@ RUN sh /etc/kfp-finetune/system.sh
 
 # Empty: take torch from pip's own index, for a mirror that has the CPU build.
 ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
-COPY images/requirements.txt /etc/kfp-finetune/
-RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch==2.13.0 \
-    && pip install --no-cache-dir --requirement /etc/kfp-finetune/requirements.txt
+COPY images/requirements.txt images/compile.sh /etc/kfp-finetune/
+RUN pip install --no-cache-dir --no-compile ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch==2.13.0 \
+    && pip install --no-cache-dir --no-compile --requirement /etc/kfp-finetune/requirements.txt \
+    && sh /etc/kfp-finetune/compile.sh
 
 # deepspeed or accelerate, for those launchers.
 ARG EXTRAS=train

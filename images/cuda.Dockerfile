@@ -8,8 +8,9 @@ FROM ${BASE_IMAGE}
 COPY images/system.sh images/ssh_config images/sshd_config /etc/kfp-finetune/
 RUN sh /etc/kfp-finetune/system.sh gcc libc6-dev libibverbs1 ibverbs-providers
 
-COPY images/requirements.txt /etc/kfp-finetune/
-RUN pip install --no-cache-dir torch==2.13.0 --requirement /etc/kfp-finetune/requirements.txt
+COPY images/requirements.txt images/compile.sh /etc/kfp-finetune/
+RUN pip install --no-cache-dir --no-compile torch==2.13.0 --requirement /etc/kfp-finetune/requirements.txt \
+    && sh /etc/kfp-finetune/compile.sh
 
 # deepspeed or accelerate, for those launchers.
 ARG EXTRAS=train

@@ -325,6 +325,14 @@ def test_components_loaded_from_yaml_label_and_delete_only_their_own_runs_jobs(v
     assert run.space.all("jobs") == []
 
 
+def test_the_image_has_current_bytecode_for_what_a_rank_imports(volume):
+    trace = volume.shell("python3 -B -v -c 'import kfp_finetune.worker.train' 2>&1")
+
+    loaded = re.findall(r"^# code object from '?(.+?)'?$", trace, re.MULTILINE)
+    assert any("/torch/" in path for path in loaded), trace[-2000:]
+    assert [path for path in loaded if not path.endswith(".pyc")] == []
+
+
 def test_the_store_pod_reaches_the_store(volume, tmp_path):
     volume.shell("mkdir outputs && echo mine > outputs/file")
     pod = re.sub(
