@@ -17,16 +17,16 @@ test: environment check tools
 test-unit: environment
 	$(PYTEST) -m "not integration and not slow and not cluster and not kubeflow"
 
-# The slow rest: clean installs, and every launcher.
+# The slow tests: clean installs, the notebooks and every launcher.
 test-full: environment tools .tools/mlflow/installed
 	$(PYTEST) -m slow
 
-# On a real API server and node, started here or named by KFP_FINETUNE_TEST_KUBECONFIG.
+# These start a real API server and a node, or use the node in KFP_FINETUNE_TEST_KUBECONFIG.
 # Each worker starts the servers that its files need, so a file stays with one worker.
 test-cluster: environment
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cluster --verbose --numprocesses 2 --dist loadfile
 
-# On an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.
+# These need an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.
 test-kubeflow: environment
 	@PYTHONPATH=tests $(BIN)/python -m support.kubeflow
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/kubeflow --verbose --numprocesses 4 --dist worksteal

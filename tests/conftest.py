@@ -103,7 +103,7 @@ def store(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def messages():
-    """What the library has logged."""
+    """Collect the lines that the library logs."""
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
@@ -151,7 +151,7 @@ def data(dataset, model, session_store):
 
 @pytest.fixture(scope="session")
 def overfitting(dataset, model, session_store, tmp_path_factory):
-    """Held-out answers whose form helps at first, and whose colours are then learned wrongly."""
+    """Prepare data with wrong held-out colours, so that the held-out loss falls, then rises."""
     from support import tiny
 
     wrong = [
@@ -236,7 +236,7 @@ def bucket(minio, monkeypatch):
 
 @pytest.fixture(scope="module", params=["mkl", "onednn"])
 def either_library(request):
-    """Each of the libraries that multiply matrices, whichever this processor prefers."""
+    """Run a test once with each matrix library, whichever this processor would prefer."""
     import torch
 
     from kfp_finetune.models import matmul
@@ -250,7 +250,7 @@ def either_library(request):
 
 @pytest.fixture
 def other_store(tmp_path_factory):
-    """For the undisturbed or single-process run that a test compares with."""
+    """Give a second store, for the uninterrupted or single-process run to compare with."""
     return FolderStore(root=tmp_path_factory.mktemp("other-store"))
 
 
@@ -277,7 +277,7 @@ def interrupt(monkeypatch):
 
 @pytest.fixture
 def show(capsys):
-    """Run `data show`, and give its exit status, its rows and what else it said."""
+    """Run `data show`, and return its exit status, its rows and its standard error."""
 
     def run(*arguments):
         status = main(["data", "show", *map(str, arguments)])

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def api_server(tmp_path_factory):
-    """A control plane of its own, because these tests swap its CRDs. Pods stay Pending."""
+    """Start a control plane without a node, whose CRDs the tests may swap. Pods stay Pending."""
     program("micromamba")
     folder = tmp_path_factory.mktemp("api")
     yield script("up.sh", folder)
@@ -40,7 +40,7 @@ def api_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def node(tmp_path_factory):
-    """The kubeconfig of a cluster that runs pods, and our image's name there."""
+    """Give the kubeconfig of a cluster that runs pods, and our image's name there."""
     if kubeconfig := os.environ.get("KFP_FINETUNE_TEST_KUBECONFIG"):
         yield kubeconfig, os.environ.get("KFP_FINETUNE_TEST_IMAGE", IMAGE)
         return
@@ -59,7 +59,7 @@ def node(tmp_path_factory):
 
 @pytest.fixture
 def volume(node):
-    """A new namespace on the node, with the shipped claim bound."""
+    """Make a namespace on the node, and bind the claim that manifests/ creates in it."""
     kubeconfig, image = node
     space = Namespace(kubeconfig)
     yield (made := Volume(space, image))
@@ -84,7 +84,7 @@ def crds(shared, api_server):
 
 @pytest.fixture
 def cluster(api_server, crds, monkeypatch):
-    """Make a namespace on a cluster with some CRDs, and the API as a step sees it there."""
+    """Make a namespace on a cluster with some CRDs, and an API client with a step's rights."""
     monkeypatch.setenv("KUBECONFIG", api_server)
     monkeypatch.setattr(ClusterBackend, "poll_seconds", 0.1)
 

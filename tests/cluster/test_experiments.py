@@ -48,7 +48,7 @@ def step(cluster, model, data, monkeypatch):
 
 
 def render(experiment, name, **assigned):
-    """A trial's object, as Katib makes it: by pasting text into JSON."""
+    """Make a trial's manifest as Katib does, by pasting text into JSON."""
     template = experiment["spec"]["trialTemplate"]
     text = json.dumps(template["trialSpec"])
     for each in template["trialParameters"]:
@@ -245,7 +245,7 @@ def test_a_trial_that_is_done_already_stays_until_katibs_collector_has_seen_it(t
 
 
 def run_trial(trial):
-    """As Katib's collector wraps it: unquoted, under a shell."""
+    """Run a trial's command as Katib's metrics collector does: unquoted, in a shell."""
     (container,) = trial["spec"]["template"]["spec"]["containers"]
     env = {each["name"]: each.get("value", "0") for each in container["env"]}
     env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free_port())}

@@ -20,7 +20,7 @@ from kfp_finetune.core import logs
 from kfp_finetune.pipelines import Site, finetune, finetune_on
 
 TRAINING = {"learning_rate": 1e-3, "max_steps": 250, "eval_steps": 50, "patience": 0}
-# The pods share one machine. With a thread for every core, each would spin waiting for its own.
+# The pods share one machine. With a thread for every core, they would waste it on spin-waits.
 ONE_THREAD = {"env": {"OMP_NUM_THREADS": "1"}}
 TWO_PODS = {"job_kind": "job", "num_nodes": 2, "checkpoint_steps": 20} | ONE_THREAD
 TRAINING_PODS = "--selector=kfp-finetune/job"
@@ -28,7 +28,7 @@ TRAINING_PODS = "--selector=kfp-finetune/job"
 
 @pytest.fixture(scope="module")
 def undisturbed(model, data, session_store):
-    """The loss that one process on this machine ends at."""
+    """Give the best loss of the same training, run here in one uninterrupted process."""
     return pytest.approx(
         train_here(model, data, session_store, **TRAINING).record.best_loss, rel=1e-3
     )

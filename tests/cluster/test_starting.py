@@ -41,7 +41,7 @@ def label(space, **levels):
 
 
 def allow_pods(space):
-    """As KFP's own Role does."""
+    """Let the steps' ServiceAccount create pods, as KFP's own Role does."""
     space.kubectl("create", "role", "kfp", "--verb=create", "--resource=pods")
     account = f"--serviceaccount={space.name}:{ACCOUNT}"
     space.kubectl("create", "rolebinding", "kfp", "--role=kfp", account)
@@ -132,7 +132,7 @@ def test_a_restricted_namespace_admits_a_default_job_and_the_store_pod(
     space.kubectl("create", "--filename", ROOT / "manifests/store-pod.yaml")
     space.kubectl("delete", "resourcequota", "team")
     allow_pods(space)
-    monkeypatch.setenv("KFP_POD_NAME", "kfp-finetune-store")  # As confined as a step there is.
+    monkeypatch.setenv("KFP_POD_NAME", "kfp-finetune-store")  # Steps there are as confined.
 
     ClusterBackend(job(), api).submit()
 

@@ -1,4 +1,4 @@
-"""kubectl as the cluster's administrator, in a namespace of a test's own."""
+"""Helpers that run kubectl as the cluster's administrator, in a test's own namespace."""
 
 import json
 import os
@@ -15,7 +15,7 @@ ACCOUNT = "pipeline-runner"
 
 
 class Namespace:
-    """Set up as the README says, with KFP's ServiceAccount and no rights but the shipped ones."""
+    """A new namespace in which KFP's ServiceAccount has only the rights that manifests/ grants."""
 
     def __init__(self, kubeconfig, manifests="manifests"):
         self.kubeconfig, self.name = kubeconfig, f"test-{uuid.uuid4().hex[:8]}"
@@ -55,7 +55,7 @@ class Namespace:
         self.kubectl("patch", kind, name, "--subresource=status", "--type=merge", "--patch", patch)
 
     def install_crd(self, path):
-        """Put a CRD in the place of any other version of it."""
+        """Install a CRD, replacing any other version of it."""
         self.kubectl("delete", "--ignore-not-found", "--filename", path)
         self.kubectl("create", "--filename", path)
         established = "-ojsonpath={.status.conditions[?(@.type=='Established')].status}"

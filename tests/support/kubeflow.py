@@ -52,7 +52,7 @@ class Kubeflow:
 
     @property
     def kfp(self):
-        """KFP's own client, which sends what the UI would."""
+        """Return KFP's own client, which sends what the UI would."""
         return kfp.Client(self.hosts[0], existing_token=os.environ.get("KFP_TOKEN"))
 
     def start(self, path, **parameters):
@@ -72,7 +72,7 @@ class Kubeflow:
         return wait_until(state, seconds, pause=5)
 
     def pods(self, run_id):
-        """KFP's own, for a run."""
+        """List the pods that KFP has made for a run."""
         return self.space.all("pods", f"--selector=pipeline/runid={run_id}")
 
     def jobs(self, run_id):
@@ -105,7 +105,7 @@ class Team:
         return list(map(json.loads, self.volume.shell("kfp-finetune runs --json").splitlines()))
 
     def webhook(self):
-        """Start one in the volume's pod, and give the name of the Secret that holds its URL."""
+        """Start a webhook in the volume's pod, and return the name of the Secret with its URL."""
         server = """if True:
             from http.server import BaseHTTPRequestHandler, HTTPServer
             class Handler(BaseHTTPRequestHandler):

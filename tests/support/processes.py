@@ -1,4 +1,4 @@
-"""Running the command, and waiting for things."""
+"""Helpers that run the command, find programs and wait for conditions."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def free_port():
 
 
 def program(*names):
-    """A program on PATH or in .tools/. Without it the test skips, except in CI."""
+    """Find a program on PATH or in .tools/. If it is missing, skip the test, or fail it in CI."""
     path = f"{os.environ['PATH']}{os.pathsep}{ROOT / '.tools' / 'bin'}"
     for name in names:
         if found := shutil.which(name, path=path):
