@@ -1,17 +1,20 @@
 """What the gate measures, how it runs the models, and what it stores."""
 
+import itertools
 import json
 import shutil
 
 import pytest
 from support import tiny
-from support.nights import night, up_to_the_report
+from support.nights import night, numbers, up_to_the_report
 from support.processes import ROOT
 
+from kfp_finetune.errors import SettingsError, SourceError
 from kfp_finetune.evaluation import gate as gating
 from kfp_finetune.evaluation.result import Findings, ReportInputs
 from kfp_finetune.records import Gate, Result
 from kfp_finetune.settings import GateSettings
+from kfp_finetune.training import step
 
 COMPUTE = {
     "backend": "transformers",
@@ -101,3 +104,74 @@ def test_the_reports_of_the_first_release_get_the_same_result_again(store):
 
         moved = {"published", "version"}
         assert again.model_dump(exclude=moved) == Result.read(report).model_dump(exclude=moved)
+
+
+@pytest.mark.parametrize("export", ["both", "adapter"])
+def test_a_worse_model_is_rejected_each_time_without_training_again(
+    model, dataset, data, monkeypatch, export
+):
+    better = night(model, dataset, export=export)
+    worse = night(model, dataset, max_steps=2)
+    monkeypatch.setattr(step, "run_task", lambda *_: pytest.fail("it was trained again"))
+
+    again = night(model, dataset, max_steps=2)
+
+    assert (worse.status, again.status, numbers()) == ("rejected", "rejected", ([1], 1))
+    assert "worse than the published v1" in again.verdict
+    assert again.previous.loss == pytest.approx(better.tuned.loss, rel=1e-4)
+    assert night(model, dataset, max_steps=2, compare_published=False).published_version == 2
+
+
+def test_wrong_labels_are_rejected_also_when_the_file_is_read_otherwise(model, dataset, tmp_path):
+    rows = [
+        a | {"completion": b["completion"]} for a, b in itertools.pairwise(tiny.colour_rows(65))
+    ]
+    given = {"method": "full", "max_steps": 60, "patience": 0}
+    night(model, dataset, **given)
+
+    wrong = night(model, tiny.write_jsonl(tmp_path / "a.jsonl", rows), on_bad_row="skip", **given)
+
+    assert (wrong.status, numbers()) == ("rejected", ([1], 1))
+    assert "contradicts" in wrong.verdict
+
+
+def test_forgetting_beyond_the_tolerance_is_rejected(model, dataset, tmp_path):
+    skills = [{"text": f"{i} plus {i} is {2 * i}"} for i in range(9)]
+    given = {"guard_dataset": tiny.write_jsonl(tmp_path / "guard.jsonl", skills), "method": "full"}
+
+    strict, lenient = (
+        night(model, dataset, max_steps=30, max_forgetting=x, **given) for x in (0, 9)
+    )
+
+    assert (strict.status, lenient.status) == ("rejected", "succeeded")
+    assert f"rose from {strict.guard['base']:.4f} to {strict.guard['tuned']:.4f}" in strict.verdict
+    with pytest.raises(SourceError, match="There is no dataset"):
+        night(model, dataset, guard_dataset=tmp_path / "none.jsonl")
+
+
+def test_the_gate_can_go_by_the_users_own_metric(model, dataset, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def length(prompts, answers, references):\n"
+        "    assert all('colour' in prompt for prompt in prompts) and references[0].isalpha()\n"
+        "    return sum(map(len, answers))\n"
+    )
+    given = {"method": "full", "max_steps": 40, "generate_samples": 3}
+
+    longer, shorter = (
+        night(model, dataset, gate_metric=f"{way}{tmp_path}/mine.py:length", **given)
+        for way in ("", "min:")
+    )
+
+    assert (longer.status, shorter.status) == ("rejected", "succeeded")
+    assert shorter.tuned.metrics["length"] < shorter.base.metrics["length"]
+    with pytest.raises(SettingsError, match="Cannot load the metric"):
+        night(model, dataset, gate_metric="no_such_module:f", **given)
+
+
+def test_a_model_with_another_vocabulary_is_not_compared_by_guesswork(model, dataset, tmp_path):
+    night(model, dataset)
+
+    other = night(tiny.make_model(tmp_path, tokenizer=tiny.make_tokenizer(None)), dataset)
+
+    assert (other.status, numbers()) == ("rejected", ([1], 1))
+    assert "cannot be compared with the published v1" in other.verdict

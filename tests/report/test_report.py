@@ -1,37 +1,33 @@
+"""The report's page and its charts."""
+
 import pytest
 from playwright.sync_api import sync_playwright
 from support import tiny
-from support.processes import program
+from support.nights import train_and_report
 
 from kfp_finetune.data import prepare_dataset
-from kfp_finetune.errors import RejectedError, SourceError
+from kfp_finetune.errors import SourceError
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.records import Result
 from kfp_finetune.report import chart, write_report
-from kfp_finetune.runs.deliver import deliver
-from kfp_finetune.settings import DataSettings, TrainingSettings, VerdictSettings
+from kfp_finetune.settings import DataSettings, TrainingSettings
 from kfp_finetune.training import train
 
 MARKUP = '</td><script>document.title="x"</script><img src="http://127.0.0.1:1/"> &amp; {{ 7*7 }}'
 
 
-def finish(model, data, min_improvement=0.0, **settings):
-    chosen = TrainingSettings(**{"learning_rate": 1e-2, "max_steps": 8} | settings)
-    trained = train(model, data.folder, chosen)
-    evaluation = evaluate(model, trained.tuned, data.folder)
-    verdict = VerdictSettings(min_improvement=min_improvement)
-    return trained.folder, write_report(trained.folder, evaluation, verdict)
-
-
-def test_in_a_browser_users_text_stays_text_and_the_page_needs_nothing_else(model, tmp_path):
+def test_in_a_browser_users_text_stays_text_and_the_page_needs_nothing_else(
+    chromium, model, tmp_path
+):
     rows = [{"prompt": f"{i} {MARKUP}", "completion": MARKUP} for i in range(8)]
     path = tiny.write_jsonl(tmp_path / "<b>rows.jsonl", rows)
-    _, folder = finish(model, prepare_dataset(path, model, DataSettings(system_prompt=MARKUP)))
+    _, folder = train_and_report(
+        model, prepare_dataset(path, model, DataSettings(system_prompt=MARKUP))
+    )
     result, uri, requests = Result.read(folder), (folder / "report.html").as_uri(), []
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
     with sync_playwright() as playwright:
-        chromium = program("chromium", "chromium-browser", "google-chrome")
         page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.goto(uri)
@@ -64,46 +60,8 @@ def test_the_chart_stays_small_and_inside_its_frame(steps):
         assert chart.TOP <= y <= chart.BOTTOM
 
 
-def names(folder):
-    return sorted(path.name for path in folder.glob("[!.]*"))
-
-
-def test_a_rejected_run_keeps_its_checkpoint_and_leaves_the_earlier_model(model, data, tmp_path):
-    deliver(*finish(model, data), tmp_path)
-    earlier = (tmp_path / "model/model.safetensors").read_bytes()
-
-    with pytest.raises(RejectedError, match=r"less than the 99\.0%"):
-        deliver(*finish(model, data, min_improvement=0.99, seed=1), tmp_path)
-
-    assert Result.read(tmp_path).status == "rejected"
-    assert names(tmp_path / "rejected") == ["adapter", "model"]
-    assert (tmp_path / "model/model.safetensors").read_bytes() == earlier
-
-
-def test_a_run_that_never_beats_its_base_exports_nothing(model, data, tmp_path):
-    with pytest.raises(RejectedError, match="No checkpoint beat the base model"):
-        deliver(*finish(model, data, method="full", learning_rate=5, max_steps=2), tmp_path)
-
-    assert names(tmp_path) == ["metrics.jsonl", "report.html", "result.json", "tensorboard"]
-    assert Result.read(tmp_path).best_step == 0
-
-
 def test_an_evaluation_of_another_training_is_refused(model, data):
     first, second = (train(model, data.folder, TrainingSettings(max_steps=n)) for n in (1, 2))
 
     with pytest.raises(SourceError, match="not of this training"):
         write_report(first.folder, evaluate(model, second.tuned, data.folder))
-
-
-def test_a_new_result_leaves_no_part_of_the_last_one(model, data, tmp_path):
-    deliver(*finish(model, data), tmp_path)
-
-    deliver(*finish(model, data, method="full"), tmp_path)
-
-    assert names(tmp_path) == [
-        "metrics.jsonl",
-        "model",
-        "report.html",
-        "result.json",
-        "tensorboard",
-    ]

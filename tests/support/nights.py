@@ -11,8 +11,9 @@ from kfp_finetune.records import Result
 from kfp_finetune.report import write_report
 from kfp_finetune.runs.deliver import deliver
 from kfp_finetune.runs.start import start_run
-from kfp_finetune.settings import Settings
+from kfp_finetune.settings import Settings, TrainingSettings, VerdictSettings
 from kfp_finetune.storage import open_store
+from kfp_finetune.storage.versions import VersionHistory
 from kfp_finetune.training import train
 
 QUICK = {"name": "colours", "learning_rate": 1e-2, "eval_fraction": 0.2, "generate_samples": 0}
@@ -37,3 +38,18 @@ def finish(settings, trained, report):
 
 def night(model, dataset, **given):
     return finish(*up_to_the_report(model, dataset, **given))
+
+
+def train_and_report(model, data, min_improvement=0.0, **settings):
+    """The folders of a training and of its report, without a gate."""
+    chosen = TrainingSettings(**{"learning_rate": 1e-2, "max_steps": 8} | settings)
+    trained = train(model, data.folder, chosen)
+    evaluation = evaluate(model, trained.tuned, data.folder)
+    verdict = VerdictSettings(min_improvement=min_improvement)
+    return trained.folder, write_report(trained.folder, evaluation, verdict)
+
+
+def numbers():
+    """The numbers of all versions, and that of the current one."""
+    history = VersionHistory(QUICK["name"])
+    return [version.number for version in history.versions()], history.current().number
