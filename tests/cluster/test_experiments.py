@@ -267,7 +267,7 @@ def run_trial(trial):
 def test_rendered_trials_run_for_real_and_the_best_is_exported(step, data, monkeypatch):
     space, _, search = step("katib")
     # The export is a job too, and this cluster runs no pods.
-    monkeypatch.setattr("kfp_finetune.tasks.specs.runs_locally", lambda settings: bool(ended))
+    monkeypatch.setattr("kfp_finetune.dispatch.jobs.runs_locally", lambda settings: bool(ended))
     ended = []
 
     def play_katib():
