@@ -35,6 +35,7 @@ def artifact(path, **metadata):
     return SimpleNamespace(path=str(path), metadata=metadata)
 
 
+@pytest.mark.integration
 def test_artifacts_join_a_users_own_steps_to_ours_and_carry_no_weights(
     runner, model, dataset, store
 ):
@@ -161,6 +162,7 @@ def test_text_that_kfp_would_not_fill_in_for_a_nested_pipeline_is_refused():
             pipelines.finetune_steps(model="m", dataset="d", system_prompt=f"You help {team}.")
 
 
+@pytest.mark.integration
 def test_a_loop_that_kfps_local_runner_gets_wrong_is_explained(runner, model, capsys):
     @dsl.pipeline
     def flat():
@@ -182,6 +184,7 @@ def test_a_wrong_constant_is_refused_when_the_pipeline_is_drawn():
             ft.train(model="m", data="d", method="lroa")
 
 
+@pytest.mark.integration
 def test_our_pipeline_nests_however_it_is_named_and_takes_any_setting_from_a_task():
     source = """if True:
         from kfp import dsl

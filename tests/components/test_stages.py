@@ -93,6 +93,7 @@ def test_the_gate_component_takes_its_compute_settings_from_run_settings(
     assert (compute and compute.micro_batch_tokens) == tokens
 
 
+@pytest.mark.integration
 def test_the_stages_of_a_sharded_search_pass_the_runs_settings_on(form, store, tmp_path):
     form["settings"] = {
         "search": "learning_rate=0.01,0.02",

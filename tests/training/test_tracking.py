@@ -84,7 +84,10 @@ def test_a_full_disk_under_tensorboard_is_reported_and_holds_nothing_up(
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never-answers"])
-def test_a_tracker_that_is_down_does_not_fail_the_training(model, data, messages, listens):
+def test_a_tracker_that_is_down_does_not_fail_the_training(
+    model, data, messages, monkeypatch, listens
+):
+    monkeypatch.setattr(tracking, "REQUEST_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1] if listens else free_port()}"
 

@@ -1,5 +1,6 @@
 """Drawing a result as an HTML page."""
 
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -19,6 +20,22 @@ def render(
     search: Search | None = None,
 ) -> str:
     """Return the page. Every value is escaped, and its policy forbids scripts and requests."""
+    trial_chart = None
+    if search:
+        trial_chart = chart.trial_chart([t.metrics.get(search.objective) for t in search.trials])
+    return _template().render(
+        result=result,
+        training=training,
+        samples=evaluation.samples[:SHOWN_SAMPLES],
+        chart=chart.loss_chart(metrics, result.best_step),
+        search=search,
+        trials=trial_chart,
+        frame=chart,
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kfp_finetune.report", "."),
         autoescape=True,
@@ -27,13 +44,4 @@ def render(
         lstrip_blocks=True,
     )
     environment.filters["duration"] = duration
-    return environment.get_template("page.html.jinja").render(
-        result=result,
-        training=training,
-        samples=evaluation.samples[:SHOWN_SAMPLES],
-        chart=chart.loss_chart(metrics, result.best_step),
-        search=search,
-        trials=search
-        and chart.trial_chart([t.metrics.get(search.objective) for t in search.trials]),
-        frame=chart,
-    )
+    return environment.get_template("page.html.jinja")

@@ -24,6 +24,7 @@ from kfp_finetune.settings import TrackingSettings
 Records = list[dict[str, float]]
 
 POLL_SECONDS = 2.0
+REQUEST_SECONDS = 5.0
 _FINAL_WAIT_SECONDS = 15
 _MLFLOW_BATCH = 900
 """MLflow takes at most 1,000 metrics in one request."""
@@ -202,5 +203,5 @@ class _MLflow:
             request.add_unredirected_header(
                 "Authorization", f"Bearer {token}" if token else f"Basic {basic}"
             )
-        with urllib.request.urlopen(request, timeout=5) as answer:
+        with urllib.request.urlopen(request, timeout=REQUEST_SECONDS) as answer:
             return json.load(answer)
