@@ -65,6 +65,7 @@ def test_given_no_compute_settings_it_takes_from_the_evaluation_what_suits_any_m
     assert (settings["micro_batch_tokens"], settings["parallelism"]) == (None, "auto")
 
 
+@pytest.mark.integration
 def test_a_published_model_that_torchtune_cannot_build_is_still_compared(model, dataset, tmp_path):
     first = night(tiny.make_model(tmp_path, model_type="olmo2"), dataset, max_steps=1)
 
@@ -106,7 +107,7 @@ def test_the_reports_of_the_first_release_get_the_same_result_again(store):
         assert again.model_dump(exclude=moved) == Result.read(report).model_dump(exclude=moved)
 
 
-@pytest.mark.parametrize("export", ["both", "adapter"])
+@pytest.mark.parametrize("export", ["both", pytest.param("adapter", marks=pytest.mark.integration)])
 def test_a_worse_model_is_rejected_each_time_without_training_again(
     model, dataset, data, monkeypatch, export
 ):
@@ -122,6 +123,7 @@ def test_a_worse_model_is_rejected_each_time_without_training_again(
     assert night(model, dataset, max_steps=2, compare_published=False).published_version == 2
 
 
+@pytest.mark.integration
 def test_wrong_labels_are_rejected_also_when_the_file_is_read_otherwise(model, dataset, tmp_path):
     rows = [
         a | {"completion": b["completion"]} for a, b in itertools.pairwise(tiny.colour_rows(65))
@@ -135,6 +137,7 @@ def test_wrong_labels_are_rejected_also_when_the_file_is_read_otherwise(model, d
     assert "contradicts" in wrong.verdict
 
 
+@pytest.mark.integration
 def test_forgetting_beyond_the_tolerance_is_rejected(model, dataset, tmp_path):
     skills = [{"text": f"{i} plus {i} is {2 * i}"} for i in range(9)]
     given = {"guard_dataset": tiny.write_jsonl(tmp_path / "guard.jsonl", skills), "method": "full"}
@@ -149,6 +152,7 @@ def test_forgetting_beyond_the_tolerance_is_rejected(model, dataset, tmp_path):
         night(model, dataset, guard_dataset=tmp_path / "none.jsonl")
 
 
+@pytest.mark.integration
 def test_the_gate_can_go_by_the_users_own_metric(model, dataset, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def length(prompts, answers, references):\n"
@@ -168,6 +172,7 @@ def test_the_gate_can_go_by_the_users_own_metric(model, dataset, tmp_path):
         night(model, dataset, gate_metric="no_such_module:f", **given)
 
 
+@pytest.mark.integration
 def test_a_model_with_another_vocabulary_is_not_compared_by_guesswork(model, dataset, tmp_path):
     night(model, dataset)
 

@@ -7,6 +7,7 @@ from kfp_finetune.errors import SourceError
 from kfp_finetune.storage.versions import VersionHistory
 
 
+@pytest.mark.integration
 def test_a_copy_on_the_hub_is_private_tagged_and_made_again_after_a_refusal(
     hub, model, dataset, monkeypatch
 ):

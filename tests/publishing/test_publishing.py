@@ -110,6 +110,7 @@ def test_a_step_that_dies_before_the_switch_is_finished_by_the_next(model, datas
     assert numbers() == ([1, 2], 2)
 
 
+@pytest.mark.integration
 def test_a_roll_back_holds_until_there_is_a_new_model(model, dataset, capsys):
     for steps in (2, 6):
         night(model, dataset, max_steps=steps)

@@ -14,6 +14,7 @@ from kfp_finetune.storage.versions import VersionHistory
 from kfp_finetune.training import step
 
 
+@pytest.mark.integration
 def test_rejected_nights_cost_no_version_and_not_the_current_ones_training(
     model, dataset, monkeypatch
 ):
@@ -31,6 +32,7 @@ def entries(store):
 
 
 @pytest.mark.parametrize("in_bucket", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.integration
 def test_nightly_runs_keep_the_store_at_one_size_and_spare_what_others_use(
     request, model, data, tmp_path, monkeypatch, in_bucket
 ):

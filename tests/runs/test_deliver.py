@@ -34,6 +34,7 @@ def test_a_run_that_never_beats_its_base_exports_nothing(model, data, tmp_path):
     assert Result.read(tmp_path).best_step == 0
 
 
+@pytest.mark.integration
 def test_a_new_result_leaves_no_part_of_the_last_one(model, data, tmp_path):
     deliver(*train_and_report(model, data), tmp_path)
 
