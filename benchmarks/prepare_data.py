@@ -1,4 +1,4 @@
-"""Data preparation: its growth with the data, and its speed beside TRL's and torchtune's.
+"""Measure how data preparation scales, and compare its speed with TRL's and torchtune's.
 
 Every measurement is a process of its own, on all cores, from a JSON Lines file to token ids and
 labels. Imports and loading a model are not timed. Run it with `make bench-data`.
@@ -19,6 +19,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -54,7 +55,7 @@ def trl(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:
 
 
 def torchtune(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:
-    """It has no tokenizer for SmolLM2. Qwen2.5's is the same kind, and reads the same files."""
+    """torchtune has no SmolLM2 tokenizer. Qwen2.5's is the same kind, and reads the same files."""
     from torch.utils.data import DataLoader
     from torchtune.datasets import instruct_dataset
     from torchtune.models.qwen2_5._tokenizer import QWEN2_5_SPECIAL_TOKENS, Qwen2_5Tokenizer
@@ -70,7 +71,7 @@ def torchtune(rows: Path, model: Path, scratch: Path) -> Callable[[], object]:
             column_map={"input": "question", "output": "answer"},
             cache_dir=str(scratch),
         )
-        # It tokenises as rows are asked for, so ask for each once, and keep nothing.
+        # torchtune tokenises lazily, so fetch each row once and discard it.
         return sum(DataLoader(dataset, batch_size=512, num_workers=CORES, collate_fn=len))
 
     return prepare
@@ -80,7 +81,7 @@ TOOLS = {"ours": ours, "trl": trl, "torchtune": torchtune}
 
 
 def write_rows(source: Path, count: int, path: Path, *, as_turns: bool) -> Path:
-    """GSM8K again and again. A repeat gets other numbers, so that new words keep coming."""
+    """Write ``count`` GSM8K rows. Repeats get new numbers, so that new words keep appearing."""
     draw = random.Random(0)
 
     def renumbered(text: str) -> str:
@@ -103,17 +104,24 @@ def write_rows(source: Path, count: int, path: Path, *, as_turns: bool) -> Path:
     return path
 
 
-def measure(tool: str, rows: Path, model: Path) -> tuple[float, float]:
-    """Seconds, and peak megabytes of the process and its children together."""
+class Measurement(NamedTuple):
+    """One run. The CPU time and the peak memory include all child processes."""
+
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def measure(tool: str, rows: Path, model: Path) -> Measurement:
+    """Run one tool in a new process."""
     command = [sys.executable, __file__, "--one", tool, str(rows), str(model)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    seconds, megabytes = map(float, done.stdout.splitlines()[-1].split())
-    return seconds, megabytes
+    return Measurement(*map(float, done.stdout.splitlines()[-1].split()))
 
 
-def one(tool: str, rows: str, model: str) -> None:
+def measure_in_this_process(tool: str, rows: str, model: str) -> None:
     sizes = [0]
 
     def watch() -> None:
@@ -126,10 +134,11 @@ def one(tool: str, rows: str, model: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         prepare = TOOLS[tool](Path(rows), Path(model), Path(scratch))
         threading.Thread(target=watch, daemon=True).start()
-        started = time.perf_counter()
+        before = os.times()
         prepare()
-        seconds = time.perf_counter() - started
-    print(seconds, max(sizes) / 2**20)
+        after = os.times()
+    cpu_seconds = sum(after[:4]) - sum(before[:4])  # User and system, own and children's.
+    print(after.elapsed - before.elapsed, cpu_seconds, max(sizes) / 2**20)
 
 
 def main() -> None:
@@ -141,7 +150,7 @@ def main() -> None:
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.one:
-        return one(*arguments.one)
+        return measure_in_this_process(*arguments.one)
 
     from kfp_finetune.storage import download_model
 
@@ -151,18 +160,20 @@ def main() -> None:
         def rows(count: int, *, as_turns: bool = False) -> Path:
             return write_rows(arguments.gsm8k, count, Path(folder, "rows.jsonl"), as_turns=as_turns)
 
-        speeds: dict[str, list[float]] = {tool: [] for tool in TOOLS if arguments.rows}
-        for tool in [*speeds] * 3:
-            path = rows(arguments.rows, as_turns=tool == "trl")
-            speeds[tool].append(arguments.rows / measure(tool, path, model)[0])
-        for tool, found in speeds.items():
-            ratio = statistics.median(speeds["ours"]) / statistics.median(found)
+        runs: dict[str, list[Measurement]] = {tool: [] for tool in TOOLS if arguments.rows}
+        for tool in [*runs] * 3:
+            runs[tool].append(measure(tool, rows(arguments.rows, as_turns=tool == "trl"), model))
+        wall = {tool: statistics.median(run.seconds for run in runs[tool]) for tool in runs}
+        cpu = {tool: statistics.median(run.cpu_seconds for run in runs[tool]) for tool in runs}
+        for tool in runs:
             print(
-                f"{tool:10} {statistics.median(found):7,.0f} rows/s; ours is {ratio:.2f}x",
+                f"{tool:10} {arguments.rows / wall[tool]:7,.0f} rows/s, "
+                f"{wall[tool] / wall['ours']:.2f}x our time; "
+                f"{cpu[tool]:6.1f} CPU seconds, {cpu[tool] / cpu['ours']:.2f}x ours",
                 flush=True,
             )
         for count in (arguments.growth, 10 * arguments.growth) if arguments.growth else ():
-            seconds, megabytes = measure("ours", rows(count), model)
+            seconds, _, megabytes = measure("ours", rows(count), model)
             print(f"{count:9,} rows {seconds:7.1f} s {megabytes:6.0f} MB", flush=True)
 
 

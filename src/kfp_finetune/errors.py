@@ -1,7 +1,7 @@
 """Every failure that the library explains, and the exit status that goes with it.
 
 A message says where, what was found and what to do next. Its reader may have only a failed
-step's log, so it names rows and fields, and holds no token and no training text.
+step's log, so it names rows and fields, and holds no credentials and no training text.
 """
 
 import difflib
@@ -37,7 +37,7 @@ class ModelError(InputError):
 
 
 class OutputError(InputError):
-    """An output folder that is not ours to write."""
+    """An output folder that cannot be written, or that holds files we must not replace."""
 
 
 class StoreError(FinetuneError):
@@ -45,7 +45,7 @@ class StoreError(FinetuneError):
 
 
 class TransferError(FinetuneError):
-    """A download failed for a reason that may pass."""
+    """A download failed for a reason that may be temporary."""
 
 
 class TrainingError(FinetuneError):
@@ -53,7 +53,7 @@ class TrainingError(FinetuneError):
 
 
 class OutOfRoomError(TrainingError):
-    """A job ran out of memory, and will take less when it is started again."""
+    """A job ran out of memory, and will use less memory when it is started again."""
 
 
 class ClusterError(FinetuneError):
@@ -88,6 +88,6 @@ class RejectedError(FinetuneError):
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that offers the nearest known word, with a leading space, or nothing."""
+    """Return " Did you mean X?" for the closest known word, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""

@@ -6,18 +6,21 @@ import datetime
 import gzip
 import io
 import json
+import lzma
 
-import datasets
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from support.rows import exchange
 from support.tiny import write_jsonl
 
-from kfp_finetune.data.files import source
+from kfp_finetune.data.files import json_values, source
+from kfp_finetune.data.rows import RowReader
+from kfp_finetune.settings import DataSettings
+from kfp_finetune.storage import fetch_dataset
 
 
 def table(rows, encoding="utf-8", **dialect):
@@ -95,23 +98,39 @@ def read(tmp_path, show):
     return run
 
 
-def assert_round_trip(read, format_, pairs):
-    content = FORMATS[format_]([{"prompt": p, "completion": c} for p, c in pairs])
-    assert read(content)[:2] == (0, [exchange(*pair) for pair in pairs])
+def assert_round_trip(path, store, format_, pairs):
+    path.write_bytes(FORMATS[format_]([{"prompt": p, "completion": c} for p, c in pairs]))
+
+    rows = RowReader(DataSettings()).rows(fetch_dataset(path, store))
+
+    assert [row.as_json() for row in rows] == [exchange(*pair) for pair in pairs]
 
 
 @pytest.mark.parametrize("format_", FORMATS)
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(pairs=st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4))
-def test_rows_read_back_as_they_were_written(read, format_, pairs):
-    assert_round_trip(read, format_, pairs)
+def test_rows_read_back_as_they_were_written(tmp_path, store, format_, pairs):
+    if format_ == "excel-tsv":
+        # If every line of a cell over several lines has one tab, it could as well be several rows
+        # with stray quotes. test_what_cannot_be_known_is_refused covers that.
+        text = table([{"prompt": p, "completion": c} for p, c in pairs], delimiter="\t").decode()
+        tabs = {line.count("\t") for line in text.split("\n") if line.strip()}
+        assume(tabs != {1} or not any("\n" in p + c for p, c in pairs))
+
+    assert_round_trip(tmp_path / "rows", store, format_, pairs)
 
 
-@pytest.mark.parametrize(
-    "format_", sorted(FORMATS.keys() - {"xlsx", "csv.bz2"})
-)  # Its cells end at 32,767.
-def test_a_3_mb_row_with_quoted_line_breaks_on_every_block_boundary(read, format_):
-    assert_round_trip(read, format_, [("a", "b"), ("é" + "\n" * (3 << 20) + '"', "c"), ("d", "e")])
+# An xlsx cell ends at 32,767 characters, and bzip2 is slow on such repetitive text.
+@pytest.mark.parametrize("format_", sorted(FORMATS.keys() - {"xlsx", "csv.bz2"}))
+def test_a_3_mb_row_with_quoted_line_breaks_on_block_boundaries(
+    tmp_path, store, monkeypatch, format_
+):
+    block = 1 << 15  # Smaller blocks need fewer line breaks, which are slow to parse.
+    monkeypatch.setattr(source, "_BLOCK", block)
+    monkeypatch.setattr(json_values, "_BLOCK", block)
+    long = "é" + "\n" * (3 * block) + "x" * (3 << 20) + '"'
+
+    assert_round_trip(tmp_path / "rows", store, format_, [("a", "b"), (long, "c"), ("d", "e")])
 
 
 PAIRS = [exchange("café, s'il vous plaît", "1"), exchange("b", "2")]
@@ -206,17 +225,11 @@ def test_plain_text(read, content, arguments, texts):
 @pytest.mark.parametrize(
     ("content", "arguments", "words"),
     [
-        ("prompt,completion\nжизнь,люди\n".encode("cp1251"), [], "set encoding"),
-        ("prompt,completion\nこんにちは,世界\n".encode("shift_jis"), [], "set encoding"),
-        ("prompt,completion\nżółw,łódź mała\n".encode("cp1250"), [], "set encoding"),
-        ("prompt,completion\ncafé,thé\n".encode("mac_roman"), [], "set encoding"),
-        ("prompt,completion\néé,é\n".encode() + b"a,\xff\n", [], "line 3: completion is not valid"),
         ('prompt\tcompletion\n"open\tA\nb\tB\n5"\tC\n', [], "line 2: a quote opens here"),
         ("0,1\nHi,Yo\n", [], "columns (1, 2)"),
         ("1,The cat sat.\n2,The dog ran.\n", [], "columns (1, 2)"),
         ("utterance,intent\nread my texts,messages\nring,call\n", [], "(utterance, intent)"),
         ("prompt,completion\na,b\nCompletion,Prompt\nc,d\n", [], "in another order"),
-        ("prompt,completion\nNasılsın,iyi\n".encode("cp1254"), [], "set encoding"),
         (workbook(A=[["prompt", "completion"], ["=1+1", "=2+2"]]), [], "no stored result"),
         ("hello,hola\nbye,adios\n", ["--prompt-column=1", "--response-column=2"], "Set header"),
         (workbook(A=[["text"], ["a"]], B=[["text"], ["b"]]), [], "A and B. Name one with --sheet"),
@@ -234,6 +247,14 @@ def test_what_cannot_be_known_is_refused(read, content, arguments, words):
 
     assert status == 2
     assert words in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("rows.csv.gz", bytes), ("rows.csv.gz", lzma.compress), ("rows.csv", bz2.compress)],
+)
+def test_compression_goes_by_the_content_and_not_the_name(read, name, pack):
+    assert read(pack(b"prompt,completion\na,b\n"), name=name)[1] == [exchange("a", "b")]
 
 
 def test_rows_and_unpacking_have_limits(read, monkeypatch):
@@ -314,6 +335,8 @@ def test_merged_rows_are_refused(read):
 
 
 def test_a_folder_saved_by_datasets_gives_its_training_split_with_label_names(tmp_path, show):
+    import datasets  # Slow to import.
+
     features = datasets.Features(
         text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"])
     )

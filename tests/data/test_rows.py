@@ -262,11 +262,21 @@ TURNS = [{"role": "user", "content": "a}\n {b"}, {"role": "assistant", "content"
     [
         ("columns.json", json.dumps({"prompt": {"7": "a}\n {b"}, "completion": {"7": "c"}})),
         ("wrapped.json", json.dumps({"conversations": [{"messages": TURNS}]})),
-        ("numpy.csv", f'messages\n"[{TURNS[0]}\n {TURNS[1]}]"\n'),
+        ("lists.csv", f'messages\n"{TURNS}"\n'),
     ],
-    ids=["pandas-columns", "wrapped-conversations", "numpy-list"],
+    ids=["pandas-columns", "wrapped-conversations", "python-list"],
 )
-def test_what_pandas_and_numpy_write_by_default_is_read(show, tmp_path, name, text):
+def test_what_pandas_writes_by_default_is_read(show, tmp_path, name, text):
     (tmp_path / name).write_text(text)
 
     assert show(tmp_path / name)[:2] == (0, [{"messages": TURNS}])
+
+
+def test_a_printed_numpy_array_is_refused_with_the_way_out(show, tmp_path):
+    (tmp_path / "rows.csv").write_text(f'messages\n"[{TURNS[0]}\n {TURNS[1]}]"\n')
+
+    status, _, errors = show(tmp_path / "rows.csv")
+
+    assert status == 2
+    assert "line 2: a cell holds a printed NumPy array" in errors
+    assert "to_json or to_parquet" in errors

@@ -1,4 +1,4 @@
-"""One row through the template and the tokenizer."""
+"""Render and tokenise one conversation, and decode what is learned."""
 
 import itertools
 

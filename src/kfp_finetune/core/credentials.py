@@ -1,4 +1,4 @@
-"""The variables that hold credentials, and keeping their values out of text."""
+"""The environment variables that hold credentials, and the redaction of their values."""
 
 import os
 import re
@@ -8,7 +8,7 @@ S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 MLFLOW_SECRETS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
 KFP_TOKEN = "KFP_TOKEN"
 S3_KEYS = (*S3_SECRETS, "AWS_ENDPOINT_URL", "AWS_REGION")
-"""What is taken from the Secret that ``s3_secret`` names."""
+"""The keys that are read from the Secret that ``s3_secret`` names."""
 
 
 def redact(text: str) -> str:

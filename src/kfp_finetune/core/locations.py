@@ -12,15 +12,15 @@ STORE_VARIABLE = "KFP_FINETUNE_STORE"
 POD_NAME, POD_UID = "KFP_POD_NAME", "KFP_POD_UID"
 """The variables in which KFP tells a step which pod it is."""
 STORE_MOUNT = Path("/mnt/kfp-finetune")
-"""Where every step's pod has the claim that holds the store."""
+"""Where every step's pod mounts the PersistentVolumeClaim that holds the store."""
 OTHER_CLAIMS = Path("/mnt/pvc")
-"""Where any other claim is looked for, in a folder of its name."""
+"""Any other claim is expected under this path, in a folder with the claim's name."""
 MODEL_CACHE_VARIABLE = "KFP_FINETUNE_MODEL_CACHE"
-"""Names the folder of another store, which is only read, and whose models are used in place."""
+"""This variable names the folder of a read-only store whose models are used without copying."""
 SECRETS_MOUNT = Path("/etc/kfp-finetune/secrets")
-"""A step's pod has each Secret as files, in the subfolders hf, s3, mlflow and notify."""
+"""A step's pod mounts each Secret here as files, in the subfolders hf, s3, mlflow and notify."""
 CA_BUNDLE = Path("/etc/kfp-finetune/ca/ca-bundle.crt")
-"""Where a pod has the certificates that it is to trust, if a site has its own."""
+"""Where a pod mounts the site's own certificate authorities, if there are any."""
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 _FORMS = "hf://org/name[@revision], s3://bucket/key, pvc://claim/path or a path"
@@ -75,7 +75,7 @@ def in_step_pod() -> bool:
 
 
 def parse_location(text: str, setting: str) -> Location:
-    """Read a location without touching it. ``setting`` names it in a refusal."""
+    """Parse a location without accessing it. Error messages call it ``setting``."""
     if not text.strip():
         raise SourceError(f"{setting} is empty; give {_FORMS}.")
     match = re.fullmatch(r"\s*(\w[\w+.-]*)://(.*?)/*\s*", text, re.DOTALL)
@@ -84,7 +84,7 @@ def parse_location(text: str, setting: str) -> Location:
     scheme, rest = match[1].lower(), match[2]
     host, _, path = rest.partition("/")
 
-    # Refusals here do not repeat the text: a URL may carry a password or a signature.
+    # These errors do not repeat the text: a URL may carry a password or a signature.
     if scheme == "file" and not host:
         return Path(unquote(rest))
     if scheme == "hf":

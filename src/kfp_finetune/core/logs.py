@@ -1,4 +1,4 @@
-"""What a step or command says: our own lines without secrets, and no library's noise."""
+"""Logging for steps and commands, with credentials redacted and other libraries silenced."""
 
 import errno
 import logging
@@ -8,36 +8,34 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from kfp_finetune.core.credentials import (
-    redact,
-)
+from kfp_finetune.core.credentials import redact
 from kfp_finetune.errors import FinetuneError
 
 TAGGED_LINE = re.compile(r" *\[kfp-finetune (?P<level>\w+)\] (?P<text>.*)")
-"""A step's own line among KFP's. ``kfp-finetune run`` shows these and logs the rest."""
+"""Matches our lines among KFP's in a step's log. ``kfp-finetune run`` shows only these."""
 
 log = logging.getLogger("kfp_finetune")
 
 
 def tag(level: str, text: str) -> str:
-    """Mark every line of a text as a step's own."""
+    """Prefix every line of a text so that :data:`TAGGED_LINE` matches it."""
     return "\n".join(f"[kfp-finetune {level}] {line}" for line in text.split("\n"))
 
 
 def tagged(text: str, level: str) -> list[str]:
-    """The lines of one level in a step's log."""
+    """Return our lines of one level from a step's log, without their tags."""
     lines = map(TAGGED_LINE.search, text.split("\n"))
     return [line["text"] for line in lines if line and line["level"] == level]
 
 
 def failure_in(text: str) -> tuple[str, int] | None:
-    """The message and exit status with which a step's log ends, if it explains a failure."""
+    """Return the error message and the exit status in a step's log, if it has an error."""
     errors = tagged(text, "error")
     return ("\n".join(errors), int(next(iter(tagged(text, "exit")), 1))) if errors else None
 
 
 def label(level: str, text: str) -> str:
-    """A message as a terminal shows it."""
+    """Format a message for a terminal, with its level in front unless that is info."""
     return text if level == "info" else f"{level}: {text}"
 
 
@@ -51,7 +49,7 @@ class _Formatter(logging.Formatter):
 
 
 def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
-    """Send our lines to a stream. Call it before importing the libraries that it quietens."""
+    """Send our lines to a stream. Call it before importing the libraries that it silences."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -66,7 +64,7 @@ def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
 
 
 def explain(error: Exception) -> tuple[str, int] | None:
-    """The message and exit status for a failure whose cause is known."""
+    """Return the message and exit status for a failure with a known cause, or else None."""
     if isinstance(error, FinetuneError):
         return str(error), error.exit_status
     if isinstance(error, ModuleNotFoundError):
@@ -82,13 +80,13 @@ def explain(error: Exception) -> tuple[str, int] | None:
 
 
 def describe(error: Exception) -> tuple[str, int]:
-    """The message and exit status for any failure, without credentials."""
+    """Return the message and exit status for any failure, without credentials."""
     message, status = explain(error) or (f"Unexpected failure: {error!r}", 1)
     return redact(message), status
 
 
 def report_failure(error: Exception) -> int:
-    """Log a failure, as one explanation if there is one, and give the exit status."""
+    """Log a failure, with a traceback only if its cause is unknown. Return the exit status."""
     if known := explain(error):
         log.error("%s", known[0])
         return known[1]
@@ -97,7 +95,7 @@ def report_failure(error: Exception) -> int:
 
 
 def duration(seconds: float) -> str:
-    """A length of time, as precisely as a person wants it."""
+    """Format a duration, such as "45s", "3m 05s" or "2h 10m"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -106,5 +104,5 @@ def duration(seconds: float) -> str:
 
 
 def gigabytes(size: float) -> str:
-    """A number of bytes."""
+    """Format a number of bytes, such as "1.25 GB"."""
     return f"{size / 1e9:.3g} GB" if size < 1e12 else f"{size / 1e9:,.0f} GB"

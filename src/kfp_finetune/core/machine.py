@@ -1,10 +1,9 @@
-"""This machine's, or this pod's, cores, memory and GPUs."""
+"""The cores, memory and GPUs of this machine or pod."""
 
 import contextlib
 import ctypes
 import gc
 import itertools
-import math
 import os
 import runpy
 import subprocess
@@ -12,22 +11,20 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+import loky
+
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def cores() -> int:
-    """The cores that this process may use. A pod sees all of its node's, whatever its limit."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, math.ceil(quota / period))
-    return count
+    """Return how many cores this process may use, given its CPU affinity and its pod's limit."""
+    return int(loky.cpu_count())
 
 
 def main_memory() -> int:
-    """Bytes that this machine, or this pod, has."""
+    """Return the bytes of RAM in this machine, or the pod's memory limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -36,7 +33,7 @@ def main_memory() -> int:
 
 
 def gpus() -> int:
-    """The NVIDIA GPUs that torch would find, without the seconds that importing it takes."""
+    """Count the NVIDIA GPUs that torch would find, without the slow import of torch."""
     if torch_is_cpu_only():
         return 0
     try:
@@ -57,7 +54,7 @@ def gpus() -> int:
 
 
 def torch_is_cpu_only() -> bool:
-    """Whether the installed torch was built for no GPU. Only some such builds end in +cpu."""
+    """Whether the installed torch has no GPU support. Not all such versions end in +cpu."""
     found = PathFinder.find_spec("torch")
     if not found or not found.origin:
         return False
@@ -69,23 +66,26 @@ def torch_is_cpu_only() -> bool:
 
 
 def loopback_variables() -> dict[str, str]:
-    """The variables with which gloo and NCCL listen on this machine's loopback interface only."""
+    """Return the environment variables that make gloo and NCCL listen only on loopback."""
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
 
 
 def keep_freed_memory(*, small_only: bool = False) -> None:
-    """Have glibc reuse what one pass frees for the next, where it would return it to the system
-    and take a page fault for every 4 KB again. With ``small_only``, pieces from 1 MB go back."""
+    """Make glibc keep freed memory for reuse instead of returning it to the operating system.
+
+    Otherwise each training pass takes a page fault for every 4 KB that it allocates again. With
+    ``small_only``, allocations of 1 MB or more are still returned.
+    """
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL("libc.so.6").mallopt
         if not mallopt(_M_MMAP_THRESHOLD, 1 << 20 if small_only else 1 << 27):
-            mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # The most that an older glibc takes.
+            mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # Older glibc refuses any higher value.
         mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 
 
 def return_freed_memory() -> None:
-    """Give the system back all that is not in use."""
+    """Collect garbage, and return all freed memory to the operating system."""
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_inherited: Callable[[Any], Any]
+_child_function: Callable[[Any], Any]
+"""In a child of :func:`forked_map`, the function that it inherited through the fork."""
 
 
 def end_with_parent(parent: int) -> None:
-    """Have this process exit when the one that started it is gone, however that ended."""
+    """Make this process exit when its parent is gone, even if the parent was killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -34,10 +35,11 @@ def end_with_parent(parent: int) -> None:
 def forked_map(
     function: Callable[[Item], Result], items: Iterable[Item], processes: int
 ) -> Iterator[Result]:
-    """Like ``map``, in order and with few items in flight. The function need not be picklable.
+    """Map a function over items in forked processes, in order and with few items in flight.
 
-    The first item is done here, so that the children inherit warm caches and a small input starts
-    none. Only Linux forks safely; elsewhere all of them are.
+    The function need not be picklable. The parent handles the first item itself, so the children
+    inherit warm caches and a single item starts no child. Forking is safe only on Linux; elsewhere
+    the parent handles every item.
     """
     rest = iter(items)
     if processes < 2 or sys.platform != "linux" or multiprocessing.current_process().daemon:
@@ -45,7 +47,7 @@ def forked_map(
         return
     yield from map(function, itertools.islice(rest, 1))
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(processes, context, _adopt, (function, os.getpid()))
+    pool = ProcessPoolExecutor(processes, context, _initialise_child, (function, os.getpid()))
     running: deque[Future[Result]] = deque()
     try:
         for item in rest:
@@ -58,22 +60,22 @@ def forked_map(
         pool.shutdown(cancel_futures=True)
 
 
-def _adopt(function: Callable[[Any], Any], parent: int) -> None:
-    global _inherited
-    _inherited = function
+def _initialise_child(function: Callable[[Any], Any], parent: int) -> None:
+    global _child_function
+    _child_function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's threads are not forked.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.freeze()  # Or each full collection would copy the parent's pages.
+    gc.freeze()  # Otherwise a full collection writes to the parent's pages, which copies them.
     end_with_parent(parent)
 
 
 def _call(item: object) -> Any:
-    return _inherited(item)
+    return _child_function(item)
 
 
 @contextlib.contextmanager
 def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
-    """Run a thread beside a block. At the block's end its event is set, and it is waited for."""
+    """Run ``work`` in a thread during the ``with`` block, then set its event and join it."""
     done = threading.Event()
     thread = threading.Thread(target=work, args=(done,), daemon=True)
     thread.start()
@@ -86,10 +88,12 @@ def in_background(work: Callable[[threading.Event], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_termination(action: Callable[[int], None]) -> Iterator[None]:
-    """Hand SIGTERM and Ctrl-C to ``action``, in place of dying. Only the main thread can."""
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # type: ignore[assignment]
+    """Call ``action`` on SIGTERM or Ctrl-C instead of exiting, during the ``with`` block.
+
+    Only the main thread can handle signals, so in any other thread this does nothing.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
     previous = {number: signal.signal(number, lambda got, _: action(got)) for number in numbers}
     try:
         yield

@@ -1,4 +1,9 @@
-"""Files to rows to tokens."""
+"""Data preparation: a dataset's files become token shards.
+
+``files`` reads records, ``layouts`` and ``conversations`` turn them into rows, ``templating``
+renders each row as text, ``tokenization`` makes token ids and a loss mask, and ``split`` writes
+the training and held-out shards. ``blocks`` runs the middle steps in parallel.
+"""
 
 from kfp_finetune.data.prepare import prepare_dataset, prepare_shard
 from kfp_finetune.data.shards import PreparedData, TokenRow, TokenRows

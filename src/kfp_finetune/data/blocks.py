@@ -1,7 +1,7 @@
-"""A dataset as numbered blocks of token rows, made on all cores of one machine or of several.
+"""Tokenising a dataset in numbered blocks, on all the cores of one machine or of several.
 
-Every machine reads all the records, which is cheap, and tokenises only its own blocks. Merged by
-their numbers, the blocks are the same however they were shared out.
+Every machine reads all the records, which is cheap, and tokenises only its own blocks. Merging the
+blocks by number gives the same result however they were distributed.
 """
 
 import heapq
@@ -28,13 +28,13 @@ from kfp_finetune.storage import Source
 
 BLOCK_RECORDS = 512
 _BLOCK_BYTES = 1 << 20
-_MOST_PROCESSES = 16
-"""One process reads for all the others, and cannot feed more."""
+_MAX_PROCESSES = 16
+"""One process reads the files for all the others, and cannot keep more of them busy."""
 _SCHEMA = SCHEMA.append(pa.field("draw", pa.float64())).append(pa.field("is_first", pa.bool_()))
 
 
-class LeftOut(BaseModel):
-    """A row that gave no tokens."""
+class DroppedRow(BaseModel):
+    """A row that was left out, and why."""
 
     where: str
     cause: str
@@ -44,12 +44,12 @@ class LeftOut(BaseModel):
 
     @property
     def error(self) -> BadRow:
-        """What was raised."""
+        """The exception that refused the row."""
         return (WrongColumns if self.has_wrong_columns else BadRow)(self.cause)
 
 
-class Tally(BaseModel):
-    """What happened to a block's records."""
+class BlockStats(BaseModel):
+    """The counts of one block, which the data report adds up."""
 
     number: int
     rows_read: int = 0
@@ -57,32 +57,38 @@ class Tally(BaseModel):
     control_token_rows: int = 0
     rewritten_rows: int = 0
     end_of_turn_ids: set[int] = set()
-    left_out: list[LeftOut] = []
+    left_out: list[DroppedRow] = []
 
 
 @dataclass(frozen=True)
 class Block:
     """The token rows of some consecutive records."""
 
-    tally: Tally
+    stats: BlockStats
     rows: pa.RecordBatch
-    """With each row's ``draw``, and ``is_first``, which is false for a long text's later pieces."""
+    """The shards' columns and two more: ``draw`` is the row's ``split_hash``, and ``is_first`` is
+    false for the later pieces of a long text that was split."""
 
 
 class BlockMaker:
     """Turns records into blocks."""
 
     def __init__(self, tokenizer: Tokenizer, settings: DataSettings, limit: int | None) -> None:
-        self._reader, self._limit = RowReader(settings), limit
-        self._renderer, self._encoder = Renderer(tokenizer), Encoder(tokenizer)
+        self._reader = RowReader(settings)
+        self._renderer = Renderer(tokenizer)
+        self._encoder = Encoder(tokenizer)
+        self._limit = limit
 
     def blocks(self, source: Source, index: int = 0, count: int = 1) -> Iterator[Block]:
-        """The blocks of one of ``count`` shares of a dataset."""
+        """Yield the blocks of shard ``index`` of ``count``, in order."""
         batches = self._batches(source, index, count)
-        return forked_map(self._make, batches, min(cores(), _MOST_PROCESSES))
+        return forked_map(self._make, batches, min(cores(), _MAX_PROCESSES))
 
     def _batches(self, source: Source, index: int, count: int) -> Iterator[tuple[int, list[bytes]]]:
-        """Records, pickled to know their size. Large ones make several blocks of one number."""
+        """Yield each block's number and its records, which are pickled to measure their size.
+
+        To bound memory, large records are split over several blocks with the same number.
+        """
         records = self._reader.records(source)
         for number, first in enumerate(records):
             batch: list[bytes] = []
@@ -93,59 +99,63 @@ class BlockMaker:
                 try:
                     batch.append(pickle.dumps(record))
                 except RecursionError:
-                    raise DataError(f"{record.where} is nested too deeply. Mend it.") from None
+                    raise DataError(f"{record.where} is nested too deeply. Correct it.") from None
                 if (size := size + len(batch[-1])) > _BLOCK_BYTES:
                     yield number, batch
-                    batch, size = [], 0
+                    batch = []
+                    size = 0
             if batch:
                 yield number, batch
 
     def _make(self, batch: tuple[int, list[bytes]]) -> Block:
-        tally = Tally(number=batch[0])
-        left_out: list[tuple[int, LeftOut]] = []
+        """Parse, render and tokenise the records of one block. This runs in a child process."""
+        number, records = batch
+        stats = BlockStats(number=number)
+        left_out: list[tuple[int, DroppedRow]] = []  # With record indices, to report in file order.
 
-        def refuse(place: int, where: str, cause: BadRow) -> None:
+        def refuse(index: int, where: str, cause: BadRow) -> None:
             wrong = isinstance(cause, WrongColumns)
             left_out.append(
-                (place, LeftOut(where=where, cause=str(cause), has_wrong_columns=wrong))
+                (index, DroppedRow(where=where, cause=str(cause), has_wrong_columns=wrong))
             )
 
         rows: list[tuple[int, Row]] = []
-        for place, record in enumerate(map(pickle.loads, batch[1])):
+        for index, record in enumerate(map(pickle.loads, records)):
             try:
-                rows += [(place, row) for row in self._reader.understand(record)]
+                rows += [(index, row) for row in self._reader.parse(record)]
             except BadRow as cause:
-                refuse(place, record.where, cause)
-        tally.rows_read = len(rows) + len(left_out)
+                refuse(index, record.where, cause)
+        stats.rows_read = len(rows) + len(left_out)
 
         kept, rendered = [], []
-        texts = self._renderer.apply_to_all([row.content for _, row in rows])
-        for (place, row), text in zip(rows, texts, strict=True):
+        for index, row in rows:
             try:
-                rendered.append(self._renderer.render(row.content, text))
-                kept.append((place, row))
+                rendered.append(self._renderer.render(row.content))
+                kept.append((index, row))
             except BadRow as cause:
-                refuse(place, row.where, cause)
-        tally.control_token_rows = sum(each.spells_control_token for each in rendered)
-        tally.rewritten_rows = sum(each.is_rewritten for each in rendered)
+                refuse(index, row.where, cause)
+        stats.control_token_rows = sum(each.spells_control_token for each in rendered)
+        stats.rewritten_rows = sum(each.is_rewritten for each in rendered)
 
         pieces: list[TokenRow] = []
-        draws: list[float] = []
+        hashes: list[float] = []
         firsts: list[bool] = []
-        for (place, row), tokens in zip(kept, self._encoder.encode(rendered), strict=True):
-            fitted = self._fit(tokens, tally, is_plain=isinstance(row.content, str))
+        for (index, row), tokens in zip(kept, self._encoder.encode(rendered), strict=True):
+            fitted = self._fit_to_limit(tokens, stats, is_plain=isinstance(row.content, str))
             if fitted is None:
-                cause_ = f"no answer starts within the first {self._limit} tokens"
-                left_out.append((place, LeftOut(where=row.where, cause=cause_, is_bad=False)))
-            for number, piece in enumerate(fitted or ()):
+                too_long = f"no answer starts within the first {self._limit} tokens"
+                left_out.append((index, DroppedRow(where=row.where, cause=too_long, is_bad=False)))
+            for piece_index, piece in enumerate(fitted or ()):
                 pieces.append(piece)
-                draws.append(row.draw)
-                firsts.append(not number)
-        tally.end_of_turn_ids = set(self._encoder.end_of_turn_ids)
-        tally.left_out = [each for _, each in sorted(left_out, key=lambda pair: pair[0])]
-        return Block(tally, pa.record_batch([*to_batch(pieces).columns, draws, firsts], _SCHEMA))
+                hashes.append(row.split_hash)
+                firsts.append(piece_index == 0)
+        stats.end_of_turn_ids = set(self._encoder.end_of_turn_ids)
+        stats.left_out = [each for _, each in sorted(left_out, key=lambda pair: pair[0])]
+        return Block(stats, pa.record_batch([*to_batch(pieces).columns, hashes, firsts], _SCHEMA))
 
-    def _fit(self, row: TokenRow, tally: Tally, *, is_plain: bool) -> list[TokenRow] | None:
+    def _fit_to_limit(
+        self, row: TokenRow, stats: BlockStats, *, is_plain: bool
+    ) -> list[TokenRow] | None:
         """Split long plain text; cut a long conversation, or drop it if no answer is left."""
         limit = self._limit or max(len(row.ids), 2)
         if is_plain:
@@ -156,24 +166,26 @@ class BlockMaker:
             return [row]
         if not row.learned[:limit].any():
             return None
-        cut = bool(row.learned[limit:].any())
-        tally.cut_rows += cut
-        return [TokenRow(row.ids[:limit], row.learned[:limit], None if cut else row.answer)]
+        answer = row.answer
+        if row.learned[limit:].any():
+            stats.cut_rows += 1
+            answer = None
+        return [TokenRow(row.ids[:limit], row.learned[:limit], answer)]
 
 
 def write_blocks(blocks: Iterable[Block], path: Path) -> None:
-    """Keep one share's blocks for :func:`merged_blocks`."""
+    """Write one shard's blocks to a file, for :func:`merged_blocks`."""
     with pa.ipc.new_stream(str(path), _SCHEMA) as stream:
         for block in blocks:
-            stream.write_batch(block.rows, {"tally": block.tally.model_dump_json()})
+            stream.write_batch(block.rows, {"tally": block.stats.model_dump_json()})
 
 
 def merged_blocks(paths: Iterable[Path]) -> Iterator[Block]:
-    """The blocks of all shares, in the dataset's order."""
+    """Read the blocks of all shards, in the dataset's order."""
 
     def read(path: Path) -> Iterator[Block]:
         with pa.OSFile(str(path)) as file:
-            for rows, notes in pa.ipc.open_stream(file).iter_batches_with_custom_metadata():
-                yield Block(Tally.model_validate_json(notes["tally"]), rows)
+            for rows, metadata in pa.ipc.open_stream(file).iter_batches_with_custom_metadata():
+                yield Block(BlockStats.model_validate_json(metadata["tally"]), rows)
 
-    return heapq.merge(*map(read, paths), key=lambda block: block.tally.number)
+    return heapq.merge(*map(read, paths), key=lambda block: block.stats.number)

@@ -1,10 +1,8 @@
-"""Turns, tool calls and tools, from the many forms that files have them in to one."""
+"""Conversations, and the parsing of turns, tool calls and tools from their many file forms."""
 
 import ast
-import contextlib
 import json
 import math
-import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -20,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_WEIGHTS = ("weight", "train", "loss")
+_WEIGHT_KEYS = ("weight", "train", "loss")
 _TURN_KEYS = {
     "role",
     "from",
@@ -30,7 +28,7 @@ _TURN_KEYS = {
     "function_call",
     "tool_call_id",
     "name",
-    *_WEIGHTS,
+    *_WEIGHT_KEYS,
 }
 
 
@@ -41,21 +39,23 @@ class Turn:
     role: str
     content: str
     calls: tuple[dict[str, Any], ...] = ()
-    """Each a ``name`` and its ``arguments``."""
+    """The tool calls, each with a ``name`` and ``arguments``."""
     learned: bool = True
     """False for an assistant's turn of weight 0."""
     links: dict[str, Any] = field(default_factory=dict)
     """Ids and names that tie calls to their results. Only some templates use them."""
 
     def as_json(self) -> dict[str, Any]:
-        """The turn as it is understood."""
-        extras = ({"tool_calls": list(self.calls)} if self.calls else {}) | (
-            {} if self.learned else {"weight": 0}
-        )
-        return {"role": self.role, "content": self.content, **extras}
+        """Return the turn as ``data show`` prints it. The held-out split hashes this too."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.calls:
+            message["tool_calls"] = list(self.calls)
+        if not self.learned:
+            message["weight"] = 0
+        return message
 
     def for_template(self) -> dict[str, Any]:
-        """The turn as Transformers' chat templates expect it."""
+        """Return the turn as Transformers' chat templates expect it."""
         message: dict[str, Any] = {"role": self.role, "content": self.content}
         if not self.calls:
             return message | self.links
@@ -75,12 +75,12 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
 
     def as_json(self) -> dict[str, Any]:
-        """The conversation as it is understood."""
+        """Return the conversation as ``data show`` prints it."""
         tools = {"tools": self.tools} if self.tools else {}
         return {"messages": [turn.as_json() for turn in self.turns], **tools}
 
     def with_system(self, text: str) -> "Conversation":
-        """The same with a system message in front, joined to any that it has."""
+        """Return a copy that starts with this system text, followed by any that it had."""
         if not text.strip():
             return self
         first, *rest = self.turns
@@ -92,7 +92,7 @@ class Conversation:
 
 
 def read_text(value: Any, name: str) -> str:
-    """A cell or a turn's content as text. ``name`` is what a refusal calls it."""
+    """Return a cell or a turn's content as text. Error messages call it ``name``."""
     if type(value) is str and value.isascii():
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -123,16 +123,16 @@ def is_turns(value: Any) -> bool:
 
 
 def read_turns(value: Any, name: str) -> list[Turn]:
-    """A list of turns, which a CSV cell has as JSON text."""
-    turns = decoded(value)
+    """Parse a list of turns, or a cell that holds one as text. Drop empty system turns."""
+    turns = parse_cell(value)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise BadRow(f"{name} is not a list of turns, each with a role and a content")
-    read = (_turn(turn, number) for number, turn in enumerate(turns, 1))
+    read = (_read_turn(turn, number) for number, turn in enumerate(turns, 1))
     return [turn for turn in read if turn.role != "system" or turn.content.strip()]
 
 
 def require_something_to_learn(turns: list[Turn]) -> None:
-    """Refuse a conversation without an answer, or without anything that it answers."""
+    """Refuse a conversation that has no learned answer, or nothing but answers."""
     roles = list(dict.fromkeys(turn.role for turn in turns))
     if "assistant" not in roles:
         raise BadRow(
@@ -146,9 +146,9 @@ def require_something_to_learn(turns: list[Turn]) -> None:
 
 
 def read_tools(value: Any, *, bare: bool) -> list[dict[str, Any]] | None:
-    """A row's tools as given. The older ``functions`` are ``bare``, and get today's wrapping."""
+    """Parse a row's tools. ``bare`` wraps OpenAI's older ``functions`` in the form of tools."""
     try:
-        tools = plain_json(decoded(value)) if value else None
+        tools = plain_json(parse_cell(value)) if value else None
     except BadRow as cause:
         raise BadRow(f"the column of tools cannot be read ({cause})") from None
     if not tools:
@@ -158,15 +158,22 @@ def read_tools(value: Any, *, bare: bool) -> list[dict[str, Any]] | None:
     return [{"type": "function", "function": tool} for tool in tools] if bare else tools
 
 
-def decoded(value: Any) -> Any:
-    """A list or an object, which a CSV cell has as text."""
+def parse_cell(value: Any) -> Any:
+    """Parse a cell that holds a list or an object as text. Return any other value as it is."""
     if not isinstance(value, str):
         return value
-    if re.match(r"\[?{'", value):  # pandas writes a list into a CSV cell as Python prints it.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            # NumPy prints no comma between items. Inside a string, a line break is escaped.
-            return ast.literal_eval(value.replace("}\n {", "},\n {"))
-    return parse_json(value)
+    try:
+        return parse_json(value)
+    except BadRow as not_json:
+        try:
+            return ast.literal_eval(value)  # pandas writes a list into CSV as Python prints it.
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if "}\n {'" in value:
+                raise BadRow(
+                    "a cell holds a printed NumPy array, which has no commas between its items. "
+                    "Save the table with to_json or to_parquet"
+                ) from None
+            raise not_json from None
 
 
 def _is_text_part(part: Any) -> bool:
@@ -175,7 +182,7 @@ def _is_text_part(part: Any) -> bool:
     return len(part) == 1 or part.get("type") in ("text", "input_text", "output_text")
 
 
-def _turn(given: dict[str, Any], number: int) -> Turn:
+def _read_turn(given: dict[str, Any], number: int) -> Turn:
     turn = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
     speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
     if speaker not in _ROLES:
@@ -183,11 +190,13 @@ def _turn(given: dict[str, Any], number: int) -> Turn:
             f"turn {number} has an unknown role ({speaker[:20]!r}; known are {', '.join(_ROLES)})"
         )
     for name in turn.keys() - _TURN_KEYS:
-        _mention_unused(name)
-    role, content = _ROLES[speaker], turn.get("content", turn.get("value"))
+        _warn_of_unused_field(name)
+    role = _ROLES[speaker]
+    content = turn.get("content", turn.get("value"))
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
-        content, calls = "", content
+        calls = content  # ShareGPT puts the call where the text would be.
+        content = ""
     is_parts = isinstance(content, list) and content and all(map(_is_text_part, content))
     if role == "tool" and isinstance(content, dict | list) and not is_parts:
         content = json.dumps(plain_json(content), ensure_ascii=False)
@@ -204,31 +213,31 @@ def _turn(given: dict[str, Any], number: int) -> Turn:
         }
         return Turn(role, text, links=links)
 
-    weight = str(next((turn[name] for name in _WEIGHTS if name in turn), 1)).lower()
+    weight = str(next((turn[name] for name in _WEIGHT_KEYS if name in turn), 1)).lower()
     if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
         raise BadRow(f"turn {number} has a weight other than 0 or 1")
-    learned = weight[0] in "1t"
+    learned = weight in ("1", "1.0", "true")
     if not calls:
         return Turn(role, text, learned=learned)
-    parsed = decoded(calls)
+    parsed = parse_cell(calls)
     listed = parsed if isinstance(parsed, list) else [parsed]
-    read = tuple(_call(call, number) for call in listed)
+    read = tuple(_read_tool_call(call, number) for call in listed)
     return Turn(role, text, read, learned, {"ids": [call.get("id") for call in listed]})
 
 
-def _call(given: Any, number: int) -> dict[str, Any]:
+def _read_tool_call(given: Any, number: int) -> dict[str, Any]:
     call = given.get("function", given) if isinstance(given, dict) else None
     if not isinstance(call, dict) or not call.get("name"):
         raise BadRow(f"turn {number} has a tool call without a name")
     key = next((key for key in ("arguments", "parameters", "args", "input") if key in call), None)
     if key is None and (others := call.keys() - {"name", "id", "type"}):
         raise BadRow(f"turn {number} has a tool call without arguments (it has {min(others)})")
-    arguments = plain_json(decoded(call.get(key) or {}))
+    arguments = plain_json(parse_cell(call.get(key) or {}))
     if not isinstance(arguments, dict):
         raise BadRow(f"turn {number} has a tool call whose arguments are not a JSON object")
     return {"name": read_text(call["name"], f"turn {number}"), "arguments": arguments}
 
 
-@lru_cache(maxsize=256)
-def _mention_unused(name: str) -> None:
+@lru_cache(maxsize=256)  # Warn once for each name.
+def _warn_of_unused_field(name: str) -> None:
     log.warning("Some turns have the field %s, which is not used.", name[:40])

@@ -1,4 +1,4 @@
-"""What a record's columns mean: a conversation, a prompt and its answer, or plain text."""
+"""Layouts say what a record's columns mean: a conversation, a prompt and answer, or plain text."""
 
 import contextlib
 import dataclasses
@@ -10,8 +10,8 @@ from typing import Any
 from kfp_finetune.data.conversations import (
     Conversation,
     Turn,
-    decoded,
     is_turns,
+    parse_cell,
     read_text,
     read_tools,
     read_turns,
@@ -23,7 +23,7 @@ from kfp_finetune.settings import DataSettings
 from kfp_finetune.settings.data import PLACEHOLDER
 
 _PAIRS = (("prompt", "completion"), ("question", "answer"), ("input", "output"))
-_EXTRAS = ("system", "tools", "functions", "history")
+_CONVERSATION_COLUMNS = ("system", "tools", "functions")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Field:
         return ".".join((self.column, *self.path))
 
     def value(self, cells: dict[str, Any]) -> Any:
-        """What a record has there."""
+        """Return this field's value in a record."""
         value = cells.get(self.column)
         for step in self.path:
             if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
@@ -51,7 +51,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Template:
-    """Text made of fields. Without text between them, those that are filled become paragraphs."""
+    """A prompt or a response, built from fields and literal text.
+
+    If it has only fields, those that are not empty are joined by blank lines.
+    """
 
     parts: tuple[Field | str, ...]
 
@@ -60,11 +63,11 @@ class Template:
 
     @cached_property
     def fields(self) -> list[Field]:
-        """The fields in it."""
+        """The parts that are fields."""
         return [part for part in self.parts if isinstance(part, Field)]
 
     def turns(self, cells: dict[str, Any], role: str) -> list[Turn]:
-        """The one turn that it makes, or the turns that its one field holds."""
+        """Fill the template in to make one turn, or return the turns that its only field holds."""
         if (
             len(self.parts) == 1
             and type(text := self.fields[0].value(cells)) is str
@@ -89,14 +92,14 @@ class Template:
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns that make up a row, by their names in the file."""
+    """The role of each column, with the columns named as in the file."""
 
     text: Field | None = None
     messages: str | None = None
     prompt: Template | None = None
     response: Template | None = None
     instances: str | None = None
-    """A list of objects, each of which makes a row together with the record's own cells."""
+    """Self-Instruct's column of objects. Each makes one row, with the record's other cells."""
     system: str | None = None
     tools: str | None = None
     functions: str | None = None
@@ -109,7 +112,7 @@ class Layout:
         return used + (f"; not used: {', '.join(self.ignored)}" if self.ignored else "")
 
     def read(self, cells: dict[str, Any]) -> list[Conversation | str]:
-        """The rows in a record: almost always one."""
+        """Return the rows in a record. There are several only with ``instances``."""
         if self.text:
             if not (text := read_text(self.text.value(cells), str(self.text))).strip():
                 raise BadRow(f"the text ({self.text}) is empty")
@@ -124,17 +127,18 @@ class Layout:
         ):
             raise BadRow(f"{self.instances} is not a list of objects with an input and an output")
         return [
-            self._conversation(cells | {_key(k): v for k, v in instance.items()})
+            self._conversation(cells | {_normalised(k): v for k, v in instance.items()})
             for instance in instances
         ]
 
     def _conversation(self, cells: dict[str, Any]) -> Conversation:
         if self.prompt and self.response:
-            if _decoded_turns(self.prompt, cells):  # Only then is an answer's JSON not its text.
+            # An answer that looks like JSON is text to learn, unless the prompt is turns too.
+            if _turns_in_cell(self.prompt, cells):
                 cells = (
                     cells
-                    | _decoded_turns(self.prompt, cells)
-                    | _decoded_turns(self.response, cells)
+                    | _turns_in_cell(self.prompt, cells)
+                    | _turns_in_cell(self.response, cells)
                 )
             response = self.response.turns(cells, "assistant")
             # Answers inside a prompt are examples for the model to read, not to learn.
@@ -152,8 +156,8 @@ class Layout:
         return Conversation(turns, tools or functions).with_system(system)
 
     def _history(self, cells: dict[str, Any]) -> list[Turn]:
-        """Alpaca's earlier exchanges: a list of pairs."""
-        pairs = decoded(cells[self.history] or None) if self.history else None
+        """Read Alpaca's ``history``, a list of earlier [prompt, answer] pairs."""
+        pairs = parse_cell(cells[self.history] or None) if self.history else None
         if not pairs:
             return []
         if not isinstance(pairs, list) or any(
@@ -169,13 +173,13 @@ class Layout:
         return read_turns(turns, str(self.history))
 
 
-def _decoded_turns(template: Template, cells: dict[str, Any]) -> dict[str, Any]:
-    """A template's one cell, if it is a list of turns written as text."""
+def _turns_in_cell(template: Template, cells: dict[str, Any]) -> dict[str, Any]:
+    """Return ``{column: turns}`` if the template's only cell holds turns as text, else ``{}``."""
     column = template.fields[0].column
     cell = cells.get(column)
     if len(template.parts) == 1 and isinstance(cell, str) and cell.startswith("[{"):
         with contextlib.suppress(BadRow):
-            if is_turns(turns := decoded(cell)):
+            if is_turns(turns := parse_cell(cell)):
                 return {column: turns}
     return {}
 
@@ -183,14 +187,14 @@ def _decoded_turns(template: Template, cells: dict[str, Any]) -> dict[str, Any]:
 def find_layout(
     columns: tuple[str, ...], settings: DataSettings, optional: tuple[str, ...] = ()
 ) -> Layout:
-    """Recognise columns, in any letter case and with spaces round their names.
+    """Find the layout of a record's columns, ignoring letter case and surrounding spaces.
 
     Args:
-        columns: The record's own.
+        columns: The record's column names.
         settings: The columns that the user has named, if any.
-        optional: Columns from folder names, which never make a lone text column ambiguous.
+        optional: Partition columns. They never make a lone text column ambiguous.
     """
-    names = _Names((*columns, *optional))
+    names = _ColumnLookup((*columns, *optional))
     found = names.by_key
     if settings.text_column:
         layout = Layout(text=names.field("text_column", settings.text_column))
@@ -207,9 +211,11 @@ def find_layout(
     elif "instruction" in found and ("output" in found or "instances" in found):
         nested = None if "output" in found else found["instances"]
         inputs = ["input"] if nested else [found[key] for key in ("input",) if key in found]
-        layout = _pair([found["instruction"], *inputs], found.get("output", "output"), nested)
+        layout = _pair_layout(
+            [found["instruction"], *inputs], found.get("output", "output"), nested
+        )
     elif pair := next((pair for pair in _PAIRS if set(pair) <= set(found)), None):
-        layout = _pair([found[pair[0]]], found[pair[1]])
+        layout = _pair_layout([found[pair[0]]], found[pair[1]])
     elif "text" in found and set(columns) - {found["text"]} <= set(optional):
         layout = Layout(text=Field(found["text"]))
     else:
@@ -227,24 +233,24 @@ def find_layout(
         layout.instances or "",
     }
     for key in found:
-        twins = [column for column in columns if _key(column) == key]
-        if len(twins) > 1 and found[key] in used and not settings.names_columns:
+        same_name = [column for column in columns if _normalised(column) == key]
+        if len(same_name) > 1 and found[key] in used and not settings.names_columns:
             raise WrongColumns(
-                f"the columns {twins[0]!r} and {twins[1]!r} have one name. Rename one"
+                f"the columns {same_name[0]!r} and {same_name[1]!r} have one name. Rename one"
             )
-    spare = {key: column for key, column in found.items() if column not in used}
-    wanted = (
-        ()
-        if layout.text
-        else _EXTRAS[:-1]
-        if layout.messages or settings.names_columns
-        else _EXTRAS
-    )
-    extras: dict[str, Any] = {key: spare.pop(key) for key in wanted if spare.get(key) in columns}
-    return dataclasses.replace(layout, **extras, ignored=tuple(sorted(spare.values())))
+    unused = {key: column for key, column in found.items() if column not in used}
+    wanted: tuple[str, ...]
+    if layout.text:
+        wanted = ()
+    elif layout.messages or settings.names_columns:
+        wanted = _CONVERSATION_COLUMNS
+    else:
+        wanted = (*_CONVERSATION_COLUMNS, "history")
+    extras: dict[str, Any] = {key: unused.pop(key) for key in wanted if unused.get(key) in columns}
+    return dataclasses.replace(layout, **extras, ignored=tuple(sorted(unused.values())))
 
 
-def _pair(prompt: list[str], response: str, instances: str | None = None) -> Layout:
+def _pair_layout(prompt: list[str], response: str, instances: str | None = None) -> Layout:
     return Layout(
         prompt=Template(tuple(map(Field, prompt))),
         response=Template((Field(response),)),
@@ -252,19 +258,21 @@ def _pair(prompt: list[str], response: str, instances: str | None = None) -> Lay
     )
 
 
-def _key(column: str) -> str:
+def _normalised(column: str) -> str:
     return column.strip().strip("\ufeff\u200b").lower()
 
 
-class _Names:
-    """A record's columns, to look the user's names up in."""
+class _ColumnLookup:
+    """Looks up the names that the settings give among a record's columns."""
 
     def __init__(self, columns: tuple[str, ...]) -> None:
         self._columns = columns
-        self.by_key = {_key(column): column for column in reversed(columns) if _key(column)}
+        self.by_key = {
+            _normalised(column): column for column in reversed(columns) if _normalised(column)
+        }
 
     def __str__(self) -> str:
-        # A file without a header has training text for names; show only enough to recognise it.
+        # In a file without a header the "names" are training text, so show only their start.
         return ", ".join(
             name if len(name) <= 40 else f"{name[:20]}..." for name in self._columns[:30]
         )
@@ -272,7 +280,11 @@ class _Names:
     def field(self, setting: str, name: str) -> Field:
         first, *path = name.split(".")
         for wanted, rest in ((name, []), (first, path)):
-            if column := wanted if wanted in self._columns else self.by_key.get(_key(wanted)):
+            if (
+                column := wanted
+                if wanted in self._columns
+                else self.by_key.get(_normalised(wanted))
+            ):
                 return Field(column, tuple(rest))
         raise WrongColumns(
             f"{setting} names {name!r}, but the columns are: {self}."
@@ -282,16 +294,14 @@ class _Names:
     def template(self, side: str, settings: DataSettings) -> Template:
         if column := getattr(settings, f"{side}_column"):
             return Template((self.field(f"{side}_column", column),))
-        # The split alternates between text and what a placeholder holds: a name, or a brace.
+        # The pieces alternate between literal text and a placeholder: {name}, {{ or }}.
         pieces = re.split(PLACEHOLDER, getattr(settings, f"{side}_template"))
         parts: list[Field | str] = []
         for index, piece in enumerate(pieces):
-            is_field = index % 2 and piece not in ("{{", "}}")
-            parts.append(
-                self.field(f"{side}_template", piece[1:-1])
-                if is_field
-                else piece[0]
-                if index % 2
-                else piece
-            )
+            if index % 2 == 0:
+                parts.append(piece)
+            elif piece in ("{{", "}}"):
+                parts.append(piece[0])
+            else:
+                parts.append(self.field(f"{side}_template", piece[1:-1]))
         return Template(tuple(parts))

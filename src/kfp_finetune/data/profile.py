@@ -1,4 +1,4 @@
-"""What prepared rows look like: their lengths, their common prefixes, and some of them in full."""
+"""Statistics for the data report: row lengths, shared prefixes and example rows."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,7 @@ _PIECE_CHARACTERS = 600
 
 
 def length_histogram(lengths: Counter[int]) -> dict[int, int]:
-    """Rows by length, in buckets that double. A key is the longest length in its bucket."""
+    """Count rows by length, in power-of-two buckets keyed by their upper bound."""
     buckets = Counter[int]()
     for length, count in lengths.items():
         buckets[(length - 1).bit_length()] += count
@@ -26,8 +26,9 @@ def length_histogram(lengths: Counter[int]) -> dict[int, int]:
 
 
 def prefix_share(rows: Sequence[TokenRow]) -> float:
-    """The share of tokens that steps of :data:`STEP_ROWS` random rows need not compute again."""
-    generator, saved, total = np.random.default_rng(0), 0, 0
+    """Estimate the fraction of tokens that prefix sharing saves in a step of 8 random rows."""
+    generator = np.random.default_rng(0)
+    saved = total = 0
     for _ in range(_SAMPLED_STEPS):
         step = [
             rows[int(i)].ids for i in generator.choice(len(rows), min(STEP_ROWS, len(rows)), False)
@@ -38,13 +39,14 @@ def prefix_share(rows: Sequence[TokenRow]) -> float:
 
 
 def examples(rows: Sequence[TokenRow], tokenizer: Tokenizer) -> list[list[Piece]]:
-    """Some rows from across the data, each as alternating learned and unlearned text."""
+    """Decode a few evenly spaced rows, each as alternating learned and unlearned text."""
     shown = []
     for index in sorted({len(rows) * part // _EXAMPLES for part in range(_EXAMPLES)}):
-        row, pieces = rows[index], []
-        for learned, places in itertools.groupby(range(len(row.ids)), row.learned.__getitem__):
+        row = rows[index]
+        pieces = []
+        for learned, positions in itertools.groupby(range(len(row.ids)), row.learned.__getitem__):
             text = tokenizer.decode(
-                row.ids[list(places)].tolist(), clean_up_tokenization_spaces=False
+                row.ids[list(positions)].tolist(), clean_up_tokenization_spaces=False
             )
             if len(text) > _PIECE_CHARACTERS:
                 text = f"{text[: _PIECE_CHARACTERS // 2]} [...] {text[-_PIECE_CHARACTERS // 2 :]}"

@@ -1,4 +1,4 @@
-"""A dataset as a stream of rows, with the unusable ones refused or counted."""
+"""Reading a dataset as a stream of rows, and refusing or counting the unusable ones."""
 
 import functools
 import hashlib
@@ -19,8 +19,8 @@ from kfp_finetune.errors import DataError
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.storage import Source
 
-_MOST_CAUSES = 20
-_MOST_LAYOUTS = 5
+_MAX_CAUSES = 20
+_MAX_LOGGED_LAYOUTS = 5
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class Row:
 
     where: str
     content: Conversation | str
-    draw: float
-    """A number in [0, 1) from the row's own content, which decides whether it is held out."""
+    split_hash: float
+    """A hash of the content, in [0, 1). The row is held out if it is below ``eval_fraction``."""
 
     def as_json(self) -> dict[str, Any]:
-        """The row as ``kfp-finetune data show`` prints it."""
+        """Return the row as ``kfp-finetune data show`` prints it."""
         return {"text": self.content} if isinstance(self.content, str) else self.content.as_json()
 
 
-class RowCount:
-    """Stops at a bad row or counts it, across datasets."""
+class RowCounter:
+    """Counts the rows of one or more datasets, and applies ``on_bad_row`` to the bad ones."""
 
     def __init__(
         self, settings: DataSettings, on_skip: Callable[[str, str], object] | None = None
@@ -47,11 +47,12 @@ class RowCount:
         self.bad_rows = 0
         self.dropped: Counter[str] = Counter()
         self.first_cause = ""
-        self._settings, self._on_skip = settings, on_skip
+        self._settings = settings
+        self._on_skip = on_skip
 
     @contextmanager
     def requiring_rows(self, source: Source) -> Iterator[None]:
-        """Refuse a dataset if no usable row of it is counted in here."""
+        """Refuse the dataset if no usable row is counted during the ``with`` block."""
         read, bad = self.rows_read, self.bad_rows
         yield
         if self.rows_read == read:
@@ -62,25 +63,26 @@ class RowCount:
     def refuse(self, where: str, cause: BadRow) -> None:
         """Stop at a bad row, or count it under ``on_bad_row=skip``."""
         if self._settings.on_bad_row == "fail":
-            advice = " Mend the row, or set on_bad_row=skip to drop and count such rows."
-            is_setup = isinstance(cause, WrongColumns) and self.rows_read <= 1
-            raise DataError(f"{where}: {cause}.{'' if is_setup else advice}")
+            advice = " Correct the row, or set on_bad_row=skip to drop and count such rows."
+            if isinstance(cause, WrongColumns) and self.rows_read <= 1:
+                advice = ""  # The settings are wrong, and skipping would drop every row.
+            raise DataError(f"{where}: {cause}.{advice}")
         self.bad_rows += 1
         self.first_cause = self.first_cause or f"{where}: {cause}"
         self.drop(where, str(cause))
 
     def drop(self, where: str, cause: str) -> None:
-        """Note a row that is left out, under its cause without the particulars."""
+        """Count a dropped row by its cause, with turn numbers and other details removed."""
         kind = re.sub(r"turn \d+", "a turn", re.sub(r" \(.*?\)|\. .*", "", cause, flags=re.DOTALL))
-        self.dropped[
-            kind if kind in self.dropped or len(self.dropped) < _MOST_CAUSES else "other"
-        ] += 1
+        if kind not in self.dropped and len(self.dropped) >= _MAX_CAUSES:
+            kind = "other"
+        self.dropped[kind] += 1
         if self._on_skip:
             self._on_skip(where, cause)
 
 
-class RowReader(RowCount):
-    """Reads datasets."""
+class RowReader(RowCounter):
+    """Reads a dataset's files, and turns their records into rows."""
 
     def __init__(
         self,
@@ -91,16 +93,16 @@ class RowReader(RowCount):
     ) -> None:
         super().__init__(settings, on_skip)
         self._quiet = quiet
-        self._layouts: set[Layout | str] = set()
+        self._logged_layouts: set[Layout | str] = set()
         self._layout = functools.lru_cache(256)(self._find_layout)
         self._recognises = functools.lru_cache(256)(self._is_layout)
 
     def rows(self, source: Source) -> Iterator[Row]:
-        """The usable rows of every file, in path order."""
+        """Yield the usable rows of every file, in path order."""
         with self.requiring_rows(source):
             for record in self.records(source):
                 try:
-                    rows = self.understand(record)
+                    rows = self.parse(record)
                 except BadRow as cause:
                     self.rows_read += 1
                     self.refuse(record.where, cause)
@@ -109,12 +111,12 @@ class RowReader(RowCount):
                     yield from rows
 
     def records(self, source: Source) -> Iterator[RawRecord]:
-        """The records of every file, in path order."""
+        """Yield the records of every file, in path order."""
         for name in source.files:
             yield from read_records(source.folder / name, name, self._settings, self._recognises)
 
-    def understand(self, record: RawRecord) -> list[Row]:
-        """The rows in a record: none if it is blank, and almost always one.
+    def parse(self, record: RawRecord) -> list[Row]:
+        """Return the rows in a record: usually one, and none if it is blank.
 
         Raises:
             BadRow: if it cannot be used.
@@ -132,13 +134,14 @@ class RowReader(RowCount):
 
     def _find_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> Layout | str:
         layout = self._try_layout(columns, optional)
-        is_new = isinstance(layout, Layout) and layout not in self._layouts
-        if is_new and len(self._layouts) < _MOST_LAYOUTS and not self._quiet:
-            self._layouts.add(layout)
+        is_new = isinstance(layout, Layout) and layout not in self._logged_layouts
+        if is_new and len(self._logged_layouts) < _MAX_LOGGED_LAYOUTS and not self._quiet:
+            self._logged_layouts.add(layout)
             log.info("Reading %s", layout)
         return layout
 
     def _try_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> Layout | str:
+        """Return the layout, or else the error message, so that either can be cached."""
         try:
             return find_layout(columns, self._settings, optional)
         except WrongColumns as cause:
@@ -148,13 +151,13 @@ class RowReader(RowCount):
         return isinstance(self._try_layout(columns, optional), Layout)
 
     def _row(self, where: str, content: Conversation | str) -> Row:
-        # Before system_prompt is added, so that rewording it moves no row across the split.
+        # Hash the row without system_prompt, so that rewording it moves no row across the split.
         if isinstance(content, str):
             identity = json.dumps(content)
         else:
             identity = json.dumps([turn.as_json() for turn in content.turns])
             content = content.with_system(self._settings.system_prompt)
-        if len(identity) > 6 * MAX_ROW_CHARACTERS:  # Escapes make a character six at most.
+        if len(identity) > 6 * MAX_ROW_CHARACTERS:  # A JSON escape has six characters.
             raise BadRow(f"the row is longer than {MAX_ROW_CHARACTERS >> 20} MB")
         if isinstance(content, str) and self._settings.system_prompt:
             raise DataError(

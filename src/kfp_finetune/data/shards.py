@@ -33,14 +33,15 @@ class TokenRow:
     """One training sequence."""
 
     ids: NDArray[np.int32]
+    """[tokens]: the token ids."""
     learned: NDArray[np.bool_]
-    """Whether each token is a target, predicted from those before it. Never the first."""
+    """[tokens]: the loss mask, true where a token is a target. The first token never is."""
     answer: tuple[int, int] | None = None
-    """The last answer with its end-of-turn token, if the row holds it whole."""
+    """The token range of the last answer and its end-of-turn token, unless it was cut off."""
 
 
 def to_batch(rows: Sequence[TokenRow]) -> pa.RecordBatch:
-    """Rows in the shards' :data:`SCHEMA`."""
+    """Convert rows to an Arrow batch with the shards' :data:`SCHEMA`."""
     if not rows:
         return pa.RecordBatch.from_pylist([], SCHEMA)
     offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
@@ -57,7 +58,8 @@ class ShardWriter:
 
     def __init__(self, folder: Path) -> None:
         self.rows = self.tokens = self.learned_tokens = self.highest_id = 0
-        self._folder, self._batches, self._flushed_tokens = folder, 0, 0
+        self._folder = folder
+        self._batches = self._flushed_tokens = 0
         self.lengths: Counter[int] = Counter()
         self._pending: list[pa.RecordBatch] = []
         self._file: pa.ipc.RecordBatchFileWriter | None = None
@@ -72,12 +74,13 @@ class ShardWriter:
             self._file.close()
 
     def extend(self, rows: pa.RecordBatch) -> None:
-        """Append many rows."""
+        """Append a batch of rows."""
         if not len(rows):
             return
         ids = rows["input_ids"].flatten().to_numpy()
         self._pending.append(rows)
-        self.rows, self.tokens = self.rows + len(rows), self.tokens + len(ids)
+        self.rows += len(rows)
+        self.tokens += len(ids)
         self.learned_tokens += rows["learned"].flatten().true_count
         self.highest_id = max(self.highest_id, int(ids.max()))
         self.lengths.update(np.diff(rows["input_ids"].offsets).tolist())
@@ -85,7 +88,8 @@ class ShardWriter:
             self._flush()
 
     def _flush(self) -> None:
-        pending, self._pending, self._flushed_tokens = self._pending, [], self.tokens
+        pending, self._pending = self._pending, []
+        self._flushed_tokens = self.tokens
         if not pending:
             return
         if not self._file or self._batches % SHARD_BATCHES == 0:
@@ -98,7 +102,7 @@ class ShardWriter:
 
 
 class TokenRows(Sequence[TokenRow]):
-    """The rows in a folder of shards. Only the pages of the rows asked for are read."""
+    """The rows in a folder of shards. They are memory-mapped, and read only when indexed."""
 
     def __init__(self, folder: Path) -> None:
         paths = sorted(folder.glob("*.arrow"))

@@ -1,4 +1,4 @@
-"""Blocks of token rows to training and held-out shards, with their report."""
+"""Splitting blocks of token rows into training and held-out shards, and writing the report."""
 
 import array
 import json
@@ -13,8 +13,8 @@ from typing import TextIO
 import numpy as np
 
 from kfp_finetune.data import profile
-from kfp_finetune.data.blocks import Block, Tally
-from kfp_finetune.data.rows import RowCount
+from kfp_finetune.data.blocks import Block, BlockStats
+from kfp_finetune.data.rows import RowCounter
 from kfp_finetune.data.shards import SCHEMA, ShardWriter, TokenRows
 from kfp_finetune.data.tokenizer import Tokenizer, tokenizer_fingerprint
 from kfp_finetune.errors import DataError
@@ -27,8 +27,8 @@ REJECTS_FILE = "rejects.jsonl"
 _SUMMED = ("cut_rows", "control_token_rows", "rewritten_rows")
 
 
-class Counts(RowCount):
-    """The tallies of blocks, added up."""
+class Counts(RowCounter):
+    """The statistics of all blocks, added up."""
 
     def __init__(self, settings: DataSettings, rejects: TextIO | None = None) -> None:
         def reject(where: str, cause: str) -> None:
@@ -38,18 +38,18 @@ class Counts(RowCount):
         self.totals = dict.fromkeys(_SUMMED, 0)
         self.too_long_rows = 0
         self.end_of_turn_ids: set[int] = set()
-        self.draws = array.array("d")
-        """Of the dataset's rows, without those of a separate evaluation set."""
+        self.hashes = array.array("d")
+        """The ``split_hash`` of each row of the dataset, but not of a separate evaluation set."""
 
     def counting(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Pass blocks on, and stop at a bad row unless it may be skipped."""
+        """Count the blocks while yielding them. Stop at a bad row unless it may be skipped."""
         for block in blocks:
-            self._add(block.tally)
+            self._add(block.stats)
             yield block
 
-    def _add(self, tally: Tally) -> None:
-        self.rows_read += tally.rows_read - len(tally.left_out)
-        for row in tally.left_out:
+    def _add(self, stats: BlockStats) -> None:
+        self.rows_read += stats.rows_read - len(stats.left_out)
+        for row in stats.left_out:
             self.rows_read += 1
             if row.is_bad:
                 self.refuse(row.where, row.error)
@@ -57,13 +57,13 @@ class Counts(RowCount):
                 self.too_long_rows += 1
                 self.drop(row.where, row.cause)
         for name in _SUMMED:
-            self.totals[name] += getattr(tally, name)
-        self.end_of_turn_ids |= tally.end_of_turn_ids
+            self.totals[name] += getattr(stats, name)
+        self.end_of_turn_ids |= stats.end_of_turn_ids
 
 
 @dataclass(frozen=True)
 class Split:
-    """Writes what ``prepare_dataset`` stores."""
+    """Writes the training and held-out shards and the report that ``prepare_dataset`` stores."""
 
     tokenizer: Tokenizer
     settings: DataSettings
@@ -74,23 +74,29 @@ class Split:
 
     def write(self, folder: Path) -> None:
         """Write the shards and the report."""
-        report, counts = self._pass(folder, 0 if self.eval_dataset else self.settings.eval_fraction)
-        low, high = min(counts.draws, default=0), max(counts.draws, default=0)
+        report, counts = self._write_shards(
+            folder, 0 if self.eval_dataset else self.settings.eval_fraction
+        )
+        low, high = min(counts.hashes, default=0), max(counts.hashes, default=0)
         if not self.eval_dataset and low < high and not (report.train_rows and report.eval_rows):
-            # So few rows that chance left a side empty: move the line just past the nearest row.
+            # With very few rows one side can be empty by chance. Move the threshold just far enough
+            # for the nearest row to change sides.
             shutil.rmtree(folder / "train")
             shutil.rmtree(folder / "eval")
-            report, _ = self._pass(folder, math.nextafter(low, 1) if report.train_rows else high)
+            report, _ = self._write_shards(
+                folder, math.nextafter(low, 1) if report.train_rows else high
+            )
         if not (report.train_rows and report.eval_rows):
             raise DataError(self._nothing_to_learn(report, counts.first_cause))
         rows = TokenRows(folder / "train")
-        looks = {
+        profiled = {
             "prefix_share": profile.prefix_share(rows),
             "examples": profile.examples(rows, self.tokenizer),
         }
-        report.model_copy(update=looks).write(folder)
+        report.model_copy(update=profiled).write(folder)
 
-    def _pass(self, folder: Path, held_out_below: float) -> tuple[DataReport, Counts]:
+    def _write_shards(self, folder: Path, threshold: float) -> tuple[DataReport, Counts]:
+        """Go through the data once, holding out the rows whose hash is below the threshold."""
         with (
             ShardWriter(folder / "train") as train,
             ShardWriter(folder / "eval") as held_out,
@@ -102,27 +108,27 @@ class Split:
                 with counts.requiring_rows(source):
                     yield from counts.counting(self.blocks(source))
 
-            separate: Counter[float] = Counter()
+            eval_hashes: Counter[float] = Counter()
             for block in blocks(self.eval_dataset) if self.eval_dataset else ():
-                separate.update(block.rows["draw"].to_pylist())
+                eval_hashes.update(block.rows["draw"].to_pylist())
                 held_out.extend(block.rows.select(SCHEMA.names))
             for block in blocks(self.dataset):
-                counts.draws.extend(block.rows["draw"].filter(block.rows["is_first"]).to_pylist())
-                is_held_out = block.rows["draw"].to_numpy() < held_out_below
+                counts.hashes.extend(block.rows["draw"].filter(block.rows["is_first"]).to_pylist())
+                is_held_out = block.rows["draw"].to_numpy() < threshold
                 held_out.extend(block.rows.select(SCHEMA.names).filter(is_held_out))
                 train.extend(block.rows.select(SCHEMA.names).filter(~is_held_out))
         longest = max(train.lengths + held_out.lengths, default=0)
-        draws = np.frombuffer(counts.draws)
-        draws.sort()
+        hashes = np.frombuffer(counts.hashes)
+        hashes.sort()
         report = DataReport(
             rows_read=counts.rows_read,
             train_rows=train.rows,
             eval_rows=held_out.rows,
             bad_rows=counts.bad_rows,
             too_long_rows=counts.too_long_rows,
-            shared_rows=sum(separate.get(draw, 0) for draw in separate.keys() & counts.draws),
+            shared_rows=sum(eval_hashes[each] for each in eval_hashes.keys() & counts.hashes),
             dropped=dict(counts.dropped.most_common()),
-            duplicate_rows=int((draws[1:] == draws[:-1]).sum()),
+            duplicate_rows=int((hashes[1:] == hashes[:-1]).sum()),
             length_histogram=profile.length_histogram(train.lengths) if train.rows else {},
             chat_template=self.settings.chat_template,
             train_tokens=train.tokens,

@@ -1,4 +1,4 @@
-"""A model's tokenizer, with a chat template also where the model has none."""
+"""Loading a model's tokenizer, and checking that prepared data was made with it."""
 
 import os
 from pathlib import Path
@@ -54,9 +54,9 @@ def load_tokenizer(folder: Path, chat_template: str = "model") -> Tokenizer:
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for two tokenizers that make the same ids, however their files were saved."""
+    """Hash what decides a tokenizer's ids, so that the way its files were saved does not count."""
     vocabulary = tokenizer.get_vocab()
-    # Merges and normalisation show in how some of its own words are split.
+    # Tokenising a sample of the vocabulary reveals the merges and the normalisation.
     words = tokenizer.decode(sorted(vocabulary.values())[:: 1 + len(vocabulary) // 2000])
     return digest(
         [vocabulary, tokenizer(f"{words} Caf\xe9 2024")["input_ids"], tokenizer.chat_template]
@@ -67,12 +67,12 @@ class TokenFacts(Value):
     """What a rank needs to know of a tokenizer, so that it need not load one."""
 
     stops: list[int]
-    """The tokens that end an answer: the model's own, and those that it is taught."""
+    """The ids that stop generation: the model's EOS tokens and the data's end-of-turn tokens."""
     has_default_template: bool
 
 
 def check_tokenizer(model: Path, report: DataReport) -> TokenFacts:
-    """Make sure that prepared data means to a model what it should."""
+    """Check that prepared data fits a model's tokenizer, context length and embedding size."""
     tokenizer = load_tokenizer(model, report.chat_template)
     config = read_model_config(model)
     fix = "Give prepare_dataset this same model."
@@ -102,7 +102,7 @@ def check_tokenizer(model: Path, report: DataReport) -> TokenFacts:
 
 
 def last_message(tokenizer: Tokenizer, prompt: str) -> str:
-    """The last user message in a rendered prompt, for display; the prompt if it is not found."""
+    """Extract the last user message from a rendered prompt, or else return the whole prompt."""
     first, answer, second = (f"\U000f0a11{letter}" for letter in "abc")
     turns = zip(("user", "assistant", "user"), (first, answer, second), strict=True)
     messages = [{"role": role, "content": content} for role, content in turns]
@@ -112,7 +112,7 @@ def last_message(tokenizer: Tokenizer, prompt: str) -> str:
         return prompt
     before_first, _, rest = probe.partition(first)
     before_second, _, closing = rest.partition(answer)[2].partition(second)
-    # What opens a user's turn is what the text before both of them ends with.
+    # The header of a user's turn is the common suffix of the texts before the two user messages.
     opening = os.path.commonprefix([before_first[::-1], before_second[::-1]])[::-1]  # noqa: RUF071
     if opening and opening in prompt:
         prompt = prompt.rpartition(opening)[2]

@@ -1,9 +1,13 @@
-"""Tokenising each distinct word once, for byte-level BPE tokenizers.
+"""A cache that tokenises each distinct word once, for byte-level BPE tokenizers.
 
-Such a tokenizer first splits text by a regular expression, and never merges across a split. Text
-is cut only between two ASCII characters where every expression in :data:`_KNOWN_SPLITS` splits
-whatever surrounds them, so the pieces' tokens, laid end to end, are those of the whole. A token
-stands for a fixed number of bytes, which gives its place in the text.
+Such a tokenizer first splits the text with a regular expression (its pre-tokenizer), and never
+merges across a split. We cut text into "words" only between two ASCII characters where all the
+expressions in :data:`_KNOWN_SPLITS` split, whatever the context. The words' tokens, concatenated,
+are therefore the tokens of the whole text. Each token stands for a fixed number of bytes, so a
+cumulative sum gives the offsets.
+
+The price is this second path beside the tokenizer's own. Without it, preparing data takes over
+twice the CPU time; see docs/performance.md.
 """
 
 import json
@@ -18,8 +22,8 @@ from numpy.typing import NDArray
 
 from kfp_finetune.data.trie import Ids, Indices
 
-_REMEMBERED_WORDS = 1 << 17
-_REMEMBERED_BYTES = 64
+_MAX_CACHED_WORDS = 1 << 17
+_MAX_CACHED_WORD_LENGTH = 64
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _KNOWN_SPLITS = {
@@ -27,21 +31,19 @@ _KNOWN_SPLITS = {
     _CONTRACTION + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]" + _SPACES,  # Qwen2
     _CONTRACTION + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]" + _SPACES,  # Qwen3.5
 }
-"""Beside GPT-2's, which the byte-level step has built in."""
+"""The supported expressions. So is GPT-2's, which the ByteLevel pre-tokenizer has built in."""
 
 
 def splits_into_words(backend: Any) -> bool:
-    """Whether a ``tokenizers.Tokenizer`` is of the kind that :class:`WordCache` is exact for."""
-
-    def described(part: Any) -> dict[str, Any]:
-        return dict(json.loads(part.__getstate__())) if part else {"type": None}
-
-    splitter, model = described(backend.pre_tokenizer), backend.model
-    *splits, last = splitter.get("pretokenizers") or [splitter]
+    """Whether :class:`WordCache` gives exactly the ids of this ``tokenizers.Tokenizer``."""
+    config = json.loads(backend.to_str())  # The content of tokenizer.json.
+    model = config["model"]
+    pre_tokenizer = config["pre_tokenizer"] or {"type": None}
+    *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
     return (
-        type(model).__name__ == "BPE"
-        and not (model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix)
-        and described(backend.normalizer)["type"] in (None, "NFC")
+        model["type"] == "BPE"
+        and not any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
+        and config["normalizer"] in (None, {"type": "NFC"})
         and last["type"] == "ByteLevel"
         and not last["add_prefix_space"]
         and len(splits) == (0 if last["use_regex"] else 1)
@@ -58,11 +60,11 @@ def splits_into_words(backend: Any) -> bool:
 
 
 class WordCache:
-    """Tokenises texts as a tokenizer does that :func:`splits_into_words`."""
+    """Tokenises texts word by word, for a tokenizer that passes :func:`splits_into_words`."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._known: dict[str, bytes] = {}
+        self._cache: dict[str, bytes] = {}
         vocabulary = backend.get_vocab(with_added_tokens=False)
         added = {
             id_: token.content.encode() for id_, token in backend.get_added_tokens_decoder().items()
@@ -70,29 +72,39 @@ class WordCache:
         # A byte-level vocabulary spells each byte with one character.
         sizes = {id_: len(token) for token, id_ in vocabulary.items()}
         sizes |= {id_: len(token) for id_, token in added.items()}
-        self._sizes = np.zeros(max(sizes) + 1, np.int64)
-        self._sizes[list(sizes)] = list(sizes.values())
-        self._cuts = _cuts_outside(list(added.values()))
+        self._token_bytes = np.zeros(max(sizes) + 1, np.int64)
+        self._token_bytes[list(sizes)] = list(sizes.values())
+        self._may_cut = _safe_cuts(list(added.values()))
 
     def encode(self, texts: Sequence[str]) -> list[tuple[Ids, Indices] | None]:
-        """Each text's ids and the byte at which each token ends; None if they do not spell it."""
-        _, bounds, data = pa.array(texts, pa.large_string()).buffers()
-        starts = np.frombuffer(bounds, np.int64, len(texts) + 1)
-        text = np.frombuffer(data, np.uint8, int(starts[-1]))
-        is_cut = np.empty(len(text) + 1, bool)
-        is_cut[1:-1] = self._cuts.take(text[:-1].astype(np.uint16) << 8 | text[1:])
-        is_cut[starts] = True
+        """Return each text's token ids [tokens], and the byte offset at which each token ends.
+
+        A text gets None if its tokens do not add up to its bytes. The tokenizer itself must then
+        encode it. The work is done on Arrow buffers, so Python sees only the distinct words.
+        """
+        # Cut the UTF-8 bytes of all the texts into words.
+        _, offsets, data = pa.array(texts, pa.large_string()).buffers()
+        text_starts = np.frombuffer(offsets, np.int64, len(texts) + 1)
+        utf8 = np.frombuffer(data, np.uint8, int(text_starts[-1]))
+        is_cut = np.empty(len(utf8) + 1, bool)
+        is_cut[1:-1] = self._may_cut.take(utf8[:-1].astype(np.uint16) << 8 | utf8[1:])
+        is_cut[text_starts] = True
         cuts = np.flatnonzero(is_cut)
         words = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), data)
+
+        # Tokenise the distinct words, and concatenate the ids of all the words in order.
         coded = words.dictionary_encode()
-        found = pa.array(self._look_up(coded.dictionary.to_pylist()), pa.large_binary())
-        _, bounds, data = found.take(coded.indices).buffers()
-        firsts = np.frombuffer(bounds, np.int64, len(cuts))[cuts.searchsorted(starts)] // 4
-        ids = np.frombuffer(data, np.int32, int(firsts[-1]))
-        sizes = self._sizes[ids]
+        distinct_ids = pa.array(self._look_up(coded.dictionary.to_pylist()), pa.large_binary())
+        _, offsets, data = distinct_ids.take(coded.indices).buffers()
+        word_starts = np.frombuffer(offsets, np.int64, len(cuts)) // 4  # An id has 4 bytes.
+        first_tokens = word_starts[cuts.searchsorted(text_starts)]
+        ids = np.frombuffer(data, np.int32, int(first_tokens[-1]))
+        sizes = self._token_bytes[ids]
 
         rows: list[tuple[Ids, Indices] | None] = []
-        for row, first, stop, size in zip(texts, firsts, firsts[1:], np.diff(starts), strict=False):
+        for row, first, stop, size in zip(
+            texts, first_tokens[:-1], first_tokens[1:], np.diff(text_starts), strict=True
+        ):
             ends = sizes[first:stop].cumsum()
             # A tokenizer may normalise text, or drop a byte that it has no token for.
             is_whole = stop > first and ends[-1] == size and unicodedata.is_normalized("NFC", row)
@@ -100,21 +112,25 @@ class WordCache:
         return rows
 
     def _look_up(self, words: list[str]) -> list[bytes]:
-        if len(self._known) > _REMEMBERED_WORDS:
-            self._known.clear()
-        missing = [word for word in words if word not in self._known]
+        """Return each word's ids as packed int32, and tokenise the words that are not cached."""
+        if len(self._cache) > _MAX_CACHED_WORDS:
+            self._cache.clear()
+        missing = [word for word in words if word not in self._cache]
         encoded = self._backend.encode_batch_fast(missing, add_special_tokens=False)
         for word, encoding in zip(missing, encoded, strict=True):
-            self._known[word] = np.array(encoding.ids, np.int32).tobytes()
-        found = [self._known[word] for word in words]
+            self._cache[word] = np.array(encoding.ids, np.int32).tobytes()
+        found = [self._cache[word] for word in words]
         for word in missing:
-            if len(word) > _REMEMBERED_BYTES:
-                del self._known[word]
+            if len(word) > _MAX_CACHED_WORD_LENGTH:
+                del self._cache[word]
         return found
 
 
-def _cuts_outside(added_tokens: list[bytes]) -> NDArray[np.bool_]:
-    """For each pair of bytes, as one 16-bit number, whether text may be cut between them."""
+def _safe_cuts(added_tokens: list[bytes]) -> NDArray[np.bool_]:
+    """Return a table [256 * 256] of whether text may be cut between two bytes.
+
+    No pair of bytes that occurs inside an added token, such as ``<|im_end|>``, may be cut.
+    """
     letters, digits, marks = string.ascii_letters, string.digits, string.punctuation
     cuts = np.zeros((256, 256), bool)
     for before, after in (

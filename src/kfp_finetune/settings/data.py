@@ -12,7 +12,7 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings.base import SettingsGroup
 
 PLACEHOLDER = re.compile(r"""({{|}}|{[^{}"':\n]+})""")
-"""In a template: a doubled brace, or a column in braces. Braces round JSON are just text."""
+"""Matches a doubled brace or a ``{column}`` in a template. It does not match JSON objects."""
 # A step gets all its parameters in one command-line argument, which Linux caps at 128 KiB.
 _MAX_SYSTEM_PROMPT_BYTES = 60_000
 
@@ -65,7 +65,7 @@ class DatasetSettings(SettingsGroup):
 
     @property
     def has_eval_set(self) -> bool:
-        """Whether the evaluation rows are named, not held out."""
+        """Whether a separate evaluation set is given, so that no rows need to be held out."""
         return bool(self.eval_dataset or self.eval_subset or self.eval_split)
 
 
@@ -73,7 +73,7 @@ class FileSettings(SettingsGroup):
     """Files, where the content leaves doubt"""
 
     encoding: str = Field(
-        default="", description="Of text files, such as cp1250. Empty: Unicode or Windows-1252."
+        default="", description="The encoding of text files, such as cp1250. Empty: detect it."
     )
     header: bool | None = Field(
         default=None,
@@ -190,11 +190,11 @@ class RowSettings(SettingsGroup):
 
     @property
     def numbers_columns(self) -> bool:
-        """Whether they are given by their places."""
+        """Whether all those columns are given by number instead of by name."""
         return self.names_columns and all(name.isdecimal() for name in self.named_columns)
 
     def require_held_out_rows(self) -> None:
-        """Refuse to hold out nothing, for a run without an evaluation set."""
+        """Refuse ``eval_fraction=0``. Call this for a run that has no evaluation set."""
         if self.eval_fraction == 0:
             raise SettingsError(
                 "eval_fraction is 0 and there is no eval_dataset, so nothing is left to choose "
@@ -203,7 +203,7 @@ class RowSettings(SettingsGroup):
 
 
 class DataSettings(FileSettings, RowSettings):
-    """All that shapes the tokens."""
+    """All the settings that affect the prepared tokens."""
 
 
 class ShardSettings(SettingsGroup):

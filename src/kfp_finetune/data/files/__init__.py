@@ -1,8 +1,8 @@
-"""A data file as a stream of records, each with the place where it starts.
+"""Reading a data file as a stream of records, each with its line or row number.
 
-The format is found from the content. Text formats go through Python's own parsers, because a
-refusal must name a line of the file and a cell must stay as it was typed: PyArrow's readers count
-rows, not lines, and its JSON reader makes a timestamp of "2024-01-02".
+The format is detected from the content. Text formats go through Python's own parsers, because an
+error must name a line of the file and a cell must stay as it was typed: PyArrow's readers count
+rows, not lines, and its JSON reader turns "2024-01-02" into a timestamp.
 """
 
 import lzma
@@ -28,15 +28,15 @@ _NOT_DATA = {
     r"<\?xml": f"XML, perhaps a server's error message. Save the data as {FORMATS}",
     r"%pdf-|{\\rtf": f"a document, not data. Save its text as {FORMATS}",
 }
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 
 
 def read_records(
     path: Path, name: str, settings: DataSettings, recognises: Callable[[Columns, Columns], bool]
 ) -> Iterator[RawRecord]:
-    """Read a file. ``name`` is its path in the dataset, which messages call it by.
+    """Read a file. ``name`` is its path within the dataset, for use in messages.
 
-    ``recognises`` says whether a file's own columns, and those of its folders, make up a row.
+    ``recognises`` says whether the file's columns and its partition columns form a known layout.
     """
     # Spark leaves a partition's columns out of its files, and names the folders after them.
     folders = (part.partition("=") for part in name.split("/")[:-1])
@@ -47,7 +47,7 @@ def read_records(
     }
     file = DataFile(path, name, settings, lambda columns: recognises(columns, tuple(partition)))
     try:
-        for record in _by_content(file):
+        for record in _read_by_format(file):
             if partition and isinstance(record.cells, dict):
                 yield RawRecord(record.where, record.cells, partition)
             else:
@@ -64,17 +64,17 @@ def read_records(
         lzma.LZMAError,
         zipfile.BadZipFile,
     ) as error:
-        if getattr(error, "errno", None):  # The disk's fault, not the file's.
+        if getattr(error, "errno", None):  # An error of the operating system, not of the content.
             raise
         raise DataError(f"{name} is damaged or cut off ({error}). Write it again.") from None
 
 
-def _by_content(file: DataFile) -> Iterator[RawRecord]:
+def _read_by_format(file: DataFile) -> Iterator[RawRecord]:
     if file.start.startswith(columnar.MAGIC):
         return columnar.read(file)
     if file.start.startswith(b"PK\x03\x04"):
         return workbook.read(file)
-    if file.start.startswith(_OLD_OFFICE):
+    if file.start.startswith(_OLD_OFFICE_MAGIC):
         raise DataError(f"{file.name} is an old or encrypted Office file. Save it as xlsx or CSV.")
     head = file.head.lstrip()
     for start, what in _NOT_DATA.items():

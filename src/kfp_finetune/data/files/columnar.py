@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Reading Parquet and Arrow files."""
 
 import contextlib
 import json
@@ -17,31 +17,33 @@ _BATCH_ROWS = 256
 
 
 def read(file: DataFile) -> Iterator[RawRecord]:
-    """The rows, a few at a time."""
+    """Yield the records, holding one batch in memory at a time."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(file.open())
-        if file.decompressor:  # The index is at the end, so the reader must seek.
+        if file.decompressor:  # The footer is at the end, so the reader must be able to seek.
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, unpacked)
             unpacked.seek(0)
             stream = unpacked
         if file.start.startswith(b"PAR1"):
             reader = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            schema, batches = reader.schema_arrow, reader.iter_batches(_BATCH_ROWS)
+            schema = reader.schema_arrow
+            batches = reader.iter_batches(_BATCH_ROWS)
         elif file.start.startswith(b"ARROW1"):
             reader = pa.ipc.open_file(stream)
-            schema, batches = reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            schema = reader.schema
+            batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pa.ipc.open_stream(stream)
             schema = batches.schema
         labels = _class_labels(schema)
         parts = (b.slice(i, _BATCH_ROWS) for b in batches for i in range(0, len(b), _BATCH_ROWS))
         rows = (
-            row for part in parts for row in _short_floats(part).to_pylist(maps_as_pydicts="lossy")
+            row for part in parts for row in _widen_floats(part).to_pylist(maps_as_pydicts="lossy")
         )
         for number, row in enumerate(rows, 1):
             cells = {
-                column: _without_padding(value)
+                column: _drop_null_fields(value)
                 for column, value in row.items()
                 if not column.startswith("__index_level_")
             }
@@ -50,7 +52,7 @@ def read(file: DataFile) -> Iterator[RawRecord]:
 
 
 def _class_labels(schema: pa.Schema) -> dict[str, dict[int, str]]:
-    """Hugging Face ``datasets`` stores a label as a number, and its names beside the schema."""
+    """Return the names of each ``ClassLabel`` column, which ``datasets`` keeps in the metadata."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     return {
         column: dict(enumerate(feature["names"]))
@@ -60,8 +62,8 @@ def _class_labels(schema: pa.Schema) -> dict[str, dict[int, str]]:
     }
 
 
-def _short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Widen float32 through its shortest digits, so that 0.1 stays 0.1."""
+def _widen_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Convert float32 to float64 by way of text, so that 0.1 does not become 0.10000000149."""
     for index, column in enumerate(batch.columns):
         if pa.types.is_float32(column.type):
             widened = column.cast(pa.string()).cast(pa.float64())
@@ -69,8 +71,12 @@ def _short_floats(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-def _without_padding(value: Any) -> Any:
-    """A struct has every field that any row has: one tool's arguments, null, in another's call."""
+def _drop_null_fields(value: Any) -> Any:
+    """Drop null fields from structs.
+
+    An Arrow struct has every field that any row has, so a call of one tool would otherwise get
+    the arguments of all other tools, set to null.
+    """
     if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
-    return [_without_padding(item) for item in value] if isinstance(value, list) else value
+        return {key: _drop_null_fields(item) for key, item in value.items() if item is not None}
+    return [_drop_null_fields(item) for item in value] if isinstance(value, list) else value

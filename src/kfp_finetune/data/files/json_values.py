@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays, indented objects one after another, and rows under a key."""
+"""Reading JSON Lines, JSON arrays, concatenated objects, and rows nested under one key."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from kfp_finetune.errors import DataError
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} deep"
 _BLOCK = 1 << 20
-# Between values: spaces, the marks of joined-up files, comments, and a chat window's code fence.
+# What may stand between values: whitespace, the byte order marks and DOS end-of-file marks of
+# concatenated files, comments, and Markdown code fences.
 _SPACE = re.compile(r"(?:[\s\ufeff\x1a]++|(?:#|//|```).*)++")
 
 
@@ -27,12 +28,12 @@ class Number(str):
     __slots__ = ()
 
 
-# NaN is how Python and pandas write a gap.
+# Python and pandas write a missing value as NaN.
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None)
 
 
 def parse_json(text: str) -> Any:
-    """JSON with its numbers as :class:`Number`."""
+    """Parse JSON, and keep its numbers as :class:`Number`."""
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -42,7 +43,7 @@ def parse_json(text: str) -> Any:
 
 
 def plain_json(value: Any, depth: int = 0) -> Any:
-    """A value with real numbers again, for a template to write as JSON."""
+    """Turn each :class:`Number` back into a number, so that a template can write it as JSON."""
     if depth > MAX_NESTING:
         raise BadRow(_TOO_DEEP)
     if isinstance(value, dict):
@@ -57,12 +58,12 @@ def plain_json(value: Any, depth: int = 0) -> Any:
 
 
 def without_preamble(text: str) -> str:
-    """Text from where its first value starts."""
+    """Return the text from the start of its first JSON value."""
     return text[space.end() :] if (space := _SPACE.match(text)) else text
 
 
 def read(file: DataFile) -> Iterator[RawRecord]:
-    """The rows. Only with one a line can reading go on after a broken one."""
+    """Yield the records. Only in JSON Lines can reading continue after a broken record."""
     first, *others = (
         line.rstrip()
         for line in without_preamble(file.head).replace("\ufeff", "").strip().split("\n", 3)
@@ -71,10 +72,10 @@ def read(file: DataFile) -> Iterator[RawRecord]:
         r'\[\s*{\s*"(role|from|content|value)"', first
     )
     spans_lines = first.endswith(("{", "[", ",")) and others and not others[0].startswith("{")
-    return _scanned(file) if is_array or spans_lines else _lines(file)
+    return _read_values(file) if is_array or spans_lines else _read_lines(file)
 
 
-def _lines(file: DataFile) -> Iterator[RawRecord]:
+def _read_lines(file: DataFile) -> Iterator[RawRecord]:
     for number, line in enumerate(file.lines(), 1):
         if line := without_preamble(line).rstrip():
             try:
@@ -84,36 +85,39 @@ def _lines(file: DataFile) -> Iterator[RawRecord]:
 
 
 def _records(value: Any, file: DataFile, line: int, item: str = "") -> Iterator[RawRecord]:
+    """Yield the records in one JSON value: the value itself, or the rows that it wraps."""
     where = f"{file.name}, line {line}{item}"
-    if _is_objects(value):
+    if _is_list_of_objects(value):
         value = {"messages": value}
     if not isinstance(value, dict):
         yield RawRecord(where, BadRow("the row is not a JSON object with named fields"))
         return
-    if not item and (table := _by_columns(value)) and file.recognises(tuple(value)):
+    if not item and (table := _pandas_rows(value)) and file.recognises(tuple(value)):
         for label, row in table.items():
             yield RawRecord(f"{where}, row {label}", row)
         return
-    wraps = _is_objects(inner := value.get("conversations")) and "messages" in inner[0]  # type: ignore[index]
+    wraps = _is_list_of_objects(inner := value.get("conversations")) and "messages" in inner[0]  # type: ignore[index]
     if not item and (wraps or not file.recognises(tuple(value))):
-        holders = [
-            k for k, rows in value.items() if _is_objects(rows) and file.recognises(tuple(rows[0]))
+        row_keys = [
+            k
+            for k, rows in value.items()
+            if _is_list_of_objects(rows) and file.recognises(tuple(rows[0]))
         ]
-        if len(holders) > 1:
+        if len(row_keys) > 1:
             raise DataError(
-                f"{where} has rows under {' and '.join(holders)}. Save each on its own."
+                f"{where} has rows under {' and '.join(row_keys)}. Save each on its own."
             )
-        if holders:
+        if row_keys:
             common = {key: value[key] for key in ("system", "tools", "functions") if key in value}
-            for number, row in enumerate(value[holders[0]], 1):
+            for number, row in enumerate(value[row_keys[0]], 1):
                 row = common | row if isinstance(row, dict) else row
-                yield from _records(row, file, line, f", item {number} of {holders[0]}")
+                yield from _records(row, file, line, f", item {number} of {row_keys[0]}")
             return
     yield RawRecord(where, value)
 
 
-def _by_columns(value: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The rows of what pandas writes by default: each column an object, keyed by row number."""
+def _pandas_rows(value: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the rows of pandas' default form, ``{column: {row number: cell}}``, if it is that."""
     first = next(iter(value.values()), None)
     if not (isinstance(first, dict) and first and all(label.isdecimal() for label in first)):
         return {}
@@ -124,11 +128,11 @@ def _by_columns(value: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return {label: {name: cells[label] for name, cells in value.items()} for label in first}
 
 
-def _is_objects(value: Any) -> bool:
+def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _scanned(file: DataFile) -> Iterator[RawRecord]:
+def _read_values(file: DataFile) -> Iterator[RawRecord]:
     with file.text() as text:
         scanner = _Scanner(text, file)
         while start := scanner.peek():
@@ -146,34 +150,37 @@ def _scanned(file: DataFile) -> Iterator[RawRecord]:
 
 
 class _Scanner:
-    """Decodes one value at a time from a window on the text."""
+    """Decodes one JSON value at a time from a sliding window, without loading the whole file."""
 
     def __init__(self, text: IO[str], file: DataFile) -> None:
-        self._text, self._file = text, file
-        self._window, self._at, self._line = "", 0, 1
+        self._text = text
+        self._file = file
+        self._window = ""
+        self._position = 0
+        self._line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
-            space = _SPACE.match(self._window, self._at)
-            end = space.end() if space else self._at
-            if end < len(self._window) or not self._widen():
+            space = _SPACE.match(self._window, self._position)
+            end = space.end() if space else self._position
+            if end < len(self._window) or not self._read_more():
                 self._move(len(self._window) if end >= len(self._window) else end)
-                return self._window[self._at : self._at + 1]
+                return self._window[self._position : self._position + 1]
 
     def skip(self) -> None:
-        self._at += 1
+        self._position += 1
 
     def records(self) -> Iterator[RawRecord]:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._window, self._at)
+                value, end = _DECODER.raw_decode(self._window, self._position)
             except RecursionError:
                 raise DataError(f"{self._file.name}, line {self._line}: {_TOO_DEEP}.") from None
             except json.JSONDecodeError as error:
                 cut_short = "Unterminated" in error.msg or error.pos > len(self._window) - 16
-                lines_in = self._window.count("\n", self._at, error.pos)
-                if not (cut_short and self._widen()):
+                lines_in = self._window.count("\n", self._position, error.pos)
+                if not (cut_short and self._read_more()):
                     raise self.broken(error.msg, lines_in) from None
             else:
                 line = self._line
@@ -182,16 +189,17 @@ class _Scanner:
 
     def broken(self, cause: str, lines_in: int) -> DataError:
         where = f"{self._file.name}, line {self._line + lines_in}"
-        return DataError(f"{where}: the JSON is broken ({cause}). Mend the file.")
+        return DataError(f"{where}: the JSON is broken ({cause}). Correct the file.")
 
     def _move(self, position: int) -> None:
-        self._line += self._window.count("\n", self._at, position)
-        self._at = position
+        self._line += self._window.count("\n", self._position, position)
+        self._position = position
 
-    def _widen(self) -> bool:
-        held = len(self._window) - self._at
-        if held > MAX_ROW_CHARACTERS:
+    def _read_more(self) -> bool:
+        buffered = len(self._window) - self._position
+        if buffered > MAX_ROW_CHARACTERS:
             raise self._file.too_large(self._line)
-        more = self._text.read(max(_BLOCK, held))
-        self._window, self._at = self._window[self._at :] + more, 0
+        more = self._text.read(max(_BLOCK, buffered))
+        self._window = self._window[self._position :] + more
+        self._position = 0
         return bool(more)

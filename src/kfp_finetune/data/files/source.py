@@ -1,9 +1,9 @@
-"""A file's bytes and lines, whatever its compression and encoding, within stated limits."""
+"""Opening a data file as bytes or as text: decompression, decoding and size limits."""
 
 import bz2
-import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
 import pyarrow as pa
 
 from kfp_finetune.core.logs import log
@@ -22,7 +23,7 @@ FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet, Arrow, xlsx or plain text"
 MAX_ROW_CHARACTERS = 64 << 20
 MAX_NESTING = 100
 MAX_EXPANSION = 1000
-"""A compressed file may unpack to so many times its size, or to ``ALWAYS_UNPACKED_BYTES``."""
+"""A compressed file may unpack to this many times its size, or to ``ALWAYS_UNPACKED_BYTES``."""
 ALWAYS_UNPACKED_BYTES = 128 << 20
 
 Columns = tuple[str, ...]
@@ -34,23 +35,25 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# What other legacy encodings look like when read as Windows-1252: runs of accents, bytes that it
-# leaves undefined, and symbols, accented capitals or Icelandic letters inside words.
-_NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\u2013-\u2026\xa0]{4}|\ufffd|[a-z][\u0192\u02c6\u02dc\u2020\u2021\u2030\u017d\xc0-\xd6\xd8-\xde]"
-    r"|[a-z][\xf0\xfd\xfe]|[a-zA-Z][\xa1-\xac\xaf\xb1-\xb3\xb5\xb6\xb8\xb9\xbc-\xbf\u201a\u201e][a-z]"
+# The encodings that chardet may choose from. Those that reinterpret ASCII bytes (UTF-7, HZ,
+# ISO-2022, plain Shift_JIS) are left out, because they would misread some valid UTF-8.
+_UTF8 = ("utf-8", "utf-8-sig", "ascii")
+_ENCODINGS = (
+    *_UTF8,
+    *(f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("big5hkscs", "euc_jis_2004", "gb18030", "koi8-r", "mac-roman"),
 )
+_SAMPLE_BLOCK_BYTES = 256
+_SAMPLE_BLOCKS = 16
 
 
 class BadRow(Exception):
-    """Why one row cannot be used."""
+    """One row cannot be used, and the message says why.
+
+    The message is stored in the prepared data's report, which is part of a training's key. So
+    rewording one retrains the models of users who skip such rows.
+    """
 
 
 class ErrorCell(str):
@@ -60,17 +63,18 @@ class ErrorCell(str):
 
 
 class WrongColumns(BadRow):
-    """A row whose columns are not understood. Its message ends with its own advice."""
+    """A row's columns match no known layout. The message already says what to do."""
 
 
 @dataclass(frozen=True)
 class RawRecord:
-    """One row of a file: its cells by column name, or why it has none."""
+    """One row of a file: its cells by column name, or the reason why it cannot be read."""
 
     where: str
+    """The file and the line or row, for messages."""
     cells: dict[str, Any] | BadRow
     partition: dict[str, str] = field(default_factory=dict)
-    """Further cells, from the names of the file's folders."""
+    """Cells that come from partition folders, such as ``topic=garden``."""
 
 
 @dataclass
@@ -81,68 +85,73 @@ class DataFile:
     name: str
     settings: DataSettings
     recognises: Callable[[Columns], bool]
-    """Whether columns of these names make up a row."""
+    """Says whether columns of these names form a known layout."""
 
     @property
     def suffix(self) -> str:
-        """The name's ending, without that of its compression. It only settles doubts."""
+        """The extension under any compression. It counts only where the content is ambiguous."""
         return Path(re.sub(r"\.(gz|zstd?|xz|bz2)$", "", self.name.lower())).suffix
 
     @property
-    def most_bytes(self) -> int:
-        """What this file may unpack to."""
+    def max_unpacked_bytes(self) -> int:
+        """The largest size that this file may unpack to."""
         return max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * self.path.stat().st_size)
 
     @cached_property
     def decompressor(self) -> Callable[[Path], Any] | None:
-        """What opens the file, if it is compressed."""
+        """The function that opens the file if its first bytes show it is compressed, else None."""
         with self.path.open("rb") as file:
             magic = file.read(8)
-        return next((way for start, way in _DECOMPRESSORS.items() if magic.startswith(start)), None)
+        return next(
+            (opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), None
+        )
 
     def open(self) -> IO[bytes]:
-        """The unpacked bytes. Only an uncompressed file can seek."""
+        """Open the decompressed bytes. The stream can seek only if the file is not compressed."""
         if self.decompressor is None:
             return self.path.open("rb")
-        return io.BufferedReader(_Limited(self.decompressor(self.path), self), _BLOCK)
+        return io.BufferedReader(_SizeLimitedStream(self.decompressor(self.path), self), _BLOCK)
 
     @cached_property
     def start(self) -> bytes:
-        """The first bytes."""
+        """The first decompressed bytes."""
         with self.open() as stream:
             return stream.read(4096)
 
     @cached_property
     def head(self) -> str:
-        """The first characters: enough to tell the format by."""
+        """The first characters, enough to detect the format."""
         with self.text() as text:
             return text.read(1 << 16).lstrip("\ufeff")
 
     def text(self) -> IO[str]:
-        """The characters, with every kind of line end as ``\\n``. A damaged byte spoils one row."""
+        """Open the file as text, with universal newlines.
+
+        An invalid byte becomes a lone surrogate, so that only its own row is refused later.
+        """
         errors = "strict" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         return io.TextIOWrapper(self.open(), self.encoding, errors)
 
     def lines(self) -> Iterator[str]:
-        """The lines, with their ends, and without the marks that joined-up files leave."""
+        """Yield the lines with their newlines, less the byte order marks of concatenated files."""
         with self.text() as text:
             for number, line in enumerate(
                 iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1
             ):
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise self.too_large(number)
-                if line != "\x1a":  # The end of a DOS file.
+                if line != "\x1a":  # The DOS end-of-file mark.
                     yield line.lstrip("\ufeff")
 
     def too_large(self, line: int) -> DataError:
-        """The refusal of a row past the limit."""
+        """Return the error for a row that is over the size limit."""
         return DataError(
             f"{self.name}, line {line}: the row is longer than {MAX_ROW_CHARACTERS >> 20} MB. "
             "Check for a missing line break or closing quote, or split it."
         )
 
     def too_compressed(self) -> DataError:
-        """The refusal of a file that unpacks past the limit."""
+        """Return the error for a file that unpacks to more than the limit."""
         return DataError(
             f"{self.name} unpacks to over {MAX_EXPANSION} times its size. If it really is data, "
             "unpack it yourself."
@@ -150,44 +159,52 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """The setting, else what the bytes show. A guess that could be wrong is refused."""
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if self.start.startswith(mark):
-                return encoding
-        if self.settings.encoding:
-            return self.settings.encoding
-        even, odd = (self.start[side::2].count(0) for side in (0, 1))
-        if max(even, odd) > len(self.start) / 10 and min(even, odd) < max(even, odd) / 4:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        with self.open() as stream:
-            blocks = iter(lambda: stream.read(_BLOCK), b"")
-            sample = next(
-                (block + stream.read(_BLOCK) for block in blocks if not block.isascii()), b""
-            )
-        as_utf8 = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-        damaged = len(re.findall("[\udc80-\udcff]", as_utf8))
-        if damaged <= len(re.findall("[^\x00-\x7f]", as_utf8)) / 2 or b"\0" in self.start:
+        """The ``encoding`` setting, or else the encoding that chardet detects."""
+        encoding = self.settings.encoding
+        if not encoding:
+            guess = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
+            encoding = guess["encoding"] or "utf-8"
+        if encoding in _UTF8:
             return "utf-8"
-        if _NOT_WESTERN.search(sample.decode("cp1252", "replace")):
-            raise DataError(
-                f"{self.name} is neither UTF-8 nor, it seems, Windows-1252. Save it as UTF-8, or "
-                "set encoding, such as cp1250, cp1251, shift_jis, gbk, mac_roman or cp1252."
+        if self.settings.encoding:
+            log.info("%s is read as %s.", self.name, encoding)
+        else:
+            log.warning(
+                "%s is not UTF-8, and is read as %s. If that gives wrong characters, set encoding. "
+                "If the file should be UTF-8, encoding=utf-8 finds its damaged rows.",
+                self.name,
+                encoding,
             )
-        log.warning("%s is not UTF-8, and is read as Windows-1252. See encoding.", self.name)
-        return "cp1252"
+        return encoding
+
+    def _sample(self) -> bytes:
+        """Return the first block of the file, and the first blocks after it that are not ASCII.
+
+        Only those bytes tell encodings apart, and they may come very late in a large file. Both
+        halves of a UTF-8 character that straddles two blocks are non-ASCII, so none is torn.
+        """
+        with self.open() as stream:
+            blocks = iter(lambda: stream.read(_SAMPLE_BLOCK_BYTES), b"")
+            first = next(blocks, b"")
+            non_ascii = itertools.filterfalse(bytes.isascii, blocks)
+            return first + b"".join(itertools.islice(non_ascii, _SAMPLE_BLOCKS))
 
 
-class _Limited(io.RawIOBase):
+class _SizeLimitedStream(io.RawIOBase):
+    """Stops a decompression bomb by failing once too many bytes have been read."""
+
     def __init__(self, stream: Any, file: DataFile) -> None:
-        self._stream, self._file, self._left = stream, file, file.most_bytes
+        self._stream = stream
+        self._file = file
+        self._bytes_left = file.max_unpacked_bytes
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(len(buffer))
-        self._left -= len(data)
-        if self._left < 0:
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
             raise self._file.too_compressed()
         buffer[: len(data)] = data
         return len(data)

@@ -1,4 +1,4 @@
-"""Rows of cells, from a text file or a sheet: where their header is, and what it makes of them."""
+"""Finding the header of a CSV file or a sheet, and naming the cells of the rows below it."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,30 +12,31 @@ Cells = tuple[int, list[str]]
 """A row's number in its file, and its cells."""
 
 SAMPLE_ROWS = 40
-"""How far down a header is looked for."""
+"""The header is looked for in this many rows."""
 
 
 @dataclass(frozen=True)
 class Header:
-    """The names of the columns, and the row that they are in: 0 if they are only numbered."""
+    """The column names, and the number of the header's row, which is 0 if the file has none."""
 
     names: list[str]
     row: int
 
 
-def filled(rows: Iterable[Cells]) -> list[tuple[int, list[str]]]:
-    """The rows that have something in them."""
+def non_empty(rows: Iterable[Cells]) -> list[tuple[int, list[str]]]:
+    """Return the rows that have a cell that is not blank."""
     return [(n, cells) for n, cells in rows if any(map(str.strip, cells))]
 
 
 def known_header(file: DataFile, sample: Sequence[Cells]) -> Header | None:
-    """The first row that names columns which we can use."""
+    """Return the first row whose cells are the column names of a known layout, if any."""
     if file.settings.header is False or file.settings.numbers_columns:
         return None
-    rows = filled(sample)
+    rows = non_empty(sample)
     for index, (number, cells) in enumerate(rows):
         width = _width(cells)
-        # Notes above a table are narrower than it, or set off; a full row next to it is data.
+        # Titles above a header are narrower than it, or end with a blank row. If the row just
+        # above is as wide as this one, both are data.
         above = [_width(other) for _, other in rows[:index]]
         is_below_data = index and rows[index - 1][0] == number - 1 and above[-1] >= max(2, width)
         is_stray_cell = width == 1 and any(other > 1 for other in above)
@@ -46,8 +47,9 @@ def known_header(file: DataFile, sample: Sequence[Cells]) -> Header | None:
 
 
 def assumed_header(file: DataFile, sample: Sequence[Cells]) -> Header:
-    """The header of a table that has none that we know: its first full row, or numbers."""
-    rows, settings = filled(sample), file.settings
+    """Choose a header when none is recognised: the first full row, or the column numbers."""
+    rows = non_empty(sample)
+    settings = file.settings
     widest = max(_width(cells) for _, cells in rows)
     number, first = next(row for row in rows if _width(row[1]) >= min(2, widest))
     has_header = _could_be_names(first) if settings.header is None else settings.header
@@ -63,27 +65,30 @@ def assumed_header(file: DataFile, sample: Sequence[Cells]) -> Header:
     if count == 2 and not settings.names_columns and (settings.header is False or is_prompt):
         log.warning("%s has no header; its two columns are taken as prompt and answer.", file.name)
         return Header(["prompt", "completion"], 0)
-    return Header([str(place + 1) for place in range(count)], number if has_header else 0)
+    return Header([str(index + 1) for index in range(count)], number if has_header else 0)
 
 
 def records(
     file: DataFile, header: Header, rows: Iterable[Cells], unit: str
 ) -> Iterator[RawRecord]:
-    """Name the cells of the rows below a header. ``unit`` is what a message counts them in."""
+    """Yield a record for each row below the header. Messages call a row ``unit``, as in "line"."""
     names = header.names
-    if twice := [name for name in names if name.strip() and names.count(name) > 1]:
-        raise DataError(f"{file.name} has two columns named {twice[0]!r}; rename one.")
+    if repeated := [name for name in names if name.strip() and names.count(name) > 1]:
+        raise DataError(f"{file.name} has two columns named {repeated[0]!r}; rename one.")
     # An index column has no name, but cells past the last name have no column.
-    count = max(place + 1 for place, name in enumerate(names) if name.strip())
-    keys, said_short = _keys(names), unit != "line"  # A sheet does not store empty cells.
+    count = max(index + 1 for index, name in enumerate(names) if name.strip())
+    keys = _normalised(names)
+    warn_if_short = unit == "line"  # A sheet does not store empty cells, so short rows are normal.
     for number, cells in rows:
         where = f"{file.name}, {unit} {number}"
-        is_header = header.row and len(cells) == len(keys) and sorted(_keys(cells)) == sorted(keys)
-        if is_header and number > header.row and _keys(cells) != keys:
+        is_header = (
+            header.row and len(cells) == len(keys) and sorted(_normalised(cells)) == sorted(keys)
+        )
+        if is_header and number > header.row and _normalised(cells) != keys:
             raise DataError(f"{where} repeats the header in another order. Keep the files apart.")
         if number <= header.row or is_header or cells == ["```"]:
             # A title, the header again in files that were joined, or the end of a code fence.
-            if number < header.row and filled([(number, cells)]):
+            if number < header.row and non_empty([(number, cells)]):
                 log.info("%s stands above the header, and is not read.", where)
         elif any(cell.strip() for cell in cells[count:]):
             cause = f"the row has {len(cells)} cells, the header {count}"
@@ -91,14 +96,14 @@ def records(
                 where, BadRow(f"{cause} (a cell that holds the separator needs quotes)")
             )
         else:
-            if len(cells) < count and not said_short and filled([(number, cells)]):
-                said_short = True
+            if len(cells) < count and warn_if_short and non_empty([(number, cells)]):
+                warn_if_short = False
                 log.warning("%s has fewer cells than the header. Is the row cut off?", where)
             named = zip(names, cells + [""] * count, strict=False)
             yield RawRecord(where, {name: cell for name, cell in named if name.strip()})
 
 
-def _keys(cells: list[str]) -> list[str]:
+def _normalised(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
@@ -107,7 +112,7 @@ def _width(cells: list[str]) -> int:
 
 
 def _could_be_names(cells: list[str]) -> bool:
-    """Names are short, and are not numbers or sentences."""
+    """Whether the cells could be column names: short, and neither numbers nor sentences."""
     return not any(
         len(cell) > 60
         or re.fullmatch(r"[\s\d.,+-]*\d\s*|.*\w.*\s.*[.!。]\s*|.*。.*", cell, re.DOTALL)
