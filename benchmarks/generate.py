@@ -9,8 +9,8 @@ import torch
 import workloads
 from transformers import AutoModelForCausalLM
 
-from kfp_finetune.engine.compute import Compute
 from kfp_finetune.engine.generation import generate
+from kfp_finetune.engine.loaded_model import load_model
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.settings.training import ComputeSettings
 from kfp_finetune.storage import download_model
@@ -23,7 +23,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = workloads.prepare("prompted", folder, Path(scratch))
         prompts = [row.ids[: row.answer[0]].copy() for row in data.train[:PROMPTS]]
-    replica = Compute(ComputeSettings(), Ranks(), data.report.longest_row).load(folder)
+    replica = load_model(
+        folder, ComputeSettings(), Ranks(), longest_row=data.report.longest_row
+    ).replica
     plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     (stop,), length = data.report.end_of_turn_ids, max(map(len, prompts))
 

@@ -1,4 +1,4 @@
-"""The memory plan beside the peak of a real training and evaluation: `make bench-memory`."""
+"""Compare the memory estimate with the peaks of a real run: `make bench-memory`."""
 
 import subprocess
 import sys
@@ -9,6 +9,7 @@ import workloads
 
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.evaluation import evaluate
+from kfp_finetune.planning.resolve import resolve
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
 from kfp_finetune.storage import FolderStore, download_model
 from kfp_finetune.training import step
@@ -23,15 +24,17 @@ CASES = [
 ]
 
 
-def one(number: int, folder: Path) -> None:
-    (uri, chosen), store = CASES[number], FolderStore(root=folder / "store")
+def measure_case(number: int, folder: Path) -> None:
+    uri, chosen = CASES[number]
+    store = FolderStore(root=folder / "store")
     model = download_model(uri).path
     lines = (workloads.DATA / "gsm8k/train.jsonl").read_text().splitlines(True)
     for name, part in (("train", lines[:16]), ("eval", lines[-4:])):
         (folder / name).write_text("".join(part))
     data = prepare_dataset(folder / "train", model, eval_dataset=folder / "eval", store=store)
-    settings = step.resolve(TrainingSettings(max_steps=2, eval_steps=2, **chosen), data.report)
-    planned, peaks = size_run(model, data.report, settings, LaunchSettings(), locally=True), {}
+    settings = resolve(TrainingSettings(max_steps=2, eval_steps=2, **chosen), data.report)
+    planned = size_run(model, data.report, settings, LaunchSettings(), locally=True)
+    peaks = {}
     release = train.return_freed_memory
 
     def between_training_and_export() -> None:
@@ -47,7 +50,7 @@ def one(number: int, folder: Path) -> None:
     evaluate(model, tuned, data.folder, EvaluationSettings(max_new_tokens=2), store=store)
     peaks["evaluation"] = workloads.peak_bytes()
     cells = (
-        f"{name} {getattr(planned, name) / 1e9:.2f} of {peak / 1e9:.2f} GB "
+        f"{name} estimated {getattr(planned, name) / 1e9:.2f}, measured {peak / 1e9:.2f} GB "
         f"({getattr(planned, name) / peak - 1:+.0%})"
         for name, peak in peaks.items()
     )
@@ -55,8 +58,9 @@ def one(number: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for number in () if sys.argv[1:] else range(len(CASES)):
-        subprocess.run([sys.executable, __file__, str(number)], check=True)
     if sys.argv[1:]:
         with tempfile.TemporaryDirectory() as scratch:
-            one(int(sys.argv[1]), Path(scratch))
+            measure_case(int(sys.argv[1]), Path(scratch))
+    else:  # Each case runs in a process of its own, so that the peaks are independent.
+        for number in range(len(CASES)):
+            subprocess.run([sys.executable, __file__, str(number)], check=True)

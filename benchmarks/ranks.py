@@ -20,34 +20,37 @@ STEPS = 4
 
 def rank(folder: Path) -> None:
     from kfp_finetune.data import PreparedData
-    from kfp_finetune.engine.compute import Compute
+    from kfp_finetune.engine.loaded_model import load_model
     from kfp_finetune.engine.optimizer import Optimizer
     from kfp_finetune.engine.ranks import join
     from kfp_finetune.launch.control import Control
-    from kfp_finetune.models.network import LoraSpec
+    from kfp_finetune.models.network import AllWeights, LoraSpec
     from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
     from kfp_finetune.worker.launched import adopt_mpi_variables
 
     adopt_mpi_variables()
-    model, data, *label = (folder / "case").read_text().split("\n")
-    rows, taken = PreparedData(Path(data)).train, []
+    model, data, method, parallelism, launcher = (folder / "case").read_text().split("\n")
+    rows = PreparedData(Path(data)).train
+    taken = []
     with join(Control(folder), 0, 5) as ranks:
-        compute = Compute(ComputeSettings(parallelism=label[1]), ranks, 0)
-        replica = compute.load(Path(model), train=label[0] == "full" or LoraSpec(rank=16, alpha=32))
+        train = AllWeights() if method == "full" else LoraSpec(rank=16, alpha=32)
+        settings = ComputeSettings(parallelism=parallelism)
+        replica = load_model(Path(model), settings, ranks, train=train).replica
         optimizer = Optimizer(replica.weights, OptimizerSettings())
         for step in range(STEPS):
             ranks.barrier()
             before = time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
             loss = replica.backward(rows[8 * step : 8 * step + 8])
             replica.clip_gradients(1.0)
-            optimizer.step(2e-5 if label[0] == "full" else 2e-4)
+            optimizer.step(2e-5 if method == "full" else 2e-4)
             ranks.barrier()
             after = time.perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
             taken.append([b - a for a, b in zip(before, after, strict=True)])
         peak = max(ranks.all_gather(workloads.peak_bytes()))
     seconds, sent = map(statistics.median, zip(*taken[1:], strict=True))
     if ranks.is_leader:
-        print(*label, f"{seconds:.2f} s a step, peak {peak / 1e9:.2f} GB,", end=" ")
+        print(method, parallelism, launcher, end=" ")
+        print(f"{seconds:.2f} s a step, peak {peak / 1e9:.2f} GB,", end=" ")
         print(f"{sent / 2e6:.0f} MB sent a rank and step, loss {loss:.6f}", flush=True)
 
 
@@ -76,4 +79,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    rank(Path(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        rank(Path(sys.argv[1]))
+    else:
+        main()

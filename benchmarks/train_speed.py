@@ -24,14 +24,14 @@ import workloads
 from trainers import RANK, ROWS
 
 from kfp_finetune.data.trie import build_trie
-from kfp_finetune.engine.passes import inputs
+from kfp_finetune.engine.passes import input_ids
 from kfp_finetune.models import matmul
 from kfp_finetune.storage import download_model
 
 WARM_UP_STEPS = 3
-"""A compiler needs to see its sizes vary. All take as many, or their curves would part."""
+"""A compiler must see varying sizes first. All tools warm up alike, to keep their losses equal."""
 ENVIRONMENT = dict(os.environ)
-"""As it was given: our library sets variables that the peers should not inherit."""
+"""This copy is taken early, because our library sets variables that the peers must not inherit."""
 TIMED_STEPS = {"short": 3, "math": 1, "document": 1, "prompted": 1}
 
 
@@ -49,7 +49,7 @@ class Bench:
 
     @contextlib.contextmanager
     def started(self, tool: str, setting: dict, rows: list) -> Iterator[Callable[..., dict]]:
-        """A warm process, and the function that has it take its next step."""
+        """Start and warm up a tool's process, and yield a function that runs its next step."""
         skipped, size = WARM_UP_STEPS, setting.get("rows", ROWS)
         job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": self.gpu}
         job["rows"] = [
@@ -77,8 +77,10 @@ class Bench:
             process.kill()
 
     def sweep(self, tool: str, names: list[str]) -> dict[str, dict]:
-        """The fastest setting for each workload, by the time of one step. Micro-batches grow
-        until one is more than 10% slower than the best."""
+        """Return the fastest setting for each workload, by the time of one step.
+
+        Micro-batches grow until one is more than 10% slower than the best.
+        """
         seconds: dict[str, dict[str, float]] = {name: {} for name in names}
 
         def best(name: str) -> dict:
@@ -105,7 +107,7 @@ class Bench:
                     setting = {"micro_batch": size, "packed": packed}
                     attempt(setting, hopeful, 2 if self.gpu else 1)
                     hopeful = [name for name in hopeful if self.gpu or is_near(setting, name)]
-        # Compiling reorders them, but takes minutes, so only the fastest few get it.
+        # Compiling changes the ranking but takes minutes, so only the fastest few are compiled.
         finalists = {name: sorted(seconds[name], key=seconds[name].get)[:3] for name in names}
         for text in dict.fromkeys(itertools.chain(*finalists.values())):
             attempt(
@@ -156,14 +158,14 @@ class Bench:
             )
 
     def flops(self, rows: list) -> float:
-        """Of the linear layers, the adapters and the head, for the tokens that must be computed."""
+        """Count the FLOPs of the linear layers, adapters and head, for the tokens of the tries."""
         config = json.loads((self.model / "config.json").read_bytes())
         width, inner = config["hidden_size"], config["intermediate_size"]
         keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
         shapes = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
         layer = sum(4 * a * b + 6 * RANK * (a + b) for a, b in shapes)
         steps = (rows[start : start + ROWS] for start in range(0, len(rows), ROWS))
-        tokens = sum(len(build_trie(list(map(inputs, step))).tokens) for step in steps)
+        tokens = sum(len(build_trie(list(map(input_ids, step))).tokens) for step in steps)
         learned = sum(int(row.learned.sum()) for row in rows)
         return (
             tokens * layer * config["num_hidden_layers"]
@@ -176,7 +178,7 @@ def seconds(steps: list[dict]) -> float:
 
 
 def matrix_peak(gpu: bool) -> float:
-    """The best rate of a large square product, in operations a second."""
+    """Return the best FLOP/s of a large square matrix product."""
     x = (
         torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
         if gpu
@@ -215,18 +217,14 @@ def main() -> None:
     parser.add_argument("--best", type=Path, help="Keeps the sweep's result, to skip it next time.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench, peak = (
-            Bench(Path(folder), arguments.peers, arguments.gpu),
-            matrix_peak(arguments.gpu),
-        )
+        bench = Bench(Path(folder), arguments.peers, arguments.gpu)
+        peak = matrix_peak(arguments.gpu)
         print(f"Matrix peak: {peak / 1e9:.0f} GFLOP/s", flush=True)
-        kept, ours = (
-            arguments.best,
-            {"tokens": arguments.tokens or (None if arguments.gpu else 512)},
-        )
+        kept = arguments.best
+        ours = {"tokens": arguments.tokens or (None if arguments.gpu else 512)}
         best = json.loads(kept.read_bytes()) if kept and kept.exists() else {}
         for tool in {"torchtune", "trl"} - best.keys():
-            # Rows are as long in both, and to a peer that is all that matters.
+            # `document` reuses the setting of `prompted`, whose rows are about as long.
             best[tool] = bench.sweep(tool, ["short", "math", "prompted"])
             best[tool]["document"] = best[tool]["prompted"]
             if kept:

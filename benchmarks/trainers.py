@@ -44,13 +44,14 @@ class Clock:
         if not (line := sys.stdin.readline()):
             sys.exit()
         if "onednn" in line:
-            # This allows bf16, which only AMX would use. Elsewhere it just swaps the library.
+            # This allows bf16, which only AMX would use. Without AMX it just selects oneDNN.
             torch.backends.mkldnn.matmul.fp32_precision = "bf16"
         self._started = time.perf_counter()
 
 
 @torch.no_grad()
-def start_alike(named_weights) -> None:
+def seed_adapter(named_weights) -> None:
+    """Give every tool the same initial A matrices."""
     for name, weight in named_weights:
         if found := re.search(r"layers\.(\d+)\..*\.(\w+)\.lora_[aA]\.", name):
             key = f"{found[1]} {_TORCHTUNE_NAMES.get(found[2], found[2])}"
@@ -62,7 +63,7 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
     import numpy as np
 
     from kfp_finetune.data import TokenRow
-    from kfp_finetune.engine.compute import Compute
+    from kfp_finetune.engine.loaded_model import load_model
     from kfp_finetune.engine.optimizer import Optimizer
     from kfp_finetune.engine.ranks import join
     from kfp_finetune.models.network import LoraSpec
@@ -73,9 +74,11 @@ def ours(job: dict, rows: list[dict], clock: Clock) -> None:
     steps = [tokens[start : start + size] for start in range(0, len(tokens), size)]
     settings = ComputeSettings(micro_batch_tokens=job["setting"].get("tokens"))
     with join(None, int(job["gpu"]), 5) as ranks:
-        compute = Compute(settings, ranks, max(len(row.ids) for row in tokens))
-        replica = compute.load(Path(job["model"]), train=LoraSpec(rank=RANK, alpha=ALPHA))
-        start_alike(replica.weights.items())
+        lora = LoraSpec(rank=RANK, alpha=ALPHA)
+        longest = max(len(row.ids) for row in tokens)
+        model = load_model(Path(job["model"]), settings, ranks, train=lora, longest_row=longest)
+        replica = model.replica
+        seed_adapter(replica.weights.items())
         optimizer = Optimizer(replica.weights, OptimizerSettings())
         clock.start()
         for step, following in zip(steps, [*steps[1:], ()], strict=True):
@@ -130,7 +133,7 @@ def trl(job: dict, rows: list[dict], clock: Clock) -> None:
         ),
         callbacks=[Timing()],
     )
-    start_alike(trainer.model.named_parameters())
+    seed_adapter(trainer.model.named_parameters())
     trainer.train()
 
 
@@ -154,7 +157,7 @@ def torchtune(job: dict, rows: list[dict], clock: Clock) -> None:
         ]
 
     class Given:
-        """The tokenizer, the dataset and the logger."""
+        """Stands in for the recipe's tokenizer, dataset and metric logger."""
 
         pad_id = 0
 
@@ -218,7 +221,7 @@ def torchtune(job: dict, rows: list[dict], clock: Clock) -> None:
     recipe = scope["LoRAFinetuneRecipeSingleDevice"](config)
     recipe.setup(config)
     recipe.save_checkpoint = lambda epoch: None
-    start_alike(recipe._model.named_parameters())
+    seed_adapter(recipe._model.named_parameters())
     clock.start()
     recipe.train()
 

@@ -13,7 +13,7 @@ NAMES = ("short", "math", "document", "prompted")
 
 
 def conversations(name: str) -> list[list[str]]:
-    """Rows as alternating user and assistant texts, after a system prompt that may be empty."""
+    """Return rows as alternating user and assistant texts, after a possibly empty system prompt."""
     with (DATA / "banking77/train.csv").open(newline="") as file:
         intents = list(csv.DictReader(file))
     problems = list(map(json.loads, (DATA / "gsm8k/train.jsonl").read_bytes().splitlines()))
@@ -36,7 +36,7 @@ def conversations(name: str) -> list[list[str]]:
 
 
 def prepare(name: str, model: object, folder: Path):
-    """A workload as prepared data, in a store under a folder."""
+    """Prepare a workload's rows, in a store under a folder."""
     from kfp_finetune.data import prepare_dataset
     from kfp_finetune.storage import FolderStore
 
@@ -49,10 +49,10 @@ def prepare(name: str, model: object, folder: Path):
 
 
 def reset_peak() -> None:
-    """Start the process's peak of resident memory anew."""
+    """Reset the process's peak of resident memory."""
     Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_bytes() -> int:
-    """The most that has been resident."""
+    """Return the process's peak of resident memory."""
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

@@ -14,7 +14,8 @@ from support.training import curve, plain_loss, run, scores
 
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.data.trie import share_rows
-from kfp_finetune.engine.passes import in_lockstep, inputs, trie_passes
+from kfp_finetune.engine.lockstep import lockstep_schedule
+from kfp_finetune.engine.passes import input_ids, trie_passes
 from kfp_finetune.errors import JobError, SettingsError, StoppedError
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.training import train
@@ -38,6 +39,7 @@ def odd_model(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("odd"), **shape)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [
@@ -102,6 +104,7 @@ def test_other_families_train_and_answer_on_two_ranks_as_on_one(
         assert answers[0] == answers[1]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "settings",
     [
@@ -135,10 +138,12 @@ def test_two_ranks_that_hold_prefixes_train_as_one_that_does_not(
     data = prepare_dataset(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), odd_model)
     shared = {"method": settings["method"], "max_steps": 4, "learning_rate": 1e-3, "batch_size": 14}
 
-    halves = share_rows([inputs(row) for row in data.train[:14]], 2)
+    halves = share_rows([input_ids(row) for row in data.train[:14]], 2)
     passes = [trie_passes([data.train[index] for index in half], 110) for half in halves]
     assert any(each.stop for each in passes[0] + passes[1])
-    assert any(a.idle > b.idle for moves in in_lockstep(passes) for a, b in pairwise(moves))
+    assert any(
+        a.is_dummy > b.is_dummy for moves in lockstep_schedule(passes) for a, b in pairwise(moves)
+    )
 
     two = run(odd_model, data, **shared | settings, procs_per_node=2, micro_batch_tokens=110)
 
@@ -157,6 +162,7 @@ def test_one_rank_can_offload_and_resume(model, data, other_store, interrupt):
     assert_same_training(resumed, run(model, data, other_store, learning_rate=1e-3), data)
 
 
+@pytest.mark.integration
 def test_two_ranks_stop_early_together_in_bf16(model, overfitting):
     settings = {"max_steps": 300, "eval_steps": 4, "dtype": "bf16", "parallelism": "fsdp"}
 
@@ -167,6 +173,7 @@ def test_two_ranks_stop_early_together_in_bf16(model, overfitting):
     assert plain_loss(overfitting, trained.model) == pytest.approx(record.best_loss, rel=0.03)
 
 
+@pytest.mark.integration
 def test_two_sharded_ranks_evaluate_and_answer_as_one_does(odd_model, data, other_store):
     adapter = run(odd_model, data).adapter
     settings = {"generate_samples": 5, "max_new_tokens": 6}
@@ -200,6 +207,7 @@ def kill_a_rank_after(store, step):
     threading.Thread(target=strike, daemon=True).start()
 
 
+@pytest.mark.integration
 def test_a_run_moves_from_one_rank_to_two_sharded_and_back_and_ends_the_same(
     odd_model, data, store, other_store, interrupt
 ):
@@ -217,6 +225,7 @@ def test_a_run_moves_from_one_rank_to_two_sharded_and_back_and_ends_the_same(
     assert_same_training(resumed, run(odd_model, data, other_store, **settings), data, 1e-3)
 
 
+@pytest.mark.integration
 def test_a_ranks_own_error_reaches_the_user_and_neither_we_nor_kfp_retry_it(model, data, messages):
     settings = TrainingSettings(learning_rate=1e30, patience=0)
     options = {"launch": LaunchSettings(procs_per_node=2), "run_id": "one run"}
@@ -230,6 +239,7 @@ def test_a_ranks_own_error_reaches_the_user_and_neither_we_nor_kfp_retry_it(mode
     assert sum(line.startswith("Training") for line in messages) == 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("parallelism", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_a_row_without_a_gradient_is_no_divergence(tmp_path, other_store, parallelism):
     """A token that sees only itself gives queries and keys none: exactly, in a plain softmax."""
@@ -245,19 +255,21 @@ def test_a_row_without_a_gradient_is_no_divergence(tmp_path, other_store, parall
     assert_same_training(together, alone, data)
 
 
+@pytest.mark.integration
 def test_under_fsdp_no_rank_holds_the_whole_model(model, tmp_path):
     (tmp_path / "rank.py").write_text(f"""
 from pathlib import Path
 from kfp_finetune.launch.control import Control
-from kfp_finetune.models.network import local_part
+from kfp_finetune.models.network import AllWeights, local_shard
 from kfp_finetune.settings.training import ComputeSettings
-from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.loaded_model import load_model
 from kfp_finetune.engine.ranks import join
 
 with join(Control(Path()), 0, 5) as ranks:
-    compute = Compute(ComputeSettings(parallelism="fsdp"), ranks, 0)
-    weights = list(compute.load(Path("{model}"), train=True).network.parameters())
-    held = sum(local_part(w).untyped_storage().nbytes() for w in weights)
+    settings = ComputeSettings(parallelism="fsdp")
+    loaded = load_model(Path("{model}"), settings, ranks, train=AllWeights())
+    weights = list(loaded.replica.network.parameters())
+    held = sum(local_shard(w).untyped_storage().nbytes() for w in weights)
     Path(f"held-{{ranks.rank}}").write_text(str(held / sum(w.numel() * 4 for w in weights)))
 """)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

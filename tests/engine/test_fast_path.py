@@ -15,10 +15,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import build_trie, group_rows, share_rows
 from kfp_finetune.engine import loss
-from kfp_finetune.engine.attention.onednn import ExplicitTrieAttention
+from kfp_finetune.engine.attention.onednn import OneDnnTrieAttention
 from kfp_finetune.engine.generation import generate
-from kfp_finetune.engine.passes import in_lockstep, trie_passes
-from kfp_finetune.models.network import LoraSpec, Rule
+from kfp_finetune.engine.lockstep import lockstep_schedule
+from kfp_finetune.engine.passes import trie_passes
+from kfp_finetune.models.network import AllWeights, AttentionSpec, LoraSpec
 
 TOKENIZER = tiny.make_tokenizer()
 # Few texts, so that rows often agree; long ones, so that rows fill several attention blocks.
@@ -52,7 +53,7 @@ def pair(request, tmp_path_factory, either_library):
 
 def backward(replica, rows, budget):
     replica.network.zero_grad()
-    replica.budget = budget
+    replica.micro_batch_tokens = budget
     return replica.backward(rows)
 
 
@@ -114,7 +115,7 @@ def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_th
     model, budget, parallelism
 ):
     settings, sizes = {"micro_batch_tokens": budget, "parallelism": parallelism}, []
-    replica = load_replica(model, train=True, **settings)
+    replica = load_replica(model, train=AllWeights(), **settings)
     for module in (replica.network.tok_embeddings, replica.network.norm):
         module.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     learned = np.arange(103) == 101
@@ -126,7 +127,7 @@ def test_only_distinct_prefixes_are_computed_and_only_learned_positions_reach_th
     assert len(sizes) == (2 if budget == 1000 else 8)
 
 
-@pytest.mark.parametrize("train", [True, LoraSpec(rank=4, alpha=8)], ids=["full", "lora"])
+@pytest.mark.parametrize("train", [AllWeights(), LoraSpec(rank=4, alpha=8)], ids=["full", "lora"])
 def test_the_chosen_library_does_the_products_and_the_attention(model, either_library, train):
     replica = load_replica(model, train=train)
 
@@ -162,7 +163,9 @@ def test_attention_over_a_trie_equals_that_over_each_row(
             q[:, path], k[:, keys], v[:, keys], seen, scale=0.3, enable_gqa=True
         ).transpose(0, 1)
 
-    found = ExplicitTrieAttention(trie, q.device, past)(0, q, k, v, Rule(scale=0.3, window=window))
+    found = OneDnnTrieAttention(trie, q.device, past)(
+        0, q, k, v, AttentionSpec(scale=0.3, sliding_window=window)
+    )
 
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(x, (q, k, v), weights) for x in (found, expected))
@@ -189,14 +192,32 @@ def test_a_trie_has_each_prefix_once_and_groups_keep_to_the_budget(rows, budget)
 def test_ranks_in_lockstep_go_the_same_way_and_each_keeps_its_own_order(shares):
     passes = [trie_passes(encode(texts), 100) for texts in shares]
 
-    moves = in_lockstep(passes)
+    moves = lockstep_schedule(passes)
 
-    assert len({tuple(move.forward for move in each) for each in moves}) == 1
+    assert len({tuple(move.is_forward for move in each) for each in moves}) == 1
     for own, each in zip(passes, moves, strict=True):
-        assert [move for move in each if not move.idle] == in_lockstep([own])[0]
-        assert sum(move.forward and not move.idle for move in each) == len(own)
-        waiting = np.cumsum([0, *(1 if move.forward else -1 for move in each if move.idle)])
+        assert [move for move in each if not move.is_dummy] == lockstep_schedule([own])[0]
+        assert sum(move.is_forward and not move.is_dummy for move in each) == len(own)
+        waiting = np.cumsum([0, *(1 if move.is_forward else -1 for move in each if move.is_dummy)])
         assert waiting.min() == waiting[-1] == 0
+
+
+def test_the_worked_examples_in_the_docstrings_are_right():
+    trie = build_trie([np.array(row, np.int32) for row in ([1, 2, 3], [1, 2, 4, 5], [6, 7])])
+    assert trie.positions.tolist() == [0, 1, 2, 2, 3, 0, 1]
+    assert trie.ends.tolist() == [5, 5, 3, 5, 5, 7, 7]
+
+    rows = [
+        TokenRow(np.array([0] * 100 + [n] * 41, np.int32), np.ones(141, bool)) for n in (1, 2, 3, 4)
+    ]
+    passes = trie_passes(rows, 200)
+    found = [(len(each.rows), each.start, each.stop, each.releases) for each in passes]
+    assert found == [(4, 0, 100, 0), (2, 100, None, 0), (2, 100, None, 1)]
+
+    schedules = lockstep_schedule([passes, trie_passes(rows[:1], 200)])
+    assert [op.is_forward for op in schedules[0]] == [True, True, False, True, False, False]
+    assert [op.is_dummy for op in schedules[1]] == [False, True, False, True, True, True]
+    assert not any(op.is_dummy for op in schedules[0])
 
 
 def test_rows_are_shared_among_ranks_by_cost_with_common_prefixes_together():
@@ -217,7 +238,7 @@ def test_batched_answers_equal_transformers_greedy_ones(model, texts, budget):
     stops = list(range(0, tiny.VOCABULARY, 6))  # Many, so that rows end at different steps.
 
     replica = load_replica(model)
-    replica.budget = budget
+    replica.micro_batch_tokens = budget
 
     answers = generate(replica, prompts, max_new_tokens=9, stop_tokens=stops)
 

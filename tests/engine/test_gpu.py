@@ -10,15 +10,15 @@ from support.families import FAMILIES, branching_rows
 from support.networks import load_replica
 from support.training import curve, plain_loss, run, scores
 from torch._dynamo.utils import counters
-from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.nn.attention.flex_attention import create_mask
 
 from kfp_finetune.data.trie import build_trie
 from kfp_finetune.engine import probing
 from kfp_finetune.engine.attention import flex
-from kfp_finetune.engine.attention.sdpa import TrieAttention
+from kfp_finetune.engine.attention.sdpa import SdpaTrieAttention
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.models import kernels
-from kfp_finetune.models.network import Rule
+from kfp_finetune.models.network import AllWeights, AttentionSpec
 
 CPU = torch.device("cpu")
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -27,10 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 @pytest.fixture
 def uncompiled(monkeypatch):
-    monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    yield
-    kernels.use_compiler(False)
+    for module in (flex, kernels):
+        monkeypatch.setattr(module, "compile_once", lambda function: function)
 
 
 RUNS = st.lists(
@@ -75,7 +73,7 @@ def test_the_loss_through_flexattention_equals_the_plain_one(tmp_path, uncompile
     folder, rows = FAMILIES[name].make(tmp_path), branching_rows()
     replica = load_replica(folder, micro_batch_tokens=40)
 
-    probing.settle_gpu(replica)
+    probing.probe_gpu_kernels(replica)
 
     assert replica.attention is flex.FlexTrieAttention
     assert replica.mean_loss(rows) == pytest.approx(
@@ -86,11 +84,13 @@ def test_the_loss_through_flexattention_equals_the_plain_one(tmp_path, uncompile
 def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(
     model, uncompiled, messages, monkeypatch
 ):
-    training = load_replica(model, train=True)  # On a CPU, FlexAttention has no backward pass.
-    probing.settle_gpu(training)
-    monkeypatch.setattr(flex, "_compiled", lambda: lambda q, *_, **__: q)
+    training = load_replica(
+        model, train=AllWeights()
+    )  # On a CPU, FlexAttention has no backward pass.
+    probing.probe_gpu_kernels(training)
+    monkeypatch.setattr(flex, "compile_once", lambda _: lambda q, *_, **__: q)
     scoring = load_replica(model)
-    probing.settle_gpu(scoring)
+    probing.probe_gpu_kernels(scoring)
 
     assert training.attention is scoring.attention is Replica.attention
     first, second = (line for line in messages if line.startswith("Not using FlexAttention"))
@@ -100,17 +100,15 @@ def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(
 
 @pytest.mark.slow
 def test_compiled_kernels_match_the_plain_ones_and_new_sizes_compile_nothing(model, data, messages):
-    replica, rows = load_replica(model, train=True), data.train
+    replica, rows = load_replica(model, train=AllWeights()), data.train
     expected = replica.backward(rows[:9]), replica.clip_gradients(1e9)
-    kernels.use_compiler(True)
-    try:
-        for count in (3, 5):
-            replica.backward(rows[:count])
-        compiled = counters["stats"]["unique_graphs"]
-        replica.network.zero_grad()
-        found = replica.backward(rows[:9]), replica.clip_gradients(1e9)
-    finally:
-        kernels.use_compiler(False)
+    replica.network.compile_kernels = True
+    for count in (3, 5):
+        replica.backward(rows[:count])
+    compiled = counters["stats"]["unique_graphs"]
+    replica.network.zero_grad()
+
+    found = replica.backward(rows[:9]), replica.clip_gradients(1e9)
 
     assert found == pytest.approx(expected, rel=1e-4)
     assert counters["stats"]["unique_graphs"] == compiled > 0
@@ -118,7 +116,7 @@ def test_compiled_kernels_match_the_plain_ones_and_new_sizes_compile_nothing(mod
 
 @pytest.mark.slow
 def test_the_compiled_flexattention_kernel_equals_the_plain_attention():
-    draw, rule = np.random.default_rng(0), Rule(scale=0.2, window=200)
+    draw, rule = np.random.default_rng(0), AttentionSpec(scale=0.2, sliding_window=200)
     shared = draw.integers(0, 9, 260)
     trie = build_trie(
         [np.append(shared, draw.integers(0, 9, n)).astype(np.int32) for n in (5, 300, 90)]
@@ -127,7 +125,7 @@ def test_the_compiled_flexattention_kernel_equals_the_plain_attention():
 
     found = flex.FlexTrieAttention(trie, CPU)(0, q, k, v, rule)
 
-    torch.testing.assert_close(found, TrieAttention(trie, CPU)(0, q, k, v, rule))
+    torch.testing.assert_close(found, SdpaTrieAttention(trie, CPU)(0, q, k, v, rule))
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from kfp_finetune.data import prepare_dataset
 from kfp_finetune.engine.generation import generate
 from kfp_finetune.models import transformers_backend
 
-METHODS = ["full", "lora", "qlora", "dora", "qdora"]
+OTHER_METHODS = ["full", "qlora", "dora", "qdora"]
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -34,30 +34,40 @@ def test_logits_and_greedy_answers_equal_transformers(family, messages):
     replica = assert_logits_equal_transformers(folder, 2e-4)
 
     assert any(line.startswith(f"Back end: {family.backend} (") for line in messages)
-    assert any("Taking the plain path" in line for line in messages) == family.is_plain
+    assert any("Taking the padded path" in line for line in messages) == family.is_padded
     prompts, plain = [row.ids[:90] for row in branching_rows()[1:]], reference.load(folder)
     assert generate(replica, prompts, max_new_tokens=12, stop_tokens=[1]) == [
         reference.answer(plain, prompt, max_new_tokens=12, eos_token_id=[1]) for prompt in prompts
     ]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_gradients_equal_the_plain_ones_and_the_export_has_the_reported_loss(
-    family, dataset, method
-):
+@pytest.mark.parametrize(
+    "method", ["lora", *(pytest.param(m, marks=pytest.mark.integration) for m in OTHER_METHODS)]
+)
+def test_gradients_equal_the_plain_ones(family, method):
     _, folder = family
-    data = prepare_dataset(dataset, folder)
     replica, plain, theirs = pair(folder, method)
     rows = branching_rows()
     expected = reference.loss(plain, rows)
     expected.backward()
 
-    for replica.budget, replica.network.recompute in ((1000, False), (40, True)):
+    for replica.micro_batch_tokens, replica.network.activation_checkpointing in (
+        (1000, False),
+        (40, True),
+    ):
         replica.network.zero_grad()
         assert replica.backward(rows) == pytest.approx(expected.item(), rel=1e-5)
         assert_same_gradients(replica.weights, theirs)
 
+
+@pytest.mark.integration
+@pytest.mark.parametrize("method", ["lora", *OTHER_METHODS])
+def test_the_export_has_the_reported_loss(family, dataset, session_store, method):
+    _, folder = family
+    data = prepare_dataset(dataset, folder, store=session_store)
+
     trained = run(folder, data, method=method, max_steps=3, eval_steps=3, learning_rate=3e-3)
+
     best = pytest.approx(trained.record.best_loss, rel=1e-4)
     assert plain_loss(data, trained.model) == best
     if method in ("lora", "dora"):
@@ -68,18 +78,18 @@ def test_gradients_equal_the_plain_ones_and_the_export_has_the_reported_loss(
 
 def test_the_docs_list_exactly_the_families_that_are_tested():
     table = re.findall(
-        r"^\| ([^|]+) \| (torchtune|Transformers) \| (Fast|Plain)",
+        r"^\| ([^|]+) \| (torchtune|Transformers) \| (Fast|Padded)",
         (ROOT / "docs/models.md").read_text(),
         re.M,
     )
 
     listed = {
-        name: (backend.lower(), path == "Plain")
+        name: (backend.lower(), path == "Padded")
         for names, backend, path in table
         for name in names.split(", ")
     }
 
-    assert listed == {name: (each.backend, each.is_plain) for name, each in FAMILIES.items()}
+    assert listed == {name: (each.backend, each.is_padded) for name, each in FAMILIES.items()}
 
 
 @pytest.mark.parametrize("name", ["Llama 3", "Gemma 2", "Phi-4"])
@@ -87,7 +97,7 @@ def test_the_transformers_back_end_takes_a_torchtune_family_too(name, tmp_path, 
     assert_logits_equal_transformers(FAMILIES[name].make(tmp_path), 2e-4, backend="transformers")
 
     assert "Back end: transformers (as set)." in messages
-    assert not any("plain path" in line for line in messages)
+    assert not any("padded path" in line for line in messages)
 
 
 def test_rows_on_both_sides_of_a_long_rope_each_get_their_own_factors(tmp_path):
@@ -100,14 +110,16 @@ def test_rows_on_both_sides_of_a_long_rope_each_get_their_own_factors(tmp_path):
 
 
 def test_a_leak_that_no_flag_announces_is_found_by_trying(tmp_path, monkeypatch, messages):
-    monkeypatch.setattr(transformers_backend.Pretrained, "_obstacle", lambda self: "")
+    monkeypatch.setattr(
+        transformers_backend.TransformersNetwork, "_known_padded_reason", lambda self: ""
+    )
 
     assert_logits_equal_transformers(FAMILIES["LFM2"].make(tmp_path), 2e-4)
 
-    assert any("plain path" in line for line in messages)
+    assert any("padded path" in line for line in messages)
 
 
-def test_a_model_that_attends_twice_in_a_layer_takes_the_plain_path(tmp_path, messages):
+def test_a_model_that_attends_twice_in_a_layer_takes_the_padded_path(tmp_path, messages):
     assert_logits_equal_transformers(tiny.make_model(tmp_path, model_type="diffllama"), 2e-4)
 
     assert any("attends more than once" in line for line in messages)

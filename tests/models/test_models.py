@@ -7,10 +7,9 @@ from support import reference, tiny
 from support.families import LLAMA3_ROPE
 from support.networks import assert_logits_equal_transformers, load_replica
 from support.training import run
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from kfp_finetune.errors import ModelError
-from kfp_finetune.model_info.architecture import read_architecture
 from kfp_finetune.storage import download_model
 
 
@@ -53,7 +52,7 @@ def test_logits_equal_transformers_on_more_real_weights(session_store, name):
         download_model(f"hf://{name}", session_store).path, 1e-3
     )
 
-    assert not replica.network.plain_because
+    assert not replica.network.padded_reason
 
 
 @pytest.mark.parametrize(
@@ -93,18 +92,6 @@ def test_what_torchtune_would_build_wrongly_goes_to_transformers(tmp_path, messa
     assert any(line.startswith("Back end: transformers") and words in line for line in messages)
     with pytest.raises(ModelError, match="Use backend=auto"):
         load_replica(tmp_path, backend="torchtune")
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2", "phi3"])
-def test_a_key_that_is_left_out_has_transformers_default(tmp_path, family):
-    sizes = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 30}
-    sparse = sizes | {"model_type": family, "num_attention_heads": 32}
-    (tmp_path / "config.json").write_text(json.dumps(sparse))
-
-    found = read_architecture(tmp_path)
-
-    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
-    assert found == read_architecture(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,15 @@
-"""Choosing a layout that fits, refusing what cannot, and running out of memory all the same."""
+"""Choosing a layout that fits, and refusing a run that cannot fit."""
 
-import platform
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 from support import tiny
 from support.families import FAMILIES
-from support.training import curve, run, scores
+from support.training import run
 
 from kfp_finetune.cli import main
-from kfp_finetune.errors import SettingsError, TrainingError
-from kfp_finetune.models import kernels
+from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.training import step
 from kfp_finetune.worker.sizing import size_run
@@ -110,102 +105,3 @@ def test_plan_needs_no_weights_and_no_gpu(hub, dataset, tmp_path, store, capsys)
     assert lines["back end"].startswith("transformers")
     assert all(" GB" in lines[name] for name in ("training", "evaluation", "export", "store"))
     assert list(store.root.rglob("*.safetensors")) == []
-
-
-@pytest.fixture
-def room(monkeypatch):
-    """A device on which the second layer fails for more than so many tokens."""
-
-    def limit(tokens):
-        real, calls = kernels.gated, iter(range(1 << 30))
-
-        def gated(gate, *others):
-            if not gate.is_meta and len(gate) > tokens and next(calls) % 2:
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            return real(gate, *others)
-
-        monkeypatch.setattr(kernels, "gated", gated)
-
-    return limit
-
-
-def test_out_of_memory_shrinks_the_micro_batch_and_changes_no_result(
-    model, data, other_store, room, messages
-):
-    settings = {"batch_size": 40, "max_steps": 4, "learning_rate": 1e-3}
-    roomy = run(model, data, other_store, **settings)
-    answers = scores(model, roomy.model, data, other_store, max_new_tokens=3)
-    room(60)
-
-    cramped = run(model, data, **settings)
-
-    assert any(line.startswith("Out of memory; doing it again") for line in messages)
-    assert (
-        cramped.record.settings["micro_batch_tokens"] < roomy.record.settings["micro_batch_tokens"]
-    )
-    for name in ("loss", "grad_norm", "eval_loss"):
-        assert curve(cramped, name) == pytest.approx(curve(roomy, name), rel=1e-5)
-    assert scores(model, roomy.model, data, max_new_tokens=3).samples == answers.samples
-
-
-def test_out_of_memory_on_a_single_row_ends_with_advice(model, data, room):
-    room(1)
-
-    with pytest.raises(TrainingError, match="a smaller micro-batch is no help"):
-        run(model, data)
-
-
-def test_a_job_that_runs_out_of_memory_restarts_smaller_and_ends_the_same(
-    model, data, other_store, tmp_path, monkeypatch, messages
-):
-    (tmp_path / "sitecustomize.py").write_text("""
-import os
-if os.environ.get("RANK") == "1":
-    import torch
-    from kfp_finetune.models import kernels
-    real = kernels.gated
-    def gated(gate, *others):
-        if torch.is_grad_enabled() and not gate.is_meta and len(gate) > 200:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(gate, *others)
-    kernels.gated = gated
-""")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    settings = {"batch_size": 50, "max_steps": 3, "learning_rate": 1e-3}
-
-    two = run(model, data, **settings, procs_per_node=2, micro_batch_tokens=400)
-
-    assert any("The next attempt uses" in line for line in messages)
-    one = run(model, data, other_store, **settings)
-    assert curve(two, "loss") == pytest.approx(curve(one, "loss"), rel=1e-4)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It asks glibc.")
-def test_on_a_cpu_fsdp_returns_large_buffers_to_the_system_and_ddp_keeps_them(model, tmp_path):
-    script = f"""
-import ctypes
-from pathlib import Path
-import torch
-from kfp_finetune.launch.control import Control
-from kfp_finetune.settings.training import ComputeSettings
-from kfp_finetune.engine.compute import Compute
-from kfp_finetune.engine.ranks import join
-
-class Counts(ctypes.Structure):
-    _fields_ = [("heap", ctypes.c_size_t), ("rest", ctypes.c_size_t * 9)]
-
-counts = ctypes.CDLL("libc.so.6").mallinfo2
-counts.restype = Counts
-with join(Control(Path()), 0, 5) as ranks:
-    for parallelism in ("fsdp", "ddp"):
-        Compute(ComputeSettings(parallelism=parallelism), ranks, 0).load(Path("{model}"))
-        before = counts().heap
-        buffers = [torch.empty(1 << 20) for _ in range(50)]
-        Path(parallelism).write_text(str((counts().heap - before) / (50 * 4 << 20)))
-        del buffers
-"""
-
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-    on_the_heap = {name: float((tmp_path / name).read_text()) for name in ("fsdp", "ddp")}
-    assert on_the_heap == pytest.approx({"fsdp": 0, "ddp": 1}, abs=0.2)

@@ -31,7 +31,7 @@ class Family:
     model_type: str
     backend: str
     shape: dict = field(default_factory=dict)
-    is_plain: bool = False
+    is_padded: bool = False
 
     def make(self, folder, **changes):
         return tiny.make_model(folder, model_type=self.model_type, **self.shape | changes)
@@ -75,10 +75,10 @@ FAMILIES = {
     "Qwen3-MoE": Family(
         "qwen3_moe", "transformers", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16}
     ),
-    "BLOOM": Family("bloom", "transformers", is_plain=True),
-    "Mamba": Family("mamba", "transformers", {"state_size": 4}, is_plain=True),
+    "BLOOM": Family("bloom", "transformers", is_padded=True),
+    "Mamba": Family("mamba", "transformers", {"state_size": 4}, is_padded=True),
     "LFM2": Family(
-        "lfm2", "transformers", {"layer_types": ["conv", "full_attention"]}, is_plain=True
+        "lfm2", "transformers", {"layer_types": ["conv", "full_attention"]}, is_padded=True
     ),
 }
 

@@ -1,22 +1,22 @@
-"""Our networks, outside a job, beside the plain ones."""
+"""Loading our networks outside a job, and comparing them with Transformers and PEFT."""
 
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 
-from kfp_finetune.engine.batch import Tokens
-from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.batch import ModelInput
+from kfp_finetune.engine.loaded_model import load_model
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.models import nf4
 from kfp_finetune.models.lora import adapted_layers
-from kfp_finetune.models.network import LoraSpec
+from kfp_finetune.models.network import AllWeights, LoraSpec
 from kfp_finetune.settings.training import ComputeSettings
 from support import reference, tiny
 
 
-def load_replica(folder, longest_row=0, **options):
+def load_replica(folder, **options):
     chosen = {name: options.pop(name) for name in options.keys() & ComputeSettings.model_fields}
-    return Compute(ComputeSettings(**chosen), Ranks(), longest_row).load(folder, **options)
+    return load_model(folder, ComputeSettings(**chosen), Ranks(), **options).replica
 
 
 @torch.no_grad()
@@ -24,7 +24,7 @@ def assert_logits_equal_transformers(folder, tolerance, **settings):
     ids = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 200, dtype=np.int32)
     replica = load_replica(folder, **settings)
     network = replica.network
-    tokens = Tokens([ids], network.device, None if network.plain_because else replica.attention)
+    tokens = ModelInput([ids], network.device, None if network.padded_reason else replica.attention)
 
     logits = tokens.run(network, tokens.paths[0], lambda hidden, head: head(hidden))
 
@@ -35,10 +35,14 @@ def assert_logits_equal_transformers(folder, tolerance, **settings):
 
 @torch.no_grad()
 def pair(folder, method, **settings):
-    """Our replica and the reference, with equal weights, and the reference's by our names."""
+    """Return our replica, a reference with equal weights, and its weights under our names."""
     plain = reference.load(folder)
     if method == "full":
-        return load_replica(folder, train=True, **settings), plain, dict(plain.named_parameters())
+        return (
+            load_replica(folder, train=AllWeights(), **settings),
+            plain,
+            dict(plain.named_parameters()),
+        )
     lora = LoraSpec(rank=4, alpha=12, dora="dora" in method, nf4=method[0] == "q")
     replica = load_replica(folder, train=lora, **settings)
     layers = adapted_layers(replica.network)

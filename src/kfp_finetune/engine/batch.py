@@ -1,5 +1,8 @@
-"""A pass as tensors, and running it: no padding, each shared prefix once, and the output head only
-where the next token is learned. Loss and gradients are those of running every row alone."""
+"""Turning a pass into tensors, and computing its loss.
+
+There is no padding, each shared prefix is computed once, and the output head runs only where the
+next token is learned. The loss and the gradients equal those of running every row alone.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,115 +12,133 @@ import torch
 from torch import Tensor
 
 from kfp_finetune.data.trie import Ids, Indices, build_trie
-from kfp_finetune.engine.attention.sdpa import Ancestry, TrieAttention, to_device
-from kfp_finetune.engine.loss import summed_loss
-from kfp_finetune.engine.passes import Pass, inputs
-from kfp_finetune.models.network import Finish, Head, Rule
+from kfp_finetune.engine.attention.base import TrieAttention, to_device
+from kfp_finetune.engine.loss import weighted_cross_entropy
+from kfp_finetune.engine.passes import Pass, input_ids
+from kfp_finetune.models.network import AttentionSpec, HeadFn, LMHead
 
-Run = Callable[..., Tensor]
-"""A network's forward pass."""
+ForwardFn = Callable[..., Tensor]
+"""A network, or a wrapper such as DDP that takes the arguments of ``Network.forward``."""
 
 
-class Tokens:
-    """Rows as a network takes them: a trie, or, without ``attention``, padded on the right."""
+class ModelInput:
+    """Rows in the form that a network takes: a trie or, without ``attention``, a padded matrix.
+
+    Attributes:
+        paths: For each row, the flat indices of its tokens in ``ids``.
+    """
 
     def __init__(
         self,
         rows: Sequence[Ids],
         device: torch.device,
-        attention: type[Ancestry] | None = TrieAttention,
+        attention: type[TrieAttention] | None,
         past: int = 0,
     ) -> None:
-        self.device, self.attend = device, None
+        self.device = device
+        self.attention = None
         if attention:
             trie = build_trie(rows)
-            tokens, positions, self.paths = trie.tokens, past + trie.positions, trie.paths
-            self.attend = attention(trie, device, past)
+            tokens = trie.tokens
+            positions = past + trie.positions
+            self.paths = trie.paths
+            self.attention = attention(trie, device, past)
         else:
             length = max(map(len, rows))
             tokens = np.stack([np.pad(row, (0, length - len(row)), mode="edge") for row in rows])
             positions = np.arange(length)
             self.paths = [i * length + np.arange(len(row)) for i, row in enumerate(rows)]
-        self.ids, self.positions = (
-            to_device(x.astype(np.int64), device) for x in (tokens, positions)
-        )
+        self.ids = to_device(tokens.astype(np.int64), device)
+        self.positions = to_device(positions.astype(np.int64), device)
 
-    def run(self, network: Run, keep: Indices, finish: Finish) -> Tensor:
-        """One forward pass."""
-        return network(self.ids, self.positions, self.attend, to_device(keep, self.device), finish)
+    def run(self, network: ForwardFn, keep: Indices, head_fn: HeadFn) -> Tensor:
+        """Run one forward pass, and apply ``head_fn`` at the flat indices ``keep``."""
+        kept = to_device(keep, self.device)
+        return network(self.ids, self.positions, self.attention, kept, head_fn)
 
 
 @dataclass
-class Held:
-    """A prefix that has been run forward, and whose gradients are still coming in."""
+class PrefixKV:
+    """The keys and values of a held prefix, whose backward pass is still to come.
+
+    Later passes attend to detached copies, so their backward passes stop at the copies and add to
+    the copies' ``grad``. :meth:`backward` then sends those sums through the prefix's graph once. By
+    the chain rule, the weights get the same gradients as if every pass had computed the prefix.
+
+    All tensors are ``[kv_heads, prefix tokens, head_dim]``, in pairs by layer.
+    """
 
     computed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Keys and values by layer."""
+    detached: dict[int, list[Tensor]] = field(default_factory=dict)
     loss: Tensor | None = None
-    lent: dict[int, list[Tensor]] = field(default_factory=dict)
-    """The same values as leaves, on which later passes add up their gradients."""
+    """The loss of the learned tokens within the prefix itself."""
 
-    def keep(self, layer: int, k: Tensor, v: Tensor) -> None:
-        """Note a layer's keys and values, unless this is its recomputation."""
+    def record(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Keep a layer's keys and values, unless activation checkpointing is recomputing them."""
         if layer not in self.computed:
             self.computed[layer] = k, v
-            self.lent[layer] = [x.detach().requires_grad_(x.requires_grad) for x in (k, v)]
+            self.detached[layer] = [x.detach().requires_grad_(x.requires_grad) for x in (k, v)]
 
     def backward(self) -> None:
-        """Pass the gradients on through the prefix, with those of its own loss."""
+        """Backpropagate the prefix's own loss, and the gradients that later passes have left."""
         assert self.loss is not None
         roots, gradients = [self.loss], [torch.ones_like(self.loss)]
         for layer, computed in self.computed.items():
-            for tensor, leaf in zip(computed, self.lent[layer], strict=True):
+            for tensor, leaf in zip(computed, self.detached[layer], strict=True):
                 if leaf.grad is not None:
                     roots.append(tensor)
                     gradients.append(leaf.grad)
         torch.autograd.backward(roots, gradients)
 
 
-class Batch:
-    """A pass, ready on its device."""
+class MicroBatch:
+    """A pass whose inputs and targets are on the device."""
 
-    def __init__(self, work: Pass, device: torch.device, attention: type[Ancestry] | None) -> None:
-        self.is_held, self.closes = work.stop is not None, work.closes
-        start, stop = work.start, work.stop
-        rows = [inputs(row)[start:stop] if attention else row.ids for row in work.rows]
-        self.tokens = Tokens(rows, device, attention, start)
-        # Targets are listed by row, not by token: the token at a branch predicts one for each row.
+    def __init__(
+        self, plan: Pass, device: torch.device, attention: type[TrieAttention] | None
+    ) -> None:
+        self.is_held = plan.is_held
+        self.releases = plan.releases
+        start = plan.start
+        rows = [input_ids(row)[start : plan.stop] if attention else row.ids for row in plan.rows]
+        self._input = ModelInput(rows, device, attention, start)
+        # A token at which rows branch has several targets, and a token that rows share may have the
+        # same target several times. So count the distinct (index, target) pairs, each as one int64.
         pairs = []
-        for row, path in zip(work.rows, self.tokens.paths, strict=True):
-            at = np.flatnonzero(row.learned[start + 1 : start + 1 + len(path)])
-            pairs.append(path[at] << 32 | row.ids[start + 1 + at])
+        for row, path in zip(plan.rows, self._input.paths, strict=True):
+            predicting = np.flatnonzero(row.learned[start + 1 : start + 1 + len(path)])
+            pairs.append(path[predicting] << 32 | row.ids[start + 1 + predicting])
         distinct, counts = np.unique(np.concatenate(pairs), return_counts=True)
-        self._keep, self._targets, self._counts = (
-            to_device(x, device)
-            for x in (distinct >> 32, distinct & 0xFFFFFFFF, counts.astype(np.float32))
-        )
+        self._keep = to_device(distinct >> 32, device)
+        self._targets = to_device(distinct & 0xFFFFFFFF, device)
+        self._counts = to_device(counts.astype(np.float32), device)
 
-    def loss(self, network: Run, held: list[Held], weight: float = 1.0) -> Tensor:
-        """The loss, summed over the learned tokens and multiplied by ``weight``.
+    def loss(self, network: ForwardFn, held: list[PrefixKV], weight: float = 1.0) -> Tensor:
+        """Return the loss, summed over the learned tokens and multiplied by ``weight``.
 
-        ``held`` has the prefixes before this pass, and gains this one if it is held.
+        ``held`` is the stack of prefixes that this pass continues. If this pass is held too, it is
+        pushed onto that stack.
         """
-        tokens, past, own = self.tokens, tuple(held), Held() if self.is_held else None
+        inputs = self._input
+        prefixes = tuple(held)  # Checkpointing calls `attention` again after the stack has changed.
+        own = PrefixKV() if self.is_held else None
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-            assert tokens.attend
+        def attention(layer: int, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+            assert inputs.attention
             if own:
-                own.keep(layer, k, v)
-            if past:
-                k, v = (
-                    torch.cat([*(each.lent[layer][side] for each in past), x], dim=1)
-                    for side, x in enumerate((k, v))
-                )
-            return tokens.attend(layer, q, k, v, rule)
+                own.record(layer, k, v)
+            if prefixes:
+                past_k, past_v = zip(*(each.detached[layer] for each in prefixes), strict=True)
+                k, v = torch.cat([*past_k, k], dim=1), torch.cat([*past_v, v], dim=1)
+            return inputs.attention(layer, q, k, v, spec)
 
-        keep = self._keep if weight else self._keep[:0]
+        def head_fn(hidden: Tensor, head: LMHead) -> Tensor:
+            return weighted_cross_entropy(hidden, head, self._targets, self._counts * weight)
 
-        def finish(hidden: Tensor, head: Head) -> Tensor:
-            return summed_loss(hidden, head, self._targets, self._counts * weight)
-
-        loss = network(tokens.ids, tokens.positions, tokens.attend and attend, keep, finish)
+        keep = self._keep if weight else self._keep[:0]  # A dummy pass computes no logits.
+        loss = network(
+            inputs.ids, inputs.positions, attention if inputs.attention else None, keep, head_fn
+        )
         if own:
             own.loss = loss
             held.append(own)

@@ -1,7 +1,7 @@
 """Checkpoints in torch's distributed format, which any number of ranks can write and read.
 
-A checkpoint counts once it has its ``state.json``, which is written last and holds the SHA-256 of
-its files. Older ones go only after that, so a failure at any moment leaves the earlier ones whole.
+A checkpoint is complete once it has its ``state.json``, which is written last and holds the SHA-256
+of its files. Older ones are removed only after that, so a crash at any moment leaves a usable one.
 """
 
 import errno
@@ -15,16 +15,16 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from kfp_finetune.core.logs import log
 from kfp_finetune.core.machine import main_memory
+from kfp_finetune.engine.checkpoint_io import open_reader, open_writer
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.engine.stopping import EarlyStopper
 from kfp_finetune.errors import TrainingError, TransferError
-from kfp_finetune.models.network import local_part
-from kfp_finetune.planning.limits import KEPT, STAGED_BYTES
+from kfp_finetune.models.network import local_shard
+from kfp_finetune.planning.limits import CHECKPOINTS_KEPT, MAX_STAGED_BYTES
 from kfp_finetune.records import Record
 from kfp_finetune.storage.places import Folder, Place
 
@@ -32,7 +32,7 @@ warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
 class LoopState(Record):
-    """All of a training that is not a tensor.
+    """The state of a training, apart from its tensors.
 
     The rows of a step, its learning rate and its random numbers follow from ``step`` and the seed.
     """
@@ -45,42 +45,51 @@ class LoopState(Record):
     base_loss: float
     seconds: float
     metrics_bytes: int
+    """The length of ``metrics.jsonl`` at this step."""
     dtype: str
     files: dict[str, str] = {}  # noqa: RUF012
+    """The SHA-256 of each of the checkpoint's other files."""
 
 
 class Checkpoints:
-    """The checkpoints of one training. Every rank makes every call."""
+    """The checkpoints of one training. Every rank must make every call."""
 
     def __init__(self, place: Place, ranks: Ranks) -> None:
-        self._place, self._ranks = place, ranks.twin()
+        self._place = place
+        # The writing thread makes collectives while the training makes its own.
+        self._ranks = ranks.with_new_group()
         self._newest: LoopState | None = None
-        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def save(self, state: LoopState, tensors: dict[str, Tensor]) -> None:
-        """Write a checkpoint, and prune the others. If there is room for a copy of the tensors in
-        main memory, that is written while the training goes on."""
+        """Write a checkpoint, and remove those that are no longer needed.
+
+        If main memory has room for a copy of the tensors, the copy is written in the background.
+        """
         self.finish()
         ranks = self._ranks
-        size = sum(local_part(tensor).nbytes for tensor in tensors.values())
-        room = (
-            main_memory() / ranks.on_this_node / 4 if ranks.device.type == "cuda" else STAGED_BYTES
-        )
+        size = sum(local_shard(tensor).nbytes for tensor in tensors.values())
+        on_gpu = ranks.device.type == "cuda"
+        room = main_memory() / ranks.local_size / 4 if on_gpu else MAX_STAGED_BYTES
         if ranks.any(size > room):
             return self._save(state, [tensors])
         staged: Any = BlockingAsyncStager().stage(tensors)
-        self._writing.append(self._writer.submit(self._save, state, [staged]))
+        self._writing = self._writer.submit(self._save, state, [staged])
 
     def finish(self) -> None:
         """Wait for the checkpoint that is being written, and raise its failure if it had one."""
-        while self._writing:
-            self._writing.pop().result()
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
 
     def _save(self, state: LoopState, staged: list[dict[str, Tensor]]) -> None:
+        """The tensors come in a list, so that popping them frees a staged copy early."""
         place = self._path(state.step)
-        # The same step after its evaluation has the same tensors.
-        known = self._newest if self._newest and self._newest.step == state.step else None
-        files = known.files if known else self._write(place, staged.pop())
+        if self._newest and self._newest.step == state.step:
+            files = self._newest.files  # Only an evaluation has happened, which changes no tensor.
+        else:
+            files = self._write(place, staged.pop())
         self._newest = state.model_copy(update={"files": files})
         if self._ranks.is_leader:
             try:
@@ -91,7 +100,7 @@ class Checkpoints:
         self._ranks.barrier()
 
     def latest(self) -> LoopState | None:
-        """The newest state that is whole, as is its best checkpoint. Newer ones are removed."""
+        """Return the newest intact state whose best checkpoint is intact too. Remove newer ones."""
         intact = functools.cache(self._intact)
         for step in self._ranks.all_gather(self._steps())[0]:
             state = intact(step)
@@ -105,25 +114,28 @@ class Checkpoints:
                 )
             else:
                 log.warning(
-                    "Step %d is of no use without its damaged best, step %d.", step, damaged
+                    "Skipping the checkpoint of step %d, because its best one, of step %d, is "
+                    "damaged.",
+                    step,
+                    damaged,
                 )
             if self._ranks.is_leader:
                 self._path(step).remove()
         return None
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
-        """Fill tensors, however they are sharded now."""
+        """Load a checkpoint into tensors, however they are sharded now."""
         with self._ranks.heartbeat():
             dcp.load(
-                tensors, storage_reader=_Reader(self._path(step)), no_dist=self._ranks.size == 1
+                tensors, storage_reader=open_reader(self._path(step)), no_dist=self._ranks.size == 1
             )
 
     def weights(self, step: int) -> Mapping[str, Tensor]:
-        """A checkpoint's trained weights, read one at a time unless all are small."""
+        """Return a checkpoint's trained weights, which are read one at a time if they are large."""
         if not self._intact(step):
             raise TrainingError(
                 f"The best checkpoint, {self._path(step)}, was damaged after it was written. "
-                "Check the volume; the same run again goes back to before it."
+                "Check the volume, and run again to continue from an earlier checkpoint."
             )
         return _SavedWeights(self._path(step))
 
@@ -132,22 +144,15 @@ class Checkpoints:
         if ranks.is_leader:
             place.remove()
         ranks.barrier()
-        writer = (  # Copying ahead would have this thread open a CUDA context on the first GPU.
-            dcp.FileSystemWriter(place.path, per_thread_copy_ahead=0)
-            if isinstance(place, Folder)
-            else FsspecWriter(
-                str(place), sync_files=False, per_thread_copy_ahead=0, **place.options
-            )
-        )
         try:
             with ranks.heartbeat():
                 dcp.save(
                     tensors,
-                    storage_writer=writer,
+                    storage_writer=open_writer(place),
                     process_group=ranks.group,
                     no_dist=ranks.size == 1,
                 )
-        except dcp.CheckpointException as error:  # Raised on every rank.
+        except dcp.CheckpointException as error:  # torch raises this on every rank.
             failure = self._cannot_write(next(iter(error.failures.values()))[0])
             if isinstance(place, Folder):
                 place.remove()
@@ -159,7 +164,10 @@ class Checkpoints:
 
     def _steps(self) -> list[int]:
         folders = {name.partition("/")[0] for name in self._place.names()}
-        return sorted((int(name[5:]) for name in folders if name.startswith("step-")), reverse=True)
+        return sorted(
+            (int(name.removeprefix("step-")) for name in folders if name.startswith("step-")),
+            reverse=True,
+        )
 
     def _state(self, step: int) -> LoopState | None:
         try:
@@ -169,15 +177,14 @@ class Checkpoints:
 
     def _intact(self, step: int) -> LoopState | None:
         state = self._ranks.all_gather(self._state(step))[0]
-        return (
-            state
-            if state and self._hashes(self._path(step), list(state.files)) == state.files
-            else None
-        )
+        if state and self._hashes(self._path(step), list(state.files)) == state.files:
+            return state
+        return None
 
     def _hashes(self, place: Place, names: list[str]) -> dict[str, str]:
-        """Each rank reads its share of the files. A missing one has no hash."""
-        ranks, found = self._ranks, {}
+        """Hash some files, a share on each rank. The hash of a missing file is empty."""
+        ranks = self._ranks
+        found = {}
         for name in ranks.all_gather(names)[0][ranks.rank :: ranks.size]:
             found[name] = place.sha256(name)
             ranks.note_progress()
@@ -185,8 +192,10 @@ class Checkpoints:
 
     def _prune(self) -> None:
         steps = self._steps()
-        best = {state.stopper.best_step for state in map(self._state, steps[:KEPT]) if state}
-        for step in set(steps[KEPT:]) - best:
+        best = {
+            state.stopper.best_step for state in map(self._state, steps[:CHECKPOINTS_KEPT]) if state
+        }
+        for step in set(steps[CHECKPOINTS_KEPT:]) - best:
             self._path(step).remove()
 
     def _cannot_write(self, error: BaseException) -> Exception:
@@ -196,38 +205,24 @@ class Checkpoints:
         while not isinstance(error, OSError) and error.__context__:
             error = error.__context__
         if free >= 1 << 20 and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
-            return error if isinstance(error, Exception) else RuntimeError(error)  # It may pass.
+            # The disk is not full, so the fault may be temporary, and the job may be restarted.
+            return error if isinstance(error, Exception) else RuntimeError(error)
         return TrainingError(
             f"Cannot write a checkpoint to {self._place}: the disk is full. Earlier ones are "
             "unharmed: free some space or enlarge the volume, and the same run continues from them."
         )
 
 
-class _Reader(FsspecReader):
-    """Reads a checkpoint's index once, not once for every tensor."""
-
-    _index: dcp.Metadata | None = None
-
-    def __init__(self, place: Place) -> None:
-        # s3fs would read 50 MB ahead of every tensor.
-        exact = {} if isinstance(place, Folder) else {"default_block_size": 1 << 18}
-        super().__init__(str(place), **{**place.options, **exact})
-
-    def read_metadata(self, *arguments: Any, **options: Any) -> dcp.Metadata:
-        self._index = self._index or super().read_metadata(*arguments, **options)
-        return self._index
-
-
 class _SavedWeights(Mapping[str, Tensor]):
     def __init__(self, place: Place) -> None:
-        self._reader = _Reader(place)
+        self._reader = open_reader(place)
         self._shapes = {
             key.removeprefix("weight/"): item.size
             for key, item in self._reader.read_metadata().state_dict_metadata.items()
             if key.startswith("weight/") and isinstance(item, dcp.TensorStorageMetadata)
         }
-        is_small = 4 * sum(shape.numel() for shape in self._shapes.values()) <= STAGED_BYTES
-        self._held = self._read(list(self._shapes)) if is_small else {}
+        is_small = 4 * sum(shape.numel() for shape in self._shapes.values()) <= MAX_STAGED_BYTES
+        self._preloaded = self._read(list(self._shapes)) if is_small else {}
 
     def _read(self, names: list[str]) -> dict[str, Tensor]:
         weights = {f"weight/{name}": torch.empty(self._shapes[name]) for name in names}
@@ -235,7 +230,7 @@ class _SavedWeights(Mapping[str, Tensor]):
         return dict(zip(names, weights.values(), strict=True))
 
     def __getitem__(self, name: str) -> Tensor:
-        return (self._held or self._read([name]))[name]
+        return (self._preloaded or self._read([name]))[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._shapes

@@ -20,20 +20,20 @@ from kfp_finetune.errors import ModelError, SettingsError, StoppedError, Trainin
 from kfp_finetune.planning.schedule import Schedule
 
 CHECKPOINT_SECONDS = 600
-"""The most work that a crash can cost, unless ``checkpoint_steps`` is set."""
-_NOT_LEARNED = 0.1
-"""Rows that are known by heart may have a gradient of 0. With a loss above this, they are not."""
-_WITNESSES = 8
-"""How many held-out rows are asked whether a model that looks dead still has a gradient."""
+"""Unless ``checkpoint_steps`` is set, a checkpoint is written at least this often."""
+_MEMORISED_LOSS = 0.1
+"""A zero gradient is normal for memorised rows. Above this loss, it may mean a collapsed model."""
+_COLLAPSE_CHECK_ROWS = 8
+"""A model that seems to have collapsed is checked for a gradient on this many held-out rows."""
 
 
 class DivergedError(TrainingError):
-    """A loss or a gradient is no longer a number, or the gradient has died."""
+    """A loss or a gradient is no longer finite, or the gradient has collapsed to zero."""
 
 
 @dataclass(kw_only=True)
 class Loop:
-    """Trains, evaluating the base model first and then as the schedule says."""
+    """Trains a replica. It evaluates the base model first, and then as the schedule says."""
 
     replica: Replica
     optimizer: Optimizer
@@ -48,18 +48,21 @@ class Loop:
     evaluated_step: int = -1
     base_loss: float = math.nan
     resumed_from_step: int | None = None
-    gives_up: Callable[["Loop", float], bool] | None = None
-    """Told each held-out loss after the first. Every rank must get the same answer."""
-    gave_up: bool = False
+    should_prune: Callable[["Loop", float], bool] | None = None
+    """Gets each held-out loss after the base model's, and ends the run if it returns true.
+
+    It must return the same on every rank.
+    """
+    is_pruned: bool = False
 
     def __post_init__(self) -> None:
         self._started = self._saved_at = time.monotonic()
-        self._saved = (0, 0)
-        self._following: list[TokenRow] = []
+        self._saved = (0, 0)  # The step and the evaluated step of the last checkpoint.
+        self._next_rows: list[TokenRow] = []
 
     @property
     def seconds(self) -> float:
-        """Time spent, also before a restart."""
+        """The time spent so far, including that before any restart."""
         return time.monotonic() - self._started
 
     def run(self) -> None:
@@ -72,10 +75,10 @@ class Loop:
                     self._save()
                 elif self.checkpoint_steps and self.step % self.checkpoint_steps == 0:
                     self._save()
-                if self.step == self.schedule.steps or self.stopper.should_stop or self.gave_up:
+                if self.step == self.schedule.steps or self.stopper.should_stop or self.is_pruned:
                     return
                 overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
-                if self.replica.ranks.check_in(overdue and not self.checkpoint_steps):
+                if self.replica.ranks.poll(overdue and not self.checkpoint_steps):
                     self._save()
                 self._train()
         except StoppedError:
@@ -89,16 +92,17 @@ class Loop:
     def _train(self) -> None:
         started = time.perf_counter()
         self.step += 1
-        # Dropout draws from here, so that a checkpoint need hold no generator.
+        # Seeding dropout from the step means that a checkpoint need not store a generator.
         torch.manual_seed(
             zlib.crc32(b"%d %d %d" % (self.schedule.seed, self.step, self.replica.ranks.rank))
         )
-        rows, self._following = self._following or self._rows(self.step), self._rows(self.step + 1)
-        loss = self.replica.backward(rows, self._following)
+        rows = self._next_rows or self._rows(self.step)
+        self._next_rows = self._rows(self.step + 1)
+        loss = self.replica.backward(rows, self._next_rows)
         grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
         self._require_finite("training loss", loss, updates=self.step - 1)
         self._require_finite("gradient norm", grad_norm, updates=self.step - 1)
-        if grad_norm == 0 and loss > _NOT_LEARNED:
+        if grad_norm == 0 and loss > _MEMORISED_LOSS:
             self._require_gradient(updates=self.step - 1)
         self.optimizer.step(self.schedule.learning_rate(self.step))
         self.progress.step(
@@ -118,13 +122,14 @@ class Loop:
         self._require_finite("held-out loss", loss, updates=self.step)
         if self.step == 0:
             self.base_loss = loss
-        elif math.isclose(loss, math.log(self.replica.network.vocabulary), rel_tol=1e-4):
-            self._require_gradient(updates=self.step)  # Logits that are all 0 score this.
+        elif math.isclose(loss, math.log(self.replica.network.vocab_size), rel_tol=1e-4):
+            # This is the loss of uniform guessing, which logits that are all 0 would have.
+            self._require_gradient(updates=self.step)
         is_best = self.stopper.record(self.step, loss)
         self.evaluated_step = self.step
         seconds = time.perf_counter() - started
         self.progress.evaluation(self.step, loss=loss, is_best=is_best, seconds=seconds)
-        self.gave_up = bool(self.step and self.gives_up and self.gives_up(self, loss))
+        self.is_pruned = bool(self.step and self.should_prune and self.should_prune(self, loss))
 
     def _save(self) -> None:
         if self.step == 0 or self._saved == (self.step, self.evaluated_step):
@@ -135,11 +140,12 @@ class Loop:
             stopper=copy.copy(self.stopper),
             base_loss=self.base_loss,
             seconds=self.seconds,
-            metrics_bytes=self.progress.keep(),
+            metrics_bytes=self.progress.persist(),
             dtype=self.dtype,
         )
         self.checkpoints.save(state, self.optimizer.tensors())
-        self._saved, self._saved_at = (self.step, self.evaluated_step), time.monotonic()
+        self._saved = (self.step, self.evaluated_step)
+        self._saved_at = time.monotonic()
 
     def _resume(self) -> None:
         state = self.checkpoints.latest()
@@ -151,10 +157,13 @@ class Loop:
         self.progress.start(kept_bytes=state.metrics_bytes if state else 0)
         if state is None:
             return
-        self.optimizer.allocate(state.step)
+        self.optimizer.allocate_state(state.step)
         self.checkpoints.load(state.step, self.optimizer.tensors())
-        self.step, self.evaluated_step = self._saved = state.step, state.evaluated_step
-        self.stopper, self.base_loss = state.stopper, state.base_loss
+        self.step = state.step
+        self.evaluated_step = state.evaluated_step
+        self._saved = (state.step, state.evaluated_step)
+        self.stopper = state.stopper
+        self.base_loss = state.base_loss
         self.resumed_from_step = state.step
         self._started -= state.seconds
         log.info("Resuming from the checkpoint of step %d.", state.step)
@@ -170,15 +179,17 @@ class Loop:
         raise self._diverged(what, value)
 
     def _require_gradient(self, *, updates: int) -> None:
-        """An RMS norm turns an overflow into zeros, so a model can die with every number finite.
+        """Raise if the model has collapsed, so that nothing has a gradient any more.
 
-        A sound model may have no gradient on some rows, so others decide. Theirs is dropped.
+        RMSNorm turns an overflow into zeros, so this can happen while every number stays finite. A
+        healthy model may have no gradient on particular rows too, so held-out rows decide. Their
+        gradient is discarded, and updates no weight.
         """
-        loss = self.replica.backward(self.data.eval[:_WITNESSES])
+        loss = self.replica.backward(self.data.eval[:_COLLAPSE_CHECK_ROWS])
         grad_norm = self.replica.clip_gradients(math.inf)
         self.replica.network.zero_grad()
         self._require_finite("gradient norm", grad_norm, updates=updates)
-        if grad_norm > 0 or loss <= _NOT_LEARNED:
+        if grad_norm > 0 or loss <= _MEMORISED_LOSS:
             return
         if updates == 0:
             raise ModelError(

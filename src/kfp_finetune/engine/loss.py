@@ -1,93 +1,117 @@
-"""Cross-entropy through the output head, a chunk of positions at a time.
+"""Cross-entropy fused with the output head, a chunk of positions at a time.
 
-Its gradient with respect to the logits is ``softmax - onehot(target)``, so each chunk is
-differentiated at once and its logits are never kept.
+The logits ``[positions, vocab_size]`` would be the largest tensor of a step. But their gradient is
+just ``softmax - onehot(target)``, so each chunk is backpropagated through the head at once, during
+the forward pass, and its logits are never kept.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kfp_finetune.models import kernels, matmul
-from kfp_finetune.models.network import Head, capped
-from kfp_finetune.planning.limits import CHUNK_LOGITS, GPU_CHUNKS
+from kfp_finetune.models.network import LMHead, apply_softcap
+from kfp_finetune.planning.limits import CHUNK_LOGITS, GPU_CHUNK_FACTOR
 
 
-def summed_loss(hidden: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
-    """The sum over positions of each one's loss times its weight."""
-    loss: Tensor = _HeadLoss.apply(  # type: ignore[no-untyped-call]
+def weighted_cross_entropy(
+    hidden: Tensor, head: LMHead, targets: Tensor, weights: Tensor
+) -> Tensor:
+    """Return the sum over positions of each one's cross-entropy times its weight.
+
+    ``hidden`` is ``[positions, hidden_size]``; ``targets`` and ``weights`` are ``[positions]``.
+    """
+    loss: Tensor = _FusedHeadLoss.apply(  # type: ignore[no-untyped-call]
         hidden, head.weight, head.bias, head, targets, weights, torch.is_grad_enabled()
     )
     return loss
 
 
-@kernels.fusable
 def _loss_and_gradient(
-    output: Tensor, targets: Tensor, weights: Tensor, scale: float, cap: float | None, train: bool
+    output: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    scale: float,
+    softcap: float | None,
+    train: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """From a head's output, which is overwritten."""
-    logits = capped(output.float() if scale == 1 else output.float() * scale, cap)
-    slope = 1 - (logits / cap).square() if cap and train else None
-    at_target = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
-    totals = logits.exp_().sum(-1, keepdim=True)
-    loss = ((totals.log() - at_target) * weights).sum()
+    """Return a chunk's loss, and its gradient with respect to the head's ``output``.
+
+    ``output [n, vocab_size]`` may be overwritten. ``targets`` and ``weights`` are ``[n, 1]``.
+    """
+    logits = apply_softcap(output.float() if scale == 1 else output.float() * scale, softcap)
+    softcap_slope = 1 - (logits / softcap).square() if softcap and train else None
+    target_logits = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
+    exp_sums = logits.exp_().sum(-1, keepdim=True)
+    loss = ((exp_sums.log() - target_logits) * weights).sum()
     if not train:
         return loss, None
-    gradient = logits.mul_(scale * weights / totals).scatter_add_(1, targets, -scale * weights)
-    return loss, (gradient if slope is None else gradient.mul_(slope)).to(output.dtype)
+    gradient = logits.mul_(scale * weights / exp_sums).scatter_add_(1, targets, -scale * weights)
+    if softcap_slope is not None:
+        gradient.mul_(softcap_slope)
+    return loss, gradient.to(output.dtype)
 
 
-def _zeros(like: Tensor, *, are_filled: bool) -> Tensor:
-    """Those that stay zero take no room, since a held or idle pass keeps them for long."""
+def _zero_gradient(like: Tensor, *, accumulates: bool) -> Tensor:
+    """Return fp32 zeros, as a stride-0 view if nothing will be accumulated into them.
+
+    A held prefix or a dummy pass keeps its gradient for a long time, and the view takes no memory.
+    """
     zeros = like.new_zeros((), dtype=torch.float32).expand(like.shape)
-    return zeros.clone() if are_filled else zeros
+    return zeros.clone() if accumulates else zeros
 
 
-class _HeadLoss(torch.autograd.Function):
+def _chunk_size(hidden: Tensor, vocab_size: int) -> int:
+    """Return the number of positions that cuts ``hidden`` into equal chunks within the limit."""
+    limit = CHUNK_LOGITS * (GPU_CHUNK_FACTOR if hidden.is_cuda else 1)
+    chunks = max(1, math.ceil(len(hidden) * vocab_size / limit))
+    return max(1, math.ceil(len(hidden) / chunks))
+
+
+class _FusedHeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Any,
         bias: Any,
-        head: Head,
+        head: LMHead,
         targets: Tensor,
         weights: Tensor,
         train: bool,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        to_hidden = torch.empty_like(hidden) if train else None
-        to_weight, to_bias = (
-            _zeros(x, are_filled=len(hidden) > 0) if train and wanted else None
-            for x, wanted in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+        grad_hidden = torch.empty_like(hidden) if train else None
+        grad_weight, grad_bias = (
+            _zero_gradient(x, accumulates=len(hidden) > 0) if train and needed else None
+            for x, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
         weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
-        vocabulary = hidden.shape[1] if weight is None else len(weight)
-        chunks = -(
-            -len(hidden) * vocabulary // (CHUNK_LOGITS * (GPU_CHUNKS if hidden.is_cuda else 1))
-        )
-        size = -(-len(hidden) // max(1, chunks))
-        for start in range(0, len(hidden), max(1, size)):
-            at = slice(start, start + size)
-            chunk = hidden[at]
+        kernel = kernels.compile_once(_loss_and_gradient) if head.compiled else _loss_and_gradient
+        size = _chunk_size(hidden, hidden.shape[1] if weight is None else len(weight))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            chunk = hidden[rows]
             output = chunk.clone() if weight is None else matmul.linear(chunk, weight, bias)
-            loss, gradient = _loss_and_gradient(
-                output, targets[at, None], weights[at, None], head.scale, head.cap, train
+            loss, grad = kernel(
+                output, targets[rows, None], weights[rows, None], head.scale, head.softcap, train
             )
             total += loss
-            if to_hidden is not None and gradient is not None:
-                to_hidden[at] = gradient if weight is None else matmul.linear(gradient, weight.T)
-                if to_weight is not None and gradient.dtype == to_weight.dtype:
-                    to_weight.addmm_(gradient.T, chunk)
-                elif to_weight is not None:
-                    to_weight += gradient.T @ chunk
-                if to_bias is not None:
-                    to_bias += gradient.sum(0)
-        ctx.gradients = to_hidden, to_weight, to_bias
+            if grad_hidden is not None and grad is not None:
+                grad_hidden[rows] = grad if weight is None else matmul.linear(grad, weight.T)
+                if grad_weight is not None and grad.dtype == grad_weight.dtype:
+                    grad_weight.addmm_(grad.T, chunk)
+                elif grad_weight is not None:
+                    grad_weight += grad.T @ chunk
+                if grad_bias is not None:
+                    grad_bias += grad.sum(0)
+        ctx.gradients = grad_hidden, grad_weight, grad_bias
         return total
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(x if x is None else x.contiguous().mul_(scale) for x in gradients), *[None] * 4
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = [x if x is None else x.contiguous().mul_(grad_loss) for x in ctx.gradients]
+        ctx.gradients = None
+        return *scaled, None, None, None, None

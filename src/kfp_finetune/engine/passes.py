@@ -1,14 +1,23 @@
-"""Cutting rows into forward passes that fit a budget of tokens. This needs no torch.
+"""Cutting a step's rows into forward passes that each fit a budget of tokens.
 
-A long prefix whose rows fill several passes gets a pass of its own. Its keys and values are held
-while those rows are computed, and it is differentiated once, after the last of them.
+Rows in one pass share their common prefix through the trie. If the rows under a long prefix need
+several passes, the prefix gets a pass of its own and is *held*: its keys, values and autograd graph
+stay in memory while those rows run, and its backward pass runs once, after the last of theirs.
+
+For example, four rows have a 100-token prefix P and then 40 tokens of their own, a to d. With a
+budget of 200 tokens the passes are::
+
+    Pass([a, b, c, d], start=0, stop=100)     forward P, and hold it
+    Pass([a, b], start=100)                   forward and backward a and b, which attend to P
+    Pass([c, d], start=100, releases=1)       the same for c and d, and then backward P
+
+That computes 260 tokens, where separate rows would take 560. Held prefixes can nest, so they form
+a stack. ``engine.batch.PrefixKV`` carries the gradients back to them.
 """
 
 import itertools
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,82 +25,84 @@ from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import Ids, walk
 from kfp_finetune.planning.limits import SPARE_TOKENS
 
-HELD_TOKENS = 64
-"""A shorter prefix costs less to compute again than to give a pass."""
+MIN_HELD_TOKENS = 64
+"""A shorter prefix costs less to compute again than to hold in a pass of its own."""
 
 
 @dataclass
 class Pass:
-    """The tokens of some rows, from ``start``, before which all are held."""
+    """One forward pass, over the tokens ``start:stop`` of some rows."""
 
     rows: list[TokenRow]
     start: int = 0
+    """The tokens before this position belong to prefixes that are being held."""
     stop: int | None = None
-    """If set, the rows are alike up to here, and this pass is held."""
-    closes: int = 0
-    """How many held passes, latest first, are not needed after this one."""
+    """If set, the rows are equal up to this position, and this pass computes a prefix to hold."""
+    releases: int = 0
+    """How many held prefixes, innermost first, are no longer needed after this pass."""
 
-
-class Move(NamedTuple):
-    """Running the next pass, or differentiating the latest that has not been."""
-
-    forward: bool
-    idle: bool = False
-    """Whether the pass is none of the rank's own, but one that only keeps it in step."""
+    @property
+    def is_held(self) -> bool:
+        """Whether the backward pass must wait until a later pass releases this one."""
+        return self.stop is not None
 
 
 @dataclass(frozen=True)
-class _Sorted:
+class _SortedRow:
     row: TokenRow
     length: int
     shared: int
-    """With the row before."""
+    """How many leading tokens it has in common with the previous row in sorted order."""
 
 
-def inputs(row: TokenRow) -> Ids:
-    """All before the last learned token: no loss depends on that token's state, or later ones'."""
+def input_ids(row: TokenRow) -> Ids:
+    """Return the tokens before the last learned one. No loss depends on the state of the others."""
     return row.ids[: np.flatnonzero(row.learned)[-1]]
 
 
-def trie_passes(rows: Sequence[TokenRow], budget: int, *, held_count: bool = True) -> list[Pass]:
-    """Passes in the order in which they run. A row longer than the budget goes alone.
+def trie_passes(rows: Sequence[TokenRow], budget: int, *, training: bool = True) -> list[Pass]:
+    """Return the passes for some rows, in the order in which they run.
 
     Args:
-        rows: Any rows.
-        budget: The most tokens of a pass.
-        held_count: Whether held tokens take from the budget.
+        rows: The rows, in any order.
+        budget: The most tokens in a pass. A row that is longer runs alone.
+        training: Whether held prefixes keep their activations, and so count against the budget.
     """
 
-    def cut(rows: list[_Sorted], start: int) -> list[Pass]:
-        room = max(budget - start * held_count, min(budget // 2, SPARE_TOKENS))
+    def cut(rows: list[_SortedRow], start: int) -> list[Pass]:
+        """Return the passes for sorted rows whose first ``start`` tokens are held."""
+        room = max(budget - start if training else budget, min(budget // 2, SPARE_TOKENS))
         rows = [each for each in rows if each.length > start]
-        firsts = [
-            i for i, each in enumerate(rows) if not (i and each.shared >= start + HELD_TOKENS)
+        # Neighbouring rows form a group while they share enough further tokens to be worth holding.
+        group_starts = [
+            i for i, each in enumerate(rows) if i == 0 or each.shared < start + MIN_HELD_TOKENS
         ]
         passes: list[Pass] = []
-        size = None  # Of the last pass, while it can take more.
-        for run in (rows[a:b] for a, b in itertools.pairwise([*firsts, len(rows)])):
-            own = run[0].length - start + sum(each.length - each.shared for each in run[1:])
-            added, members = own - max(0, run[0].shared - start), [each.row for each in run]
-            if size is not None and size + added <= room:
+        open_size = None  # The tokens in the last pass, as long as more rows may join it.
+        for group in (rows[a:b] for a, b in itertools.pairwise([*group_starts, len(rows)])):
+            members = [each.row for each in group]
+            size = group[0].length - start + sum(each.length - each.shared for each in group[1:])
+            added = size - max(0, group[0].shared - start)
+            if open_size is not None and open_size + added <= room:
                 passes[-1].rows += members
-                size += added
-            elif own > room and own > max(each.length for each in run) - start:
-                common = min(each.shared for each in run[1:])
-                passes += [Pass(members, start, common), *cut(run, common)]
-                passes[-1].closes += 1
-                size = None
+                open_size += added
+            elif size > room and size > max(each.length for each in group) - start:
+                # The group is too large and it branches, so hold the prefix and cut the branches.
+                common = min(each.shared for each in group[1:])
+                passes += [Pass(members, start, common), *cut(group, common)]
+                passes[-1].releases += 1
+                open_size = None
             else:
                 passes.append(Pass(members, start))
-                size = own
+                open_size = size
         return passes
 
-    ids = [inputs(row) for row in rows]
-    return cut([_Sorted(rows[i], len(ids[i]), shared) for i, shared in walk(ids)], 0)
+    ids = [input_ids(row) for row in rows]
+    return cut([_SortedRow(rows[i], len(ids[i]), shared) for i, shared in walk(ids)], 0)
 
 
 def padded_passes(rows: Sequence[TokenRow], budget: int) -> list[Pass]:
-    """Rows of like length together, with their padding counted."""
+    """Group rows of similar length, so that each group fits the budget when it is padded."""
     passes: list[Pass] = []
     for row in sorted(rows, key=lambda row: -len(row.ids)):
         if passes and len(passes[-1].rows[0].ids) * (len(passes[-1].rows) + 1) <= budget:
@@ -99,22 +110,3 @@ def padded_passes(rows: Sequence[TokenRow], budget: int) -> list[Pass]:
         else:
             passes.append(Pass([row]))
     return passes
-
-
-def in_lockstep(shares: Sequence[Sequence[Pass]]) -> list[list[Move]]:
-    """The moves that train on each rank's passes, with all ranks going the same way at a time."""
-    queues = [
-        deque(way for p in share for way in [True] + [False] * ((p.stop is None) + p.closes))
-        for share in shares
-    ]
-    moves: list[list[Move]] = [[] for _ in shares]
-    idle = [0] * len(shares)  # The idle passes that each rank has yet to differentiate.
-    while any(queues) or any(idle):
-        forward = any(queue and queue[0] and not n for queue, n in zip(queues, idle, strict=True))
-        for rank, queue in enumerate(queues):
-            if is_own := bool(queue) and queue[0] == forward:
-                queue.popleft()
-            else:
-                idle[rank] += 1 if forward else -1
-            moves[rank].append(Move(forward, not is_own))
-    return moves

@@ -1,9 +1,11 @@
-"""Trying a model's shortcuts on a few tokens before they are relied on."""
+"""Checking each shortcut on a few tokens before a model relies on it.
+
+All ranks reach the same decision: a shortcut that fails on one rank is used by none.
+"""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,172 +13,204 @@ from torch import Tensor
 
 from kfp_finetune.core.logs import log
 from kfp_finetune.data.trie import Ids, build_trie
-from kfp_finetune.engine.attention.sdpa import Ancestry, TrieAttention
-from kfp_finetune.engine.batch import Tokens
-from kfp_finetune.engine.loss import summed_loss
+from kfp_finetune.engine.attention.base import TrieAttention
+from kfp_finetune.engine.attention.sdpa import SdpaTrieAttention
+from kfp_finetune.engine.batch import ModelInput
+from kfp_finetune.engine.loss import weighted_cross_entropy
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.errors import ModelError
 from kfp_finetune.models import kernels
-from kfp_finetune.models.network import Head, Rule
+from kfp_finetune.models.network import AttentionSpec, LMHead
+
+_SHARED_TOKENS = 4
 
 
-def settle_transformers(replica: Replica) -> None:
-    """Keep each shortcut through a Transformers model only if it leaves the logits as they are."""
-    from kfp_finetune.models.transformers_backend import NotExact, explaining
+def probe_transformers_shortcuts(replica: Replica) -> None:
+    """Bypass a Transformers model's head, and pack its rows, only if its logits stay the same."""
+    # Transformers' modelling code takes seconds to import.
+    from kfp_finetune.models.transformers_backend import (
+        TransformersNetwork,
+        UnsupportedAttention,
+        as_model_error,
+    )
 
-    network: Any = replica.network
-    rows = _rows(network.vocabulary, shared=4, own=8)
+    network = replica.network
+    assert isinstance(network, TransformersNetwork)
+    dtype = network.compute_dtype
+    rows = _branching_rows(network.vocab_size, shared=_SHARED_TOKENS, own=8)
 
-    def logits(attention: type[Ancestry] | None) -> Tensor:
-        tokens = Tokens(rows, network.device, attention)
+    def logits(attention: type[TrieAttention] | None) -> Tensor:
+        """Return ``[rows, length, vocab_size]``, packed or, without ``attention``, padded."""
+        inputs = ModelInput(rows, network.device, attention)
         with torch.no_grad():
-            found: Any = tokens.run(network, np.concatenate(tokens.paths), lambda x, head: head(x))
-        return cast(Tensor, found.unflatten(0, (len(rows), -1)))
+            flat = inputs.run(network, np.concatenate(inputs.paths), lambda x, head: head(x))
+        return flat.view(len(rows), -1, flat.shape[-1])
 
-    layers: list[int] = []
+    layers_seen: list[int] = []
 
-    class Counting(TrieAttention):
-        def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-            layers.append(layer)
-            return super().__call__(layer, q, k, v, rule)
+    class CountingAttention(SdpaTrieAttention):
+        def __call__(
+            self, layer: int, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec
+        ) -> Tensor:
+            layers_seen.append(layer)
+            return super().__call__(layer, q, k, v, spec)
 
-    with explaining(network.folder):
-        plain = logits(None)
-    if not plain.isfinite().all():
-        return replica.rest()  # The first evaluation says so.
-    if not _agree(plain[0, :4], plain[1, :4], network.compute_dtype):
+    with as_model_error(network.folder):
+        expected = logits(None)
+    if not expected.isfinite().all():
+        return replica.reshard()  # The first evaluation will report the damaged weights.
+    if not _logits_agree(expected[0, :_SHARED_TOKENS], expected[1, :_SHARED_TOKENS], dtype):
         raise ModelError(
             "The model lets a token see those after it, as an encoder does, so it would learn "
             "nothing. Choose a causal language model."
         )
-    if network.head_is_understood(lambda: logits(None)[0]):
+
+    if network.has_standard_head(lambda: logits(None)[0]):
         network.bypasses_head = True
-        network.bypasses_head = not replica.ranks.any(
-            not _agree(logits(None), plain, network.compute_dtype)
-        )
-    if not network.plain_because:
+        if replica.ranks.any(not _logits_agree(logits(None), expected, dtype)):
+            network.bypasses_head = False
+
+    if not network.padded_reason:
+        reason = ""
         try:
-            # The last row branches off late in the trie, where any leak has come to show.
-            same = _agree(logits(Counting)[-1, 4:], plain[-1, 4:], network.compute_dtype)
-            reason = "" if same else "its tokens meet outside the attention"
-            if len(layers) > len(set(layers)):
+            # In the trie, the last row's own tokens follow those of the other rows. So they change
+            # if anything but the attention, such as a convolution, passes information along.
+            packed = logits(CountingAttention)[-1, _SHARED_TOKENS:]
+            if len(layers_seen) > len(set(layers_seen)):  # The caches have one entry per layer.
                 reason = "a layer of it attends more than once"
-        except Exception as error:  # Its code may do anything with what stands in for its mask.
-            reason = (
-                str(error) if isinstance(error, NotExact) else "its attention cannot be replaced"
-            )
-            getattr(network, "reset_iter_state", lambda: None)()
-        network.plain_because = max(replica.ranks.all_gather(reason))
-    if network.plain_because:
-        log.info(
-            "Taking the plain path, with padding and no shared prefixes: %s.", network.plain_because
-        )
+            elif not _logits_agree(packed, expected[-1, _SHARED_TOKENS:], dtype):
+                reason = "it mixes tokens outside the attention"
+        except Exception as error:  # The model's code may do anything with our placeholder mask.
+            is_known = isinstance(error, UnsupportedAttention)
+            reason = str(error) if is_known else "its attention cannot be replaced"
+            if hasattr(network, "reset_iter_state"):  # Newer FSDP can recover from a broken pass.
+                network.reset_iter_state()  # type: ignore[operator]
+        network.padded_reason = max(replica.ranks.all_gather(reason))
+
+    if network.padded_reason:
+        log.info("Taking the padded path, which shares no prefixes: %s.", network.padded_reason)
     if not network.bypasses_head:
         log.info("The output head runs on every token, since the model changes its result.")
-    replica.rest()
+    replica.reshard()
 
 
-def settle_gpu(replica: Replica) -> None:
-    """Take FlexAttention and compiled kernels if on this device they match the plain ones."""
+def probe_gpu_kernels(replica: Replica) -> None:
+    """Turn on FlexAttention and compiled kernels, each if it matches eager code on this device."""
+    # FlexAttention imports the compiler, which takes seconds.
     from kfp_finetune.engine.attention.flex import FlexTrieAttention
 
-    network, kinds = replica.network, set[tuple[Rule, torch.dtype, tuple[tuple[int, int], ...]]]()
-    if network.plain_because:
+    network = replica.network
+    if network.padded_reason:
         return
-    tokens = Tokens(_rows(network.vocabulary, 1, 1), network.device)
-
-    def note(layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        assert tokens.attend
-        kinds.add((rule, v.dtype, tuple((len(x), x.shape[2]) for x in (q, k, v))))
-        return tokens.attend(layer, q, k, v, rule)
-
-    with torch.no_grad():
-        network(tokens.ids, tokens.positions, note, tokens.positions[:1], lambda x, _: x)
-    replica.rest()
-    trie, train = build_trie(_rows(1000, shared=150, own=140)), bool(replica.weights)
     device = network.device
+    same = functools.partial(_functions_agree, device=device, backward=bool(replica.weights))
+    attention_kinds = _attention_kinds(replica)
 
-    def attention_agrees() -> bool:
-        for (rule, dtype, heads), past in itertools.product(kinds, (0, 200)):
-            ours, flex = (kind(trie, device, past) for kind in (TrieAttention, FlexTrieAttention))
+    def flex_agrees() -> bool:
+        trie = build_trie(_branching_rows(1000, shared=150, own=140))
+        for (spec, dtype, sizes), past in itertools.product(attention_kinds, (0, 200)):
             lengths = [len(trie.tokens) + extra for extra in (0, past, past)]
-            shapes = [(n, length, width) for (n, width), length in zip(heads, lengths, strict=True)]
-            pair = (functools.partial(each, 0, rule=rule) for each in (ours, flex))
+            shapes = [(heads, n, dim) for (heads, dim), n in zip(sizes, lengths, strict=True)]
+            sdpa, flex = (
+                functools.partial(kind(trie, device, past), 0, spec=spec)
+                for kind in (SdpaTrieAttention, FlexTrieAttention)
+            )
             with network.autocast(device):
-                if not _same_function(
-                    *pair, shapes=shapes, dtype=dtype, device=device, train=train
-                ):
+                if not same(sdpa, flex, shapes=shapes, dtype=dtype):
                     return False
         return True
 
-    def kernels_agree() -> bool:
-        def run(x: Tensor, compiled: bool) -> Tensor:
-            kernels.use_compiler(compiled)
-            angles, fixed = x.detach()[:, :1, :16].float(), x.detach().flatten(0, 1)
-            x = kernels.rotate(x, angles.cos(), angles.sin())
-            x = kernels.rms_norm(kernels.gated(x, x + 1, False), fixed[0], 1e-6).flatten(0, 1)
-            targets = torch.arange(len(x), device=device)
-            loss = summed_loss(
-                x, Head(fixed / 8), targets, torch.full((len(x),), 1 / len(x), device=device)
-            )
-            return x * loss
+    def compiled_agrees() -> bool:
+        eager, compiled = (functools.partial(_use_all_kernels, compiled=c) for c in (False, True))
+        return same(eager, compiled, shapes=[(37, 4, 32)], dtype=network.compute_dtype)
 
-        pair = (functools.partial(run, compiled=each) for each in (False, True))
-        dtype = network.compute_dtype
-        return _same_function(*pair, shapes=[(37, 4, 32)], dtype=dtype, device=device, train=train)
-
-    if _works(replica, "FlexAttention", attention_agrees):
+    if _passes_on_all_ranks(replica, "FlexAttention", flex_agrees):
         replica.attention = FlexTrieAttention
-    kernels.use_compiler(_works(replica, "torch.compile", kernels_agree))
+    network.compile_kernels = _passes_on_all_ranks(replica, "torch.compile", compiled_agrees)
 
 
-def _works(replica: Replica, what: str, check: Callable[[], bool]) -> bool:
+_AttentionKind = tuple[AttentionSpec, torch.dtype, tuple[tuple[int, int], ...]]
+"""A layer's spec and dtype, and ``(heads, head_dim)`` of each of its q, k and v."""
+
+
+def _attention_kinds(replica: Replica) -> set[_AttentionKind]:
+    """Run a few tokens to find the distinct kinds of attention that the layers use."""
+    network = replica.network
+    kinds: set[_AttentionKind] = set()
+    inputs = ModelInput(
+        _branching_rows(network.vocab_size, 1, 1), network.device, SdpaTrieAttention
+    )
+
+    def record(layer: int, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+        assert inputs.attention
+        kinds.add((spec, v.dtype, tuple((len(x), x.shape[2]) for x in (q, k, v))))
+        return inputs.attention(layer, q, k, v, spec)
+
+    with torch.no_grad():
+        network(inputs.ids, inputs.positions, record, inputs.positions[:1], lambda x, _: x)
+    replica.reshard()
+    return kinds
+
+
+def _use_all_kernels(x: Tensor, compiled: bool) -> Tensor:
+    """Pass ``x [tokens, heads, 32]`` through every kernel that can be compiled."""
+    angles = x.detach()[:, :1, :16].float()
+    constants = x.detach().flatten(0, 1)
+    x = kernels.apply_rope(x, angles.cos(), angles.sin(), compiled)
+    x = kernels.gated_activation(x, x + 1, False, compiled)
+    x = kernels.rms_norm(x, constants[0], 1e-6, compiled).flatten(0, 1)
+    targets = torch.arange(len(x), device=x.device)
+    weights = torch.full((len(x),), 1 / len(x), device=x.device)
+    return x * weighted_cross_entropy(x, LMHead(constants / 8, compiled=compiled), targets, weights)
+
+
+def _passes_on_all_ranks(replica: Replica, feature: str, check: Callable[[], bool]) -> bool:
     try:
         with replica.ranks.heartbeat():
-            fault = "" if check() else "its results differ from the plain path's"
-    except Exception as error:  # A compiler fails in many ways, most often for want of gcc.
-        fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            fault = "" if check() else "its results differ from those of eager code"
+    except Exception as error:  # A compiler fails in many ways, most often because gcc is missing.
+        first_line = str(error).strip().partition("\n")[0]
+        fault = f"{type(error).__name__}: {first_line}"
     if fault := max(replica.ranks.all_gather(fault)):
-        log.warning("Not using %s (%s). Results are the same, and slower.", what, fault)
+        log.warning("Not using %s (%s). Results are the same, and slower.", feature, fault)
     return not fault
 
 
-def _same_function(
+def _functions_agree(
     *functions: Callable[..., Tensor],
     shapes: Sequence[tuple[int, ...]],
     dtype: torch.dtype,
     device: torch.device,
-    train: bool,
+    backward: bool,
 ) -> bool:
+    """Return whether two functions give the same output, and gradients, for random inputs."""
     generator = torch.Generator().manual_seed(0)
-    given = [
-        torch.randn(shape, generator=generator).to(device, dtype).requires_grad_(train)
+    inputs = [
+        torch.randn(shape, generator=generator).to(device, dtype).requires_grad_(backward)
         for shape in shapes
     ]
     results = []
     for function in functions:
-        output = function(*given)
-        gradients = (
-            torch.autograd.grad((output.float() * _ripple(output)).sum(), given) if train else ()
-        )
-        results.append([output, *gradients])
+        output = function(*inputs)
+        result = [output]
+        if backward:
+            # Unequal weights keep errors from cancelling, as they might in a plain sum.
+            weights = torch.arange(output.numel(), device=device).sin().view(output.shape)
+            result += torch.autograd.grad((output.float() * weights).sum(), inputs)
+        results.append(result)
     return all(
         (a.float() - b.float()).norm() <= _tolerance(dtype) * a.float().norm()
         for a, b in zip(*results, strict=True)
     )
 
 
-def _ripple(like: Tensor) -> Tensor:
-    return torch.arange(like.numel(), device=like.device).sin().view(like.shape)
-
-
-def _rows(vocabulary: int, shared: int, own: int) -> list[Ids]:
-    """Three rows that begin alike, in the trie's order."""
-    low = min(vocabulary // 2, 300)  # Above the special tokens, where they usually are.
-    rows = np.random.default_rng(0).integers(
-        low, min(vocabulary, 5000), (3, shared + own), np.int32
-    )
-    rows[:, :shared], rows[:, shared] = rows[0, :shared], low + np.arange(3)
+def _branching_rows(vocab_size: int, shared: int, own: int) -> list[Ids]:
+    """Return three random rows with a common prefix, sorted as the trie sorts them."""
+    low = min(vocab_size // 2, 300)  # Special tokens usually have lower ids than this.
+    high = min(vocab_size, 5000)
+    rows = np.random.default_rng(0).integers(low, high, (3, shared + own), np.int32)
+    rows[:, :shared] = rows[0, :shared]
+    rows[:, shared] = low + np.arange(3)
     return list(rows)
 
 
@@ -184,8 +218,11 @@ def _tolerance(dtype: torch.dtype) -> float:
     return 1e-3 if dtype == torch.float32 else 5e-2
 
 
-def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """In the median position, since rounding can send a single token to another expert."""
+def _logits_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Compare logits ``[..., vocab_size]`` by their relative error at the median position.
+
+    The maximum would be too strict, because rounding can send a single token to another expert.
+    """
     spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
     error = found - expected
     error = (error - error.mean(-1, keepdim=True)).norm(dim=-1)

@@ -1,6 +1,7 @@
-"""What a run says while it trains: ``metrics.jsonl`` for programs, and lines for people."""
+"""Reporting a training's progress: ``metrics.jsonl`` for programs, and log lines for people."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -16,23 +17,27 @@ SECONDS_BETWEEN_LINES = 10
 class Progress:
     """Appends every step and evaluation to some files as it happens.
 
-    ``copy`` is where the first of them is kept, if its own disk does not last.
+    The first file is the training's own, and the others are live copies. If the first is on a disk
+    that does not outlast the job, it is uploaded to ``backup`` with every checkpoint.
     """
 
     def __init__(
-        self, schedule: Schedule, files: Sequence[Path], copy: Place | None = None
+        self, schedule: Schedule, files: Sequence[Path], backup: Place | None = None
     ) -> None:
-        self._schedule, self._files, self._copy = schedule, files, copy
+        self._schedule = schedule
+        self._files = files
+        self._backup = backup
         self._unreported: list[dict[str, float]] = []
         self._last_line = -float("inf")
-        self._steps, self._step_seconds, self._eval_seconds = 0, 0.0, 0.0
+        self._steps = 0
+        self._step_seconds = self._eval_seconds = 0.0
         self.bytes_written = 0
 
     def start(self, kept_bytes: int) -> None:
-        """Begin the files with what the first held at a checkpoint; later steps are done again."""
+        """Cut the files back to their length at a checkpoint, since later steps are done again."""
         kept = b""
-        if self._copy:
-            self._files[0].write_bytes(self._copy.read(self._files[0].name) or b"")
+        if self._backup:
+            self._files[0].write_bytes(self._backup.read(self._files[0].name) or b"")
         if kept_bytes and self._files and self._files[0].exists():
             kept = self._files[0].read_bytes()[:kept_bytes]
         kept = kept[: kept.rfind(b"\n") + 1]
@@ -43,16 +48,16 @@ class Progress:
             path.touch()
             os.truncate(path, len(kept))
 
-    def keep(self) -> int:
-        """Make what has been written last, for a checkpoint, and give its length."""
-        if self._copy:
-            self._copy.write(self._files[0].name, self._files[0].read_bytes())
+    def persist(self) -> int:
+        """Back up the metrics for a checkpoint, and return their length in bytes."""
+        if self._backup:
+            self._backup.write(self._files[0].name, self._files[0].read_bytes())
         return self.bytes_written
 
     def step(
         self, step: int, *, loss: float, grad_norm: float, tokens: int, seconds: float
     ) -> None:
-        """Note an optimiser step. ``tokens`` counts every row in full, shared or not."""
+        """Record an optimiser step. ``tokens`` counts every row in full, shared or not."""
         schedule = self._schedule
         record = {
             "step": step,
@@ -65,34 +70,37 @@ class Progress:
         }
         self._append(record)
         self._unreported.append(record)
-        self._steps, self._step_seconds = self._steps + 1, self._step_seconds + seconds
+        self._steps += 1
+        self._step_seconds += seconds
         if time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES or step == schedule.steps:
             self._report(step)
 
     def evaluation(self, step: int, *, loss: float, is_best: bool, seconds: float) -> None:
-        """Note an evaluation."""
+        """Record an evaluation."""
         self._append({"step": step, "eval_loss": loss, "seconds": seconds})
         self._eval_seconds = seconds
         note = "  (base model)" if step == 0 else "  (best so far)" if is_best else ""
         log.info("%s  held-out loss %.4f%s", self._label(step), loss, note)
 
     def _report(self, step: int) -> None:
-        """One line for the steps since the last line."""
+        """Log one line that sums up the steps since the previous line."""
         loss, tokens, seconds = (
             sum(record[name] for record in self._unreported)
             for name in ("loss", "tokens", "seconds")
         )
         schedule = self._schedule
-        evaluations = -(-schedule.steps // schedule.eval_steps) - (step - 1) // schedule.eval_steps
+        all_evaluations = math.ceil(schedule.steps / schedule.eval_steps)
+        evaluations_left = all_evaluations - (step - 1) // schedule.eval_steps
         left = (schedule.steps - step) * self._step_seconds / self._steps
         log.info(
             "%s  loss %.4f  %s tokens/s  %s left",
             self._label(step),
             loss / len(self._unreported),
             f"{tokens / seconds:,.0f}",
-            duration(left + evaluations * self._eval_seconds),
+            duration(left + evaluations_left * self._eval_seconds),
         )
-        self._unreported, self._last_line = [], time.monotonic()
+        self._unreported = []
+        self._last_line = time.monotonic()
 
     def _label(self, step: int) -> str:
         return f"step {step:>{len(str(self._schedule.steps))}}/{self._schedule.steps}"

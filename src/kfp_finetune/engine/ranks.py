@@ -1,7 +1,7 @@
-"""The processes that work together, and the little that they must agree on.
+"""The process group of a job, and the few collectives with which its ranks agree.
 
 Every decision that changes the order of collectives is taken from a value that a collective has
-given to all ranks alike, so no rank can go one way while another waits.
+given to all ranks alike. So no rank takes a branch that leaves another waiting.
 """
 
 import dataclasses
@@ -32,13 +32,15 @@ T = TypeVar("T")
 
 @dataclass
 class Ranks:
-    """This process among the others. By default it is alone, on the CPU."""
+    """This process's place among the ranks. By default it is the only one, on the CPU."""
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     rank: int = 0
     size: int = 1
-    on_this_node: int = 1
+    local_size: int = 1
+    """The number of ranks on this node."""
     control: Control | None = None
+    """The files through which the step that launched this job watches and stops it."""
     is_node_leader: bool = True
     group: Any = None
     _signalled: bool = False
@@ -46,23 +48,23 @@ class Ranks:
 
     @property
     def is_leader(self) -> bool:
-        """Whether this rank writes what only one may."""
+        """Whether this is rank 0, which writes the files that only one rank may write."""
         return self.rank == 0
 
-    def twin(self) -> "Ranks":
-        """The same ranks with collectives of their own, for another thread."""
+    def with_new_group(self) -> "Ranks":
+        """Return the same ranks in a new process group, for the collectives of another thread."""
         group = dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
         return dataclasses.replace(self, group=group)
 
     def sum(self, *values: float) -> list[float]:
-        """Each value added up over the ranks, in double precision."""
+        """All-reduce each value to its sum over the ranks, in double precision."""
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.all_reduce(totals, group=self.group)
         return totals.tolist()
 
     def any(self, flag: bool) -> bool:
-        """Whether a flag is set on any rank."""
+        """Return whether a flag is set on any rank."""
         return self.sum(flag)[0] > 0
 
     def barrier(self) -> None:
@@ -70,20 +72,20 @@ class Ranks:
         self.sum(0)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return the list of all ranks' values, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def note_progress(self) -> None:
-        """Show the step that the job has not stalled."""
+        """Tell the step that launched this job that it has not stalled."""
         if self.control and self.is_leader:
             self.control.note_progress()
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Through one long call, such as a write, count it as progress that this rank computes."""
+        """Report progress during one long call, such as a write, as long as it uses the CPU."""
         done = threading.Event()
 
         def watch(control: Control) -> None:
@@ -101,11 +103,11 @@ class Ranks:
             done.set()
 
     def request_stop(self, signal_number: int) -> None:
-        """Ask all ranks to stop at their next :meth:`check_in`. Safe in a signal handler."""
+        """Ask all ranks to stop at their next :meth:`poll`. A signal handler may call this."""
         self._signalled = True
 
-    def check_in(self, flag: bool = False) -> bool:
-        """Note progress, and say whether any rank has set ``flag``.
+    def poll(self, flag: bool = False) -> bool:
+        """Report progress, check for a stop request, and return whether any rank set ``flag``.
 
         Raises:
             StoppedError: on every rank, if one of them has been asked to stop.
@@ -119,7 +121,7 @@ class Ranks:
 
     @contextmanager
     def exclusive_lock(self, path: Path) -> Iterator[None]:
-        """Wait until no other job holds a lock, then hold it."""
+        """Wait until no other job holds a file lock, and then hold it on behalf of all ranks."""
         lock = FileLock(path)
 
         def must_wait() -> bool:
@@ -130,7 +132,7 @@ class Ranks:
 
         try:
             for waited in itertools.count():
-                if not self.check_in(not lock.is_locked and must_wait()):
+                if not self.poll(not lock.is_locked and must_wait()):
                     break
                 if not waited:
                     log.info(WAITING, path.with_suffix(""))
@@ -149,12 +151,12 @@ class Ranks:
 
 @contextmanager
 def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> Iterator[Ranks]:
-    """Meet the ranks that the launcher's variables name. Without ``control``, stay alone."""
+    """Join the process group that the launcher describes. Without ``control``, run alone."""
     names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
-    rank, size, local_rank, on_this_node = (
+    rank, size, local_rank, local_size = (
         int(os.environ.get(name, alone)) if control else alone for name, alone in names.items()
     )
-    device = _device(gpus, local_rank, on_this_node)
+    device = _device(gpus, local_rank, local_size)
     had_group = dist.is_initialized()
     timeout = timedelta(minutes=timeout_minutes)
     if size > 1 and (rendezvous := os.environ.get(RENDEZVOUS_VARIABLE)):
@@ -168,19 +170,18 @@ def join(control: Control | None, gpus: int | None, timeout_minutes: float) -> I
     if control:
         control.announce_watching()
     try:
-        # Even a group of one listens, and NCCL chooses its interface only at the first collective.
-        with _variables(loopback_variables() if size == 1 else {}):
-            yield Ranks(
-                device, rank, size, on_this_node, control, local_rank == 0, _timeout=timeout
-            )
+        # Even a group of one opens a port, so keep it on the loopback interface. The variables stay
+        # set throughout, because NCCL reads them only at its first collective.
+        with _environment(loopback_variables() if size == 1 else {}):
+            yield Ranks(device, rank, size, local_size, control, local_rank == 0, _timeout=timeout)
     finally:
-        # A rank of a job just exits: closing a group whose peer has died can block.
+        # A launched rank just exits, because closing a group whose peer has died can block.
         if control is None and dist.is_initialized() and not had_group:
             dist.destroy_process_group()
 
 
 @contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
+def _environment(values: dict[str, str]) -> Iterator[None]:
     """Set environment variables for a block only, since the process may be the user's own."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
@@ -196,13 +197,13 @@ def _backend(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
-def _device(gpus: int | None, local_rank: int, on_this_node: int) -> torch.device:
+def _device(gpus: int | None, local_rank: int, local_size: int) -> torch.device:
     found = torch.cuda.device_count()
     if gpus == 0 or (gpus is None and not found):
         return torch.device("cpu")
-    if found < on_this_node:
+    if found < local_size:
         raise SettingsError(
-            f"{on_this_node} processes need a GPU each, and torch {torch.__version__} finds "
+            f"{local_size} processes need a GPU each, and torch {torch.__version__} finds "
             f"{found}. Check the driver and the image, or set gpus_per_node (0 for the CPU)."
         )
     torch.cuda.set_device(local_rank)

@@ -1,14 +1,16 @@
-"""One rank's copy or shard of a network. Given all the rows, it computes its share of them.
+"""One rank's copy or shard of a network, which computes that rank's share of each batch of rows.
 
-Every rank divides the rows the same way, so none has to tell another what it does, and results
-are those of one process.
+Every rank is given all the rows and divides them in the same way, so no rank has to tell another
+what it does. The results equal those of one process.
 """
 
 import contextlib
 import functools
+import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 import numpy as np
@@ -26,21 +28,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import share_rows
-from kfp_finetune.engine.attention.onednn import ExplicitTrieAttention
-from kfp_finetune.engine.attention.sdpa import Ancestry
-from kfp_finetune.engine.batch import Batch, Held
-from kfp_finetune.engine.passes import Move, Pass, in_lockstep, inputs, padded_passes, trie_passes
+from kfp_finetune.engine.attention.base import TrieAttention
+from kfp_finetune.engine.attention.onednn import OneDnnTrieAttention
+from kfp_finetune.engine.batch import MicroBatch, PrefixKV
+from kfp_finetune.engine.lockstep import PassOp, lockstep_schedule
+from kfp_finetune.engine.oom import OomFallback, is_out_of_memory
+from kfp_finetune.engine.passes import Pass, input_ids, padded_passes, trie_passes
 from kfp_finetune.engine.ranks import Ranks
-from kfp_finetune.models.network import Network, local_part
+from kfp_finetune.models.network import Network, local_shard
 
-# Its successor is missing from the older versions of torch that we support.
+# The argument that replaces it is missing from the older versions of torch that we support.
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
 
 T = TypeVar("T")
 
-_SORTED_TOGETHER = 4096
-_IDLE = Pass([TokenRow(np.zeros(2, np.int32), np.array([False, True]))])
-"""What a rank without rows computes, at weight 0, to take part in the others' collectives."""
+_EVAL_ROWS_PER_RANK = 4096
+"""An evaluation sorts this many rows a rank into tries at a time, which bounds its memory."""
+_DUMMY = Pass([TokenRow(np.zeros(2, np.int32), np.array([False, True]))])
+"""A rank runs this pass when it has no work of its own, to take part in the others' collectives."""
 
 
 def shard(network: Network, ranks: Ranks, *, offload: bool) -> None:
@@ -50,173 +55,208 @@ def shard(network: Network, ranks: Ranks, *, offload: bool) -> None:
     precision = MixedPrecisionPolicy(
         network.compute_dtype, torch.float32, cast_forward_inputs=False
     )
-    keeping = (
+    offloading = (
         CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda") if offload else OffloadPolicy()
     )
     for module in (*network.blocks, network):
-        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=keeping)
-    if network.may_skip_weights and hasattr(network, "set_reduce_scatter_unused_params"):
-        cast(FSDPModule, network).set_reduce_scatter_unused_params(True)  # Since torch 2.13.
+        fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offloading)
+    if network.may_have_unused_weights and hasattr(network, "set_reduce_scatter_unused_params"):
+        cast(FSDPModule, network).set_reduce_scatter_unused_params(True)  # It is new in torch 2.13.
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed, on any device."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        "can't allocate memory" in str(error)
-    )
+@dataclass(frozen=True)
+class _PreparedStep:
+    """This rank's part of one training step, ready to run."""
+
+    rows: Sequence[TokenRow]
+    micro_batch_tokens: int
+    ops: list[PassOp]
+    batches: list[MicroBatch]
+    """One for each forward operation, in order."""
 
 
 class Replica:
-    """Runs a network in step with the other ranks."""
+    """Runs a network in step with the other ranks. Every rank must make the same calls."""
 
-    attention: type[Ancestry] = ExplicitTrieAttention
-    make_room: Callable[[], None] | None = None
-    """Lowers the need for memory, or raises."""
+    attention: type[TrieAttention] = OneDnnTrieAttention
 
     def __init__(
-        self, network: Network, budget: int, ranks: Ranks | None = None, *, sharded: bool = False
+        self,
+        network: Network,
+        micro_batch_tokens: int,
+        ranks: Ranks,
+        oom_fallback: OomFallback,
+        *,
+        sharded: bool,
     ) -> None:
-        self.network, self.budget, self.ranks = network, budget, ranks or Ranks()
-        self.weights = network.trainable_weights()
+        self.network = network
+        self.micro_batch_tokens = micro_batch_tokens
+        self.ranks = ranks
         self.is_sharded = sharded
-        self._ahead: tuple[Sequence[TokenRow], int, list[Batch], list[Move]] | None = None
-        self._training: nn.Module = network
-        if self.weights and self.ranks.size > 1 and not sharded:
-            # Every rank has loaded the same values already.
-            self._training = DistributedDataParallel(
+        self.weights = network.trainable_weights()
+        self._oom_fallback = oom_fallback
+        self._prefetched: _PreparedStep | None = None
+        self._ddp = None
+        if self.weights and ranks.size > 1 and not sharded:
+            self._ddp = DistributedDataParallel(
                 network,
-                init_sync=False,
+                init_sync=False,  # Every rank has loaded the same values already.
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
-                find_unused_parameters=network.may_skip_weights,
+                find_unused_parameters=network.may_have_unused_weights,
             )
 
-    def backward(self, rows: Sequence[TokenRow], following: Sequence[TokenRow] = ()) -> float:
-        """Give the weights the gradient of the rows' mean loss, and return that loss.
+    def backward(self, rows: Sequence[TokenRow], next_rows: Sequence[TokenRow] = ()) -> float:
+        """Give the weights the gradient of the rows' mean loss per token, and return that loss.
 
-        The batches of the ``following`` rows are built while the device works.
+        The micro-batches of ``next_rows`` are prepared while the device is still working.
         """
-        total = self.with_room(lambda: self._backward(rows))
-        if following:
-            self._ahead = (following, self.budget, *self._step(following))
+        total = self.retry_on_oom(lambda: self._forward_backward(rows))
+        if next_rows:
+            self._prefetched = self._prepare_step(next_rows)
         return self.ranks.sum(total.item() / self.ranks.size)[0]
 
     def clip_gradients(self, limit: float) -> float:
         """Scale the gradient down to a norm of at most ``limit``, and return the norm it had."""
-        gradients = [local_part(w.grad) for w in self.weights.values() if w.grad is not None]
+        gradients = [local_shard(w.grad) for w in self.weights.values() if w.grad is not None]
         squared = torch.nn.utils.get_total_norm(gradients).item() ** 2
-        # Copies add theirs up too, so that all ranks hold the very same number.
+        # Under DDP the ranks' equal norms are averaged too, so that all have the very same number.
         norm = math.sqrt(self.ranks.sum(squared / (1 if self.is_sharded else self.ranks.size))[0])
         if limit < norm < math.inf:
-            torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+            for gradient in gradients:
+                gradient.mul_(limit / (norm + 1e-6))
         return norm
 
     def mean_loss(self, rows: Sequence[TokenRow]) -> float:
-        """The mean loss over all learned tokens of the rows."""
-        total, learned, window = 0.0, 0, _SORTED_TOGETHER * self.ranks.size
+        """Return the mean loss over all learned tokens of the rows, without gradients."""
+        total = 0.0
+        learned = 0
+        size = _EVAL_ROWS_PER_RANK * self.ranks.size
         with self.inference():
-            for start in range(0, len(rows), window):
-                mine = self._shares(rows[start : start + window])[self.ranks.rank]
-                total += self.with_room(functools.partial(self._summed_loss, mine))
-                learned += _learned(mine)
+            for start in range(0, len(rows), size):
+                mine = self._split_among_ranks(rows[start : start + size])[self.ranks.rank]
+                total += self.retry_on_oom(functools.partial(self._summed_loss, mine))
+                learned += _count_learned(mine)
         total, count = self.ranks.sum(total, learned)
         return total / count
 
-    def with_room(self, action: Callable[[], T]) -> T:
-        """Do something, and again with less memory each time that it runs out."""
+    def retry_on_oom(self, action: Callable[[], T]) -> T:
+        """Run an action, and run it again with a smaller layout each time that memory runs out."""
         while True:
             try:
                 return action()
             except (RuntimeError, MemoryError) as error:
-                if not (is_out_of_memory(error) and self.make_room):
+                if not is_out_of_memory(error):
                     raise
+            # This is outside the except block, whose traceback would keep the activations alive.
             self.network.zero_grad()
-            self.make_room()  # Only here has the traceback let go of the activations.
+            layout = self._oom_fallback.shrink()
+            self.micro_batch_tokens = layout.micro_batch_tokens
+            self.network.activation_checkpointing = layout.activation_checkpointing
+            gc.collect()
+            torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """A stretch in which each rank may call this replica as often as its own work needs."""
+        """Let each rank call this replica as often as its own work needs, without gradients.
+
+        Each call tells the other ranks that this one is still busy. A rank that has finished waits
+        here until none is, and under FSDP matches each of their passes with a dummy one.
+        """
         self.network.eval()
         with torch.no_grad():
             yield
-            while self.ranks.check_in():
+            while self.ranks.poll():
                 if self.is_sharded:
-                    self._batch(_IDLE).loss(self.network, [])
-        self.rest()
+                    self._micro_batch(_DUMMY).loss(self.network, [])
+        self.reshard()
 
-    def rest(self) -> None:
-        """Let go of the weights that a pass without gradients has left whole."""
+    def reshard(self) -> None:
+        """Free the weights that FSDP leaves gathered after a forward pass without a backward."""
         if isinstance(self.network, FSDPModule):
             self.network.reshard()
 
     def __call__(self, *arguments: object) -> Tensor:
-        """The network's forward pass, inside :meth:`inference`."""
-        self.ranks.check_in(True)
+        """Run the network's forward pass. This may be called only inside :meth:`inference`."""
+        self.ranks.poll(True)
         result: Tensor = self.network(*arguments)
         return result
 
-    def _backward(self, rows: Sequence[TokenRow]) -> Tensor:
-        ahead, self._ahead = self._ahead, None
-        is_ready = ahead and ahead[0] is rows and ahead[1] == self.budget
-        batches, moves = ahead[2:] if ahead and is_ready else self._step(rows)
-        scale = self.ranks.size / _learned(rows)  # The ranks' gradients are averaged.
-        total, held = torch.zeros((), device=self.network.device), list[Held]()
-        own, idle = list[Callable[[], object]](), list[Callable[[], object]]()
+    def _forward_backward(self, rows: Sequence[TokenRow]) -> Tensor:
+        step, self._prefetched = self._prefetched, None
+        if not (step and step.rows is rows and step.micro_batch_tokens == self.micro_batch_tokens):
+            step = self._prepare_step(rows)
+        scale = self.ranks.size / _count_learned(rows)  # DDP and FSDP average over the ranks.
+        module: nn.Module = self._ddp or self.network
         if not self.network.training:
             self.network.train()
-        for move in moves:
-            backwards = idle if move.idle else own
-            if move.forward:
-                batch = batches.pop(0)
-                before, weight = ([], 0.0) if move.idle else (held, scale)
-                with self._holding_gradients(bool(batches)):
-                    loss = batch.loss(self._training, before, weight)
-                backwards.append(
-                    (lambda: held.pop().backward()) if batch.is_held else loss.backward
-                )
+        total = torch.zeros((), device=self.network.device)
+        held: list[PrefixKV] = []
+        # These two stacks hold the backward passes that are still to be run.
+        real: list[Callable[[], object]] = []
+        dummies: list[Callable[[], object]] = []
+        for op in step.ops:
+            pending = dummies if op.is_dummy else real
+            if op.is_forward:
+                batch = step.batches.pop(0)
+                with self._gradient_sync(is_last=not step.batches):
+                    if op.is_dummy:
+                        loss = batch.loss(module, [], weight=0.0)
+                    else:
+                        loss = batch.loss(module, held, weight=scale)
+                pending.append((lambda: held.pop().backward()) if batch.is_held else loss.backward)
                 total += loss.detach()
             else:
-                backwards.pop()()
+                pending.pop()()
             self.ranks.note_progress()
         return total
 
-    def _step(self, rows: Sequence[TokenRow]) -> tuple[list[Batch], list[Move]]:
-        """This rank's moves, and a batch for each that goes forward."""
-        shares, rank = self._shares(rows), self.ranks.rank
-        if not self.is_sharded:  # FSDP communicates in every move.
-            shares, rank = [shares[rank]], 0
-        passes = [self._passes(share, training=True) for share in shares]
-        mine, moves = passes[rank], in_lockstep(passes)[rank]
-        if self._training is not self.network and (not mine or mine[-1].closes):
-            moves += [Move(True, idle=True), Move(False, idle=True)]  # DDP does in the last pass.
-        return [self._batch(_IDLE if m.idle else mine.pop(0)) for m in moves if m.forward], moves
+    def _prepare_step(self, rows: Sequence[TokenRow]) -> _PreparedStep:
+        shares = self._split_among_ranks(rows)
+        if self.is_sharded:  # FSDP communicates in every pass, so all ranks' passes must line up.
+            passes = [self._passes(share, training=True) for share in shares]
+            mine = passes[self.ranks.rank]
+            ops = lockstep_schedule(passes)[self.ranks.rank]
+        else:
+            mine = self._passes(shares[self.ranks.rank], training=True)
+            (ops,) = lockstep_schedule([mine])
+        if self._ddp and (not mine or mine[-1].releases):
+            # DDP all-reduces in the backward pass of the last forward pass. If this rank has none,
+            # or a held prefix adds gradients after it, end with a dummy pass.
+            ops += [PassOp(is_forward=True, is_dummy=True), PassOp(is_forward=False, is_dummy=True)]
+        batches = [
+            self._micro_batch(_DUMMY if op.is_dummy else mine.pop(0)) for op in ops if op.is_forward
+        ]
+        return _PreparedStep(rows, self.micro_batch_tokens, ops, batches)
 
     def _summed_loss(self, rows: Sequence[TokenRow]) -> float:
-        total, held = torch.zeros((), device=self.network.device), list[Held]()
-        for batch in map(self._batch, self._passes(rows, training=False)):
+        total = torch.zeros((), device=self.network.device)
+        held: list[PrefixKV] = []
+        for batch in map(self._micro_batch, self._passes(rows, training=False)):
             total += batch.loss(self, held)
-            del held[len(held) - batch.closes :]
+            del held[len(held) - batch.releases :]
         return total.item()
 
-    def _shares(self, rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
-        shares = share_rows([inputs(row) for row in rows], self.ranks.size)
+    def _split_among_ranks(self, rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
+        shares = share_rows([input_ids(row) for row in rows], self.ranks.size)
         return [[rows[index] for index in share] for share in shares]
 
     def _passes(self, rows: Sequence[TokenRow], *, training: bool) -> list[Pass]:
-        if self.network.plain_because:
-            return padded_passes(rows, 1 if self.network.rows_alone else self.budget)
-        return trie_passes(rows, self.budget, held_count=training)
+        budget = self.micro_batch_tokens
+        if self.network.padded_reason:
+            return padded_passes(rows, 1 if self.network.one_row_per_pass else budget)
+        return trie_passes(rows, budget, training=training)
 
-    def _batch(self, work: Pass) -> Batch:
-        return Batch(
-            work, self.network.device, None if self.network.plain_because else self.attention
-        )
+    def _micro_batch(self, plan: Pass) -> MicroBatch:
+        attention = None if self.network.padded_reason else self.attention
+        return MicroBatch(plan, self.network.device, attention)
 
-    def _holding_gradients(self, hold: bool) -> contextlib.AbstractContextManager[None]:
-        if hold and isinstance(self._training, DistributedDataParallel):
-            return self._training.no_sync()
+    def _gradient_sync(self, *, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Keep DDP from all-reducing the gradients before the last pass of a step."""
+        if self._ddp and not is_last:
+            return self._ddp.no_sync()
         return contextlib.nullcontext()
 
 
-def _learned(rows: Sequence[TokenRow]) -> int:
+def _count_learned(rows: Sequence[TokenRow]) -> int:
     return sum(int(row.learned.sum()) for row in rows)

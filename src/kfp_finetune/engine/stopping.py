@@ -1,4 +1,4 @@
-"""Which checkpoint is best, and when to give up."""
+"""Early stopping, and the choice of the best checkpoint."""
 
 import math
 from dataclasses import dataclass
@@ -20,9 +20,10 @@ class EarlyStopper:
     evaluations_without_progress: int = 0
 
     def record(self, step: int, loss: float) -> bool:
-        """Take an evaluation, and say whether it is the best so far."""
+        """Record an evaluation, and return whether it is the best so far."""
         if loss < self.loss_at_last_progress - self.min_delta:
-            self.loss_at_last_progress, self.evaluations_without_progress = loss, 0
+            self.loss_at_last_progress = loss
+            self.evaluations_without_progress = 0
         else:
             self.evaluations_without_progress += 1
         if is_best := loss < self.best_loss:

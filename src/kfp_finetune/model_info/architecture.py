@@ -55,10 +55,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "sliding_window": None,
     },
 }
-"""The optional keys that each family obeys, with the defaults of its Transformers config."""
-_COMMON = {"num_key_value_heads": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+"""The optional keys that affect each family, with the defaults of its Transformers config."""
+_COMMON_DEFAULTS = {"num_key_value_heads": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-_WITHOUT_EFFECT = {
+_IGNORED_KEYS = {
     "_attn_implementation_autoset", "_from_model_config", "_name_or_path", "architectures",
     "attention_dropout", "auto_map", "bos_token_id", "cache_implementation", "dtype", "embd_pdrop",
     "eos_token_id", "full_attn_mod", "initializer_range", "interpolate_factor", "is_llama_config",
@@ -66,11 +66,11 @@ _WITHOUT_EFFECT = {
     "sliding_window_size", "torch_dtype", "transformers.js_config", "transformers_version",
     "unsloth_fixed", "unsloth_version", "use_cache",
 }  # fmt: skip
-_OFF = {
+_IGNORED_IF_FALSE = {
     "attention_bias", "is_encoder_decoder", "lm_head_bias", "mlp_bias", "rope_interleaved",
     "use_bidirectional_attention", "use_mrope",
 }  # fmt: skip
-"""Switches that a family ignores, which are harmless while they are false."""
+"""Flags of other families. One that is true may mean a custom model, so it is not ignored."""
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _ROPE_KEYS = {
     "default": set[str](),
@@ -96,7 +96,7 @@ class UnsupportedArchitecture(ModelError):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A decoder of one of the :data:`FAMILIES`."""
+    """The sizes and options of a decoder of one of the :data:`FAMILIES`."""
 
     family: str
     vocab_size: int
@@ -115,76 +115,84 @@ class Architecture:
     rope_theta: float
     rope_scaling: dict[str, Any]
     rotary_dim: int
-    """The part of a head that RoPE turns."""
+    """How many elements of each head RoPE rotates."""
     sliding_windows: tuple[int | None, ...]
-    """For each layer, how many tokens back a token sees, itself included."""
+    """For each layer, how many of the latest tokens a token attends to. None means all."""
     attention_scale: float
     attention_softcap: float | None
     logit_softcap: float | None
 
 
 def read_architecture(folder: Path) -> Architecture:
-    """The architecture of the model in a folder."""
+    """Read the architecture of the model in a folder."""
+    # Each key is popped as it is understood, so that those left at the end are the unknown ones.
     config = read_model_config(folder)
     if (family := config.pop("model_type", None)) not in FAMILIES:
         raise UnsupportedArchitecture(f"the model_type {family!r}")
     if missing := [name for name in (*_SIZES, "num_attention_heads") if name not in config]:
         raise UnsupportedArchitecture(f"no {missing[0]}")
-    own = {name: config.pop(name, value) for name, value in (_COMMON | _DEFAULTS[family]).items()}
-    vocabulary, width, mlp_width, layers = map(config.pop, _SIZES)
-    heads = config.pop("num_attention_heads")
-    head_width = own["head_dim"] or width // heads
+    options = {
+        name: config.pop(name, value)
+        for name, value in (_COMMON_DEFAULTS | _DEFAULTS[family]).items()
+    }
+    vocab_size, hidden_size, intermediate_size, num_layers = map(config.pop, _SIZES)
+    num_heads = config.pop("num_attention_heads")
+    head_dim = options["head_dim"] or hidden_size // num_heads
 
-    activation = own.get("hidden_activation", config.pop("hidden_act", "silu"))
+    activation = options.get("hidden_activation", config.pop("hidden_act", "silu"))
     if activation not in (("gelu_pytorch_tanh",) if family == "gemma2" else ("silu", "swish")):
         raise UnsupportedArchitecture(f"the activation {activation!r}")
     old_style, new_style = config.pop("rope_scaling", None), config.pop("rope_parameters", None)
     rope = dict(old_style or new_style or {})
     theta = rope.pop("rope_theta", config.pop("rope_theta", 10_000.0))
     rope_type = rope.pop("rope_type", rope.pop("type", "default"))
-    rotated = 1.0
+    rotary_fraction = 1.0
     if family == "phi3":
-        rotated = rope.pop("partial_rotary_factor", own["partial_rotary_factor"])
-        rope |= {_ORIGINAL_CONTEXT: own[_ORIGINAL_CONTEXT]} if rope_type == "longrope" else {}
+        rotary_fraction = rope.pop("partial_rotary_factor", options["partial_rotary_factor"])
+        if rope_type == "longrope":
+            rope[_ORIGINAL_CONTEXT] = options[_ORIGINAL_CONTEXT]
     if _ROPE_KEYS.get(rope_type) != set(rope):
         raise UnsupportedArchitecture(f"the RoPE scaling {rope_type!r} with {sorted(rope)}")
     if unknown := sorted(
         name
         for name, value in config.items()
-        if name not in _WITHOUT_EFFECT and value is not None and (value or name not in _OFF)
+        if name not in _IGNORED_KEYS
+        and value is not None
+        and (value or name not in _IGNORED_IF_FALSE)
     ):
         raise UnsupportedArchitecture(f"keys that are not understood ({', '.join(unknown)})")
 
     return Architecture(
         family=family,
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=mlp_width,
-        num_layers=layers,
-        num_heads=heads,
-        num_kv_heads=own["num_key_value_heads"] or heads,
-        head_dim=head_width,
-        context_length=own["max_position_embeddings"],
-        norm_eps=own["rms_norm_eps"],
-        attention_bias=own.get("attention_bias", False),
-        mlp_bias=own.get("mlp_bias", False),
-        tied_embeddings=own["tie_word_embeddings"],
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        num_layers=num_layers,
+        num_heads=num_heads,
+        num_kv_heads=options["num_key_value_heads"] or num_heads,
+        head_dim=head_dim,
+        context_length=options["max_position_embeddings"],
+        norm_eps=options["rms_norm_eps"],
+        attention_bias=options.get("attention_bias", False),
+        mlp_bias=options.get("mlp_bias", False),
+        tied_embeddings=options["tie_word_embeddings"],
         rope_type=rope_type,
         rope_theta=theta,
         rope_scaling=rope,
-        rotary_dim=int(head_width * rotated),
-        sliding_windows=_windows(family, own, layers),
-        attention_scale=own.get("query_pre_attn_scalar", head_width) ** -0.5,
-        attention_softcap=own.get("attn_logit_softcapping"),
-        logit_softcap=own.get("final_logit_softcapping"),
+        rotary_dim=int(head_dim * rotary_fraction),
+        sliding_windows=_sliding_windows(family, options, num_layers),
+        attention_scale=options.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        attention_softcap=options.get("attn_logit_softcapping"),
+        logit_softcap=options.get("final_logit_softcapping"),
     )
 
 
-def _windows(family: str, own: dict[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = own.get("sliding_window") if own.get("use_sliding_window", True) else None
-    if kinds := own.get("layer_types"):
+def _sliding_windows(family: str, options: dict[str, Any], layers: int) -> tuple[int | None, ...]:
+    window = options.get("sliding_window") if options.get("use_sliding_window", True) else None
+    if kinds := options.get("layer_types"):
         if len(kinds) != layers or set(kinds) - {"sliding_attention", "full_attention"}:
             raise UnsupportedArchitecture(f"the layer_types {sorted(set(kinds))}")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    sliding = range(own.get("max_window_layers", 0), layers, 2 if family == "gemma2" else 1)
+    # Gemma 2 has a window in every other layer, and Qwen2 from max_window_layers on.
+    sliding = range(options.get("max_window_layers", 0), layers, 2 if family == "gemma2" else 1)
     return tuple(window if layer in sliding else None for layer in range(layers))

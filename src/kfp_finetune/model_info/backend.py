@@ -1,4 +1,4 @@
-"""Which back end builds a model, and which models none can train. This needs no torch."""
+"""Choosing the back end that builds a model, and refusing models that none can train."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,29 +15,28 @@ from kfp_finetune.model_info.config import read_model_config, text_config
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """How one model is built."""
+    """The back end that was chosen for a model, and the reason for the choice."""
 
     name: Literal["torchtune", "transformers"]
     reason: str
     trust_remote_code: bool = False
-    rows_alone: bool = False
-    """Whether a token's state depends on the length of its row, as it does under LongRoPE."""
+    one_row_per_pass: bool = False
+    """Whether a token's state depends on its row's length, as under LongRoPE with long rows."""
 
 
 def choose_backend(
     folder: Path, backend: str = "auto", *, trust_remote_code: bool = False, longest_row: int = 0
 ) -> Backend:
-    """Take the torchtune back end if it can build the model exactly, or the one asked for."""
+    """Return the back end that is asked for; for ``auto``, torchtune if it builds the model."""
     config = read_model_config(folder)
     _require_trainable(config, trust_remote_code)
-    rows_alone = longest_row > (short_context(config) or longest_row)
+    threshold = longrope_threshold(config)
+    one_row_per_pass = bool(threshold and longest_row > threshold)
     try:
-        if trust_remote_code and _has_code(config):
+        if trust_remote_code and _has_custom_code(config):
             raise UnsupportedArchitecture("code of its own")
-        if rows_alone:
-            raise UnsupportedArchitecture(
-                f"a RoPE that changes after {short_context(config)} tokens"
-            )
+        if one_row_per_pass:
+            raise UnsupportedArchitecture(f"a RoPE that changes after {threshold} tokens")
         family = read_architecture(folder).family
         if backend != "transformers":
             return Backend(name="torchtune", reason=f"it builds the {family} family")
@@ -50,18 +49,22 @@ def choose_backend(
         name="transformers",
         reason=reason,
         trust_remote_code=trust_remote_code,
-        rows_alone=rows_alone,
+        one_row_per_pass=one_row_per_pass,
     )
 
 
-def short_context(config: dict[str, Any]) -> int | None:
-    """Under LongRoPE, the longest row that is rotated by the short factors."""
-    text, name = text_config(config), "original_max_position_embeddings"
+def longrope_threshold(config: dict[str, Any]) -> int | None:
+    """Return the row length above which LongRoPE switches to its long factors, if it is in use."""
+    text = text_config(config)
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-    return text.get(name) or rope.get(name) if "long_factor" in rope else None
+    if "long_factor" not in rope:
+        return None
+    name = "original_max_position_embeddings"
+    threshold: int | None = text.get(name) or rope.get(name)
+    return threshold
 
 
-def _has_code(config: dict[str, Any]) -> bool:
+def _has_custom_code(config: dict[str, Any]) -> bool:
     return "AutoModelForCausalLM" in (config.get("auto_map") or {})
 
 
@@ -74,13 +77,13 @@ def _require_trainable(config: dict[str, Any], trust_remote_code: bool) -> None:
         )
     if (family := config.get("model_type")) in FAMILIES:
         return
-    if _has_code(config) and trust_remote_code:
+    if _has_custom_code(config) and trust_remote_code:
         return
-    from transformers.models.auto import modeling_auto as names  # Takes seconds to import.
+    from transformers.models.auto import modeling_auto as names  # This takes seconds.
 
     is_causal = family in names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     advice = "Choose a causal language model, such as Llama, Qwen, Gemma or GPT-2."
-    if _has_code(config) and not is_causal:
+    if _has_custom_code(config) and not is_causal:
         raise ModelError(
             f"Transformers does not know the model_type {family!r}; the model brings code of its "
             "own. If you have read that code and trust it, set trust_remote_code."

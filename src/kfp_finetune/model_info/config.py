@@ -1,4 +1,4 @@
-"""What a model's JSON files say. This needs neither torch nor Transformers."""
+"""Reading a model's JSON files without Transformers."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from kfp_finetune.errors import ModelError
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:
-    """A model's ``config.json``."""
+    """Read a model's ``config.json``."""
     return _read_json(folder / "config.json")
 
 
@@ -20,7 +20,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
-    """A model's ``generation_config.json``, or the token ids that stand in for it."""
+    """Read ``generation_config.json`` or, if there is none, the token ids in ``config.json``."""
     path = folder / "generation_config.json"
     if path.is_file():
         return _read_json(path)
@@ -29,11 +29,11 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The part of a config that describes the language model, if it also takes images or sound."""
+    """Return the language model's part of a config, which is all of it unless it is multimodal."""
     return config.get("text_config") or config
 
 
 def context_length(config: dict[str, Any]) -> int | None:
-    """The most tokens that a model can attend to, if its config says."""
+    """Return the most tokens that a model can attend to, if its config says."""
     names = ("max_position_embeddings", "n_positions", "max_seq_len")
     return next((int(length) for length in map(text_config(config).get, names) if length), None)

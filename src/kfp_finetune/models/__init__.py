@@ -1,1 +1,1 @@
-"""Networks, their weights and their export. Only this package imports torchtune."""
+"""The networks of both back ends, their adapters, and the reading and writing of their weights."""

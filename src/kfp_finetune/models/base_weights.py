@@ -1,4 +1,4 @@
-"""A checkpoint's weights under the names of the network that is built from it."""
+"""A checkpoint's weights, under the names of the network that is built from it."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,40 +13,52 @@ from kfp_finetune.errors import ModelError
 from kfp_finetune.models.network import Network
 from kfp_finetune.models.weights import open_checkpoint
 
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDINGS = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 class BaseWeights(Mapping[str, Tensor]):
-    """Read one at a time, unless Transformers must convert them, as it does a mixture's experts.
+    """Maps a network's weight names to the tensors of its checkpoint, read one at a time.
 
-    Linear layers' weights are given as ``[outputs, inputs]``, however the checkpoint has them.
+    A linear layer's weight is returned as ``[outputs, inputs]``, however the checkpoint stores it.
+
+    Attributes:
+        shapes: The shape of each weight as it is stored. Tied weights appear once.
+        transposed: The weights that are stored as ``[inputs, outputs]``.
+        buffers: The names that are buffers and not parameters.
+        is_converted: Whether Transformers must convert the checkpoint while it loads it, as it does
+            to stack the experts of a mixture. The whole model is then loaded at the first read.
     """
 
     def __init__(self, folder: Path, network: Network) -> None:
-        """``network`` has no adapter yet."""
-        self.folder, self._files = folder, open_checkpoint(folder)
+        """Check a checkpoint against its network, which must not have an adapter yet."""
+        self.folder = folder
         self.transposed = {
-            f"{network.public_name(path)}.weight"
+            f"{network.hf_name(path)}.weight"
             for path, module in network.named_modules()
-            if type(module).__name__ == "Conv1D"
+            if network.is_transposed(module)
         }
-        self.buffers = {network.public_name(path) for path, _ in network.named_buffers()}
-        self._model: Any = getattr(network, "model", None)
-        self._trust = getattr(network, "trust_remote_code", False)
-        self._loaded: Any = None
+        self.buffers = {network.hf_name(path) for path, _ in network.named_buffers()}
+        self._loader = network.transformers_loader
+        self._whole_model: Any = None
+        self._files = open_checkpoint(folder)
         self._tensors: Mapping[str, Tensor] = self._files
-        first: dict[Tensor, str] = {}
+
+        # A tied weight has several names. It goes by the first, and may be stored under any.
+        first_names: dict[Tensor, str] = {}
         self._aliases: dict[str, list[str]] = {}
         for path, tensor in network.state_dict(keep_vars=True).items():
-            name = network.public_name(path)
-            self._aliases.setdefault(first.setdefault(tensor, name), []).append(name)
-        self.shapes = {name: tensor.shape for tensor, name in first.items()}
-        if self._model is None and _HEAD not in self.shapes:
+            name = network.hf_name(path)
+            self._aliases.setdefault(first_names.setdefault(tensor, name), []).append(name)
+        self.shapes = {name: tensor.shape for tensor, name in first_names.items()}
+        if not self._loader and _HEAD not in self.shapes:
             self._aliases[_EMBEDDINGS].append(_HEAD)
+
         self._keys = self._find_keys()
-        self.is_converted = self._model is not None and self._keys.keys() != self.shapes.keys()
+        missing = self.shapes.keys() - self._keys.keys()
+        self.is_converted = bool(self._loader and missing)
         if not self.is_converted:
-            self._check(self.shapes.keys() - self._keys.keys(), self._unused())
+            self._require_match(missing, self._unused_keys())
 
     def __getitem__(self, name: str) -> Tensor:
         if self.is_converted:
@@ -64,61 +76,61 @@ class BaseWeights(Mapping[str, Tensor]):
         return len(self.shapes)
 
     def whole_model(self) -> Any:
-        """The model as Transformers loads it, in main memory."""
-        from transformers import AutoModelForCausalLM
-
-        from kfp_finetune.models.transformers_backend import explaining
-
-        if self._loaded is None:
-            with explaining(self.folder):
-                loaded: Any = AutoModelForCausalLM.from_pretrained(
-                    self.folder, trust_remote_code=self._trust, output_loading_info=True
-                )
-            self._loaded, found = loaded
-            self._tensors, self._keys = loaded[0].state_dict(), {name: name for name in self}
-            self._check(set(found["missing_keys"]), set(found["unexpected_keys"]))
-        return self._loaded
+        """Return the model as Transformers loads it, in main memory."""
+        assert self._loader
+        if self._whole_model is None:
+            self._whole_model, report = self._loader.from_pretrained()
+            self._tensors = self._whole_model.state_dict()
+            self._keys = {name: name for name in self}
+            self._require_match(set(report["missing_keys"]), set(report["unexpected_keys"]))
+        return self._whole_model
 
     def release(self) -> None:
-        """Give back the memory of :meth:`whole_model`."""
-        self._loaded, self._tensors = None, self._files
+        """Free the memory of :meth:`whole_model`."""
+        self._whole_model = None
+        self._tensors = self._files
 
     def _find_keys(self) -> dict[str, str]:
+        """Return the checkpoint's key for each weight that it has, and check the shapes."""
         # A checkpoint that was saved without its head, as GPT-2's was, lacks the prefix.
-        prefix = f"{self._model.base_model_prefix}." if self._model else ""
+        prefix = f"{self._loader.base_model_prefix}." if self._loader else ""
         keys: dict[str, str] = {}
         for name, aliases in self._aliases.items():
             spellings = dict.fromkeys(n for a in aliases for n in (a, a.removeprefix(prefix)))
             stored = [key for key in spellings if key in self._files]
-            for other in stored[1:]:
-                if not torch.equal(self._files[stored[0]], self._files[other]):
-                    raise ModelError(
-                        f"{self.folder} has an output head that differs from its embeddings, but "
-                        "config.json ties them. Set tie_word_embeddings to false there."
-                    )
-            if stored and self._files.shapes[stored[0]] != self.shapes[name]:
+            if not stored:
+                continue
+            key, *duplicates = stored
+            if not all(torch.equal(self._files[key], self._files[other]) for other in duplicates):
                 raise ModelError(
-                    f"{name} in {self.folder} has the shape {list(self._files.shapes[stored[0]])}, "
+                    f"{self.folder} has an output head that differs from its embeddings, but "
+                    "config.json ties them. Set tie_word_embeddings to false there."
+                )
+            if self._files.shapes[key] != self.shapes[name]:
+                raise ModelError(
+                    f"{name} in {self.folder} has the shape {list(self._files.shapes[key])}, "
                     f"but config.json calls for {list(self.shapes[name])}. Save the model again "
                     "with save_pretrained."
                 )
-            keys |= {name: stored[0]} if stored else {}
+            keys[name] = key
         return keys
 
-    def _unused(self) -> set[str]:
+    def _unused_keys(self) -> set[str]:
         aliases = {alias for names in self._aliases.values() for alias in names}
         return self._files.keys() - aliases - set(self._keys.values())
 
-    def _check(self, missing: set[str], unused: set[str]) -> None:
-        if self._model is not None:
-            # Old checkpoints carry masks, and new ones extra heads; a further layer is a fault.
-            ours = {re.sub(r"\d+", "0", key) for key in self._keys.values()}
-            spare = {key for key in unused if re.sub(r"\d+", "0", key) not in ours}
-            for pattern in self._model._keys_to_ignore_on_load_unexpected or ():
+    def _require_match(self, missing: set[str], unused: set[str]) -> None:
+        """Refuse a checkpoint that lacks weights, or has some that the network should have."""
+        if self._loader:
+            for pattern in self._loader.ignored_keys:
                 unused = {key for key in unused if not re.search(pattern, key)}
-            if unused & spare:
-                log.info("The model does not use %s; the export will lack it.", min(unused & spare))
-            unused -= spare
+            # Old checkpoints store masks, and new ones extra heads, which are harmless. A key that
+            # differs from a used one only in its numbers means that the config has too few layers.
+            used = {re.sub(r"\d+", "0", key) for key in self._keys.values()}
+            harmless = {key for key in unused if re.sub(r"\d+", "0", key) not in used}
+            if harmless:
+                log.info("The model does not use %s; the export will lack it.", min(harmless))
+            unused -= harmless
         if missing or unused:
             what = (
                 f"lacks the weight {min(missing)}" if missing else f"has the weight {min(unused)}"

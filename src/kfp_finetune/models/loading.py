@@ -1,7 +1,12 @@
-"""From a checkpoint's folder to a network that is ready to run."""
+"""The stages that turn a checkpoint's folder into a network that is ready to run.
+
+They are separate so that the caller can measure and shard the network while it is still on the
+meta device: build it, choose what is trainable, allocate its memory, and load its weights.
+"""
 
 import math
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -12,111 +17,133 @@ from kfp_finetune.model_info.architecture import read_architecture
 from kfp_finetune.model_info.backend import Backend
 from kfp_finetune.models import nf4
 from kfp_finetune.models.base_weights import BaseWeights
-from kfp_finetune.models.lora import MAGNITUDE, adapt, adapted_layers
-from kfp_finetune.models.network import LoraSpec, Network, local_part, local_rows
+from kfp_finetune.models.lora import MAGNITUDE, adapted_layers, add_adapter, is_adapter_weight
+from kfp_finetune.models.network import (
+    AllWeights,
+    LoraSpec,
+    Network,
+    Trainable,
+    local_rows,
+    local_shard,
+)
 from kfp_finetune.models.weights import open_adapter, tuned_weight
 
 
 def build_network(folder: Path, backend: Backend, dtype: torch.dtype = torch.float32) -> Network:
-    """A model's network from its ``config.json``, on the meta device: it takes no memory yet."""
-    # Each back end takes seconds to import.
+    """Build a network from ``config.json`` on the meta device, where it takes no memory."""
+    # Each back end takes seconds to import, so only the one in use is imported.
     if backend.name == "torchtune":
-        from kfp_finetune.models.torchtune_backend import Decoder
+        from kfp_finetune.models.torchtune_backend import TorchtuneNetwork
 
-        return Decoder(read_architecture(folder), dtype)
-    from kfp_finetune.models.transformers_backend import Pretrained
+        return TorchtuneNetwork(read_architecture(folder), dtype)
+    from kfp_finetune.models.transformers_backend import TransformersNetwork
 
-    return Pretrained(folder, backend, dtype)
+    return TransformersNetwork(folder, backend, dtype)
 
 
-def choose_trained(network: Network, train: LoraSpec | bool) -> None:
-    """Give a network a new adapter to train, or train all of it (True), or none (False).
+def set_trainable(network: Network, train: Trainable | None) -> None:
+    """Make a new adapter or all weights trainable, and freeze the rest. None freezes everything.
 
-    Whatever is trained is held in fp32 under any dtype: in bf16 an update below 0.4% of a weight
-    would be rounded away.
+    Trainable weights are held in fp32 under any dtype, because in bf16 an update below 0.4% of a
+    weight would be rounded away.
     """
     if isinstance(train, LoraSpec):
-        adapt(network, train)
-    whole = set(network.text_weights() if train is True else ())
+        add_adapter(network, train)
+    fully_trained = set(network.text_weights() if isinstance(train, AllWeights) else ())
     for name, weight in network.named_weights().items():
         if weight.is_floating_point():
-            weight.requires_grad_(weight in whole or ".lora_" in name)
+            weight.requires_grad_(weight in fully_trained or is_adapter_weight(name))
             weight.data = weight.data.to(
                 torch.float32 if weight.requires_grad else network.compute_dtype
             )
 
 
 def allocate(network: Network, device: torch.device) -> None:
-    """Give a network's parameters memory. Tied ones stay tied, and buffers keep their values."""
-    paths = list(network.named_parameters(remove_duplicate=False))
+    """Give a network's parameters uninitialised memory on a device."""
+    parameters = list(network.named_parameters(remove_duplicate=False))
     buffers = list(network.named_buffers(remove_duplicate=False))
     network.to_empty(device=device)
-    first: dict[int, nn.Parameter] = {}
-    tied = [(path, first.setdefault(id(old), network.get_parameter(path))) for path, old in paths]
-    for path, tensor in (*tied, *((path, old.to(network.device)) for path, old in buffers)):
+    # to_empty unties tied parameters and discards the values of buffers, so restore both.
+    restored: dict[str, Tensor] = {path: old.to(network.device) for path, old in buffers}
+    replacements: dict[int, nn.Parameter] = {}
+    for path, old in parameters:
+        restored[path] = replacements.setdefault(id(old), network.get_parameter(path))
+    for path, tensor in restored.items():
         parent, _, name = path.rpartition(".")
         setattr(network.get_submodule(parent), name, tensor)
 
 
 @torch.no_grad()
-def fill_network(
+def load_weights(
     network: Network,
     base: BaseWeights,
     *,
     adapter: Path | None = None,
     seed: int = 0,
 ) -> None:
-    """Give a network its values. Of a sharded weight, only this rank's rows are read.
+    """Copy values into a network. Of a sharded weight, only this rank's rows are read.
 
     Args:
-        network: After :func:`allocate`.
+        network: The network, after :func:`allocate`.
         base: Its checkpoint.
-        adapter: A PEFT adapter to continue, or to merge in if the network has none of its own.
-        seed: Decides a new adapter's first values.
+        adapter: A PEFT adapter. If the network has an adapter, that starts from this one.
+            Otherwise this one is merged into the base weights.
+        seed: Decides the initial values of a new adapter.
     """
-    lora, earlier = open_adapter(adapter) if adapter else (None, dict[str, Tensor]())
-    for name in earlier:
-        layer, _, part = name.partition(".lora_")
-        weight, axis = f"{layer}.weight", int(part == "A.weight")
-        size = base.shapes.get(weight, (0, 0))[axis ^ (weight in base.transposed)]
-        if size != earlier[name].shape[axis]:
-            raise ModelError(
-                f"The adapter {adapter} was made for another model than {base.folder}."
-            )
+    lora, adapter_weights = open_adapter(adapter) if adapter else (None, dict[str, Tensor]())
+    if not _adapter_fits(adapter_weights, base):
+        raise ModelError(f"The adapter {adapter} was made for another model than {base.folder}.")
 
     layers = adapted_layers(network)
+    to_merge = {} if layers else adapter_weights
     for name, parameter in network.named_weights().items():
-        rows, own = local_rows(parameter), layers.get(name.removesuffix(".weight"))
-        if ".lora_" not in name:
-            merged = {} if layers else earlier
-            if not own and name in base.transposed:
-                value = tuned_weight(name, base, merged, lora).T[rows]
+        rows = local_rows(parameter)
+        if not is_adapter_weight(name):
+            lora_layer = layers.get(name.removesuffix(".weight"))
+            if not lora_layer and name in base.transposed:
+                value = tuned_weight(name, base, to_merge, lora).T[rows]
             else:
-                value = tuned_weight(name, base, merged, lora, rows)
+                value = tuned_weight(name, base, to_merge, lora, rows)
             if value.is_floating_point() != parameter.is_floating_point():
                 raise ModelError(
                     f"{name} in {base.folder} is {value.dtype}; use the unquantised model."
                 )
-            if own and own.lora.nf4:
+            if lora_layer and lora_layer.lora.nf4:
                 value = nf4.pack(value.to(network.device), parameter.dtype)
-        elif name in earlier:
-            value = earlier[name][rows]
+        elif name in adapter_weights:
+            value = adapter_weights[name][rows]
         elif name.endswith(MAGNITUDE):
+            # DoRA starts with the row norms as its magnitudes, which leaves the layer unchanged.
             layer = name.removesuffix(f".{MAGNITUDE}")
             packed = layers[layer].lora.nf4
-            value = tuned_weight(f"{layer}.weight", base, earlier, lora, rows, packed=packed)
-            value = value.float().norm(dim=1)
+            weight = tuned_weight(
+                f"{layer}.weight", base, adapter_weights, lora, rows, packed=packed
+            )
+            value = weight.float().norm(dim=1)
         else:
-            value = _first_value(name, parameter.shape, seed)[rows]
-        local_part(parameter).copy_(value)
+            value = _initial_adapter_weight(name, parameter.shape, seed)[rows]
+        local_shard(parameter).copy_(value)
     for path, buffer in network.named_buffers():
-        if (name := network.public_name(path)) in base:
+        if (name := network.hf_name(path)) in base:
             buffer.copy_(base[name])
     base.release()
 
 
-def _first_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """A as PEFT draws it and B zero, from a generator of its own: alike on every rank."""
+def _adapter_fits(adapter: Mapping[str, Tensor], base: BaseWeights) -> bool:
+    """Return whether every weight of an adapter has the size of the layer that it belongs to."""
+    for name, tensor in adapter.items():
+        layer, _, part = name.partition(".lora_")
+        shape = tuple(base.shapes.get(f"{layer}.weight", (0, 0)))
+        if f"{layer}.weight" in base.transposed:
+            shape = shape[::-1]
+        axis = 1 if part == "A.weight" else 0  # A has the layer's inputs, the others its outputs.
+        if shape[axis] != tensor.shape[axis]:
+            return False
+    return True
+
+
+def _initial_adapter_weight(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """Draw A as PEFT does, and zero B. Seeding by name gives every rank the same values."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

@@ -1,4 +1,4 @@
-"""The linear layer of every adapter method, on both back ends."""
+"""The linear layer of LoRA, DoRA and their 4-bit forms, for both back ends."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,31 +18,44 @@ _FUSED_INTO = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.f
 )
 
 
-class Adapted(nn.Module):
-    """A frozen weight, perhaps packed, and perhaps with an adapter. Its names are PEFT's."""
+class LoraLinear(nn.Module):
+    """A frozen linear layer with an adapter, or an NF4 weight, or both. It uses PEFT's names.
+
+    Under QLoRA every linear layer is quantised, but only the target layers have an adapter.
+    """
 
     def __init__(
-        self, layer: nn.Module, lora: LoraSpec, dtype: torch.dtype, *, adapt: bool
+        self,
+        layer: nn.Module,
+        lora: LoraSpec,
+        dtype: torch.dtype,
+        *,
+        has_adapter: bool,
+        transposed: bool,
     ) -> None:
         super().__init__()
-        self.transposed = type(layer).__name__ == "Conv1D"
-        """Whether the checkpoint has the weight as ``[inputs, outputs]``, as GPT-2 does."""
+        self.lora = lora
+        self.dtype = dtype
+        self.has_adapter = has_adapter
+        self.transposed = transposed
+        """Whether the checkpoint has the weight as ``[inputs, outputs]``. Here it never is."""
         shape = layer.get_parameter("weight").shape
-        self.out_features, self.in_features = shape[::-1] if self.transposed else shape
-        self.lora, self.dtype, self.adapts = lora, dtype, adapt
-        held = nf4.packed_width(self.in_features, dtype) if lora.nf4 else self.in_features
+        self.out_features, self.in_features = shape[::-1] if transposed else shape
+        columns = nf4.packed_width(self.in_features, dtype) if lora.nf4 else self.in_features
         with torch.device("meta"):
-            self.weight = nn.Parameter(torch.empty(self.out_features, held))
+            self.weight = nn.Parameter(torch.empty(self.out_features, columns))
             self.bias: Any = layer.bias
-            if adapt:
+            if has_adapter:
                 self.lora_A = nn.Linear(self.in_features, lora.rank, bias=False)
                 self.lora_B = nn.Linear(lora.rank, self.out_features, bias=False)
-            if adapt and lora.dora:
+            if has_adapter and lora.dora:
                 self.register_parameter(MAGNITUDE, nn.Parameter(torch.empty(self.out_features)))
 
     def forward(self, x: Tensor) -> Tensor:
-        x, lora = x.to(self.dtype), self.lora
-        if not self.adapts:
+        """Map ``[..., in_features]`` to ``[..., out_features]``."""
+        lora = self.lora
+        x = x.to(self.dtype)
+        if not self.has_adapter:
             return self._project(x, self.bias)
         a, b = (side.weight.to(self.dtype) for side in (self.lora_A, self.lora_B))
         scale = lora.alpha / lora.rank
@@ -51,12 +64,13 @@ class Adapted(nn.Module):
             if dropped is x:
                 return self._project(x, self.bias, a, b)
             return self._project(x, self.bias) + F.linear(F.linear(dropped, a) * scale, b)
-        with torch.no_grad():  # DoRA treats the lengths as constants.
-            whole = torch.addmm(_dense(self.weight, self.in_features, lora.nf4), b, a, alpha=scale)
-            lengths = torch.linalg.vector_norm(whole, dim=1, dtype=torch.float32)
-        gain = self.get_parameter(MAGNITUDE) / lengths.clamp_min(1e-30)
+        with torch.no_grad():  # DoRA treats the row norms as constants.
+            frozen = _dequantized(self.weight, self.in_features, lora.nf4)
+            merged = torch.addmm(frozen, b, a, alpha=scale)
+            row_norms = torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
+        gain = self.get_parameter(MAGNITUDE) / row_norms.clamp_min(1e-30)
         y: Tensor = (self._project(dropped, None, a, b) * gain).to(self.dtype)
-        if dropped is not x:  # Dropout is for the adapter's share alone.
+        if dropped is not x:  # As in PEFT, dropout affects only what the adapter adds to W x.
             y = y + self._project(x - dropped, None)
         return y if self.bias is None else y + self.bias
 
@@ -64,16 +78,21 @@ class Adapted(nn.Module):
         return _project(x, self.lora, [(self.weight, bias)], adapter)[0]
 
 
-def project_together(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
-    """The results of linear layers that take one input. Plain adapters share their work on it."""
-    lora = getattr(layers[0], "lora", None)
-    is_plain = lora and not lora.dora and not (lora.dropout and layers[0].training)
-    if not (lora and is_plain and all(getattr(layer, "adapts", False) for layer in layers)):
+def project_together(x: Tensor, layers: Sequence[nn.Module]) -> Sequence[Tensor]:
+    """Apply several linear layers to one input, such as the query, key and value projections.
+
+    If all have a LoRA adapter without dropout, one multiplication applies all their A matrices.
+    """
+    adapted = [layer for layer in layers if isinstance(layer, LoraLinear) and layer.has_adapter]
+    if len(adapted) < len(layers):
         return [layer(x) for layer in layers]
-    adapters = [torch.cat([layer.lora_A.weight for layer in layers])]
-    adapters += [layer.lora_B.weight for layer in layers]
-    frozen, dtype = [(layer.weight, layer.bias) for layer in layers], layers[0].dtype
-    return _project(x.to(dtype), lora, frozen, [side.to(dtype) for side in adapters])
+    first = adapted[0]
+    if first.lora.dora or (first.lora.dropout and first.training):
+        return [layer(x) for layer in layers]
+    adapters = [torch.cat([layer.lora_A.weight for layer in adapted])]
+    adapters += [layer.lora_B.weight for layer in adapted]
+    frozen = [(layer.weight, layer.bias) for layer in adapted]
+    return _project(x.to(first.dtype), first.lora, frozen, [a.to(first.dtype) for a in adapters])
 
 
 def _project(
@@ -83,89 +102,104 @@ def _project(
     return results
 
 
-def _dense(weight: Tensor, width: int, packed: bool) -> Tensor:
-    return nf4.unpack(weight, width).to(weight.dtype) if packed else weight
+def _dequantized(weight: Tensor, in_features: int, is_nf4: bool) -> Tensor:
+    return nf4.unpack(weight, in_features).to(weight.dtype) if is_nf4 else weight
 
 
 class _Project(torch.autograd.Function):
-    """``x W' + bias + scale x A' B'`` for each of some frozen W and bias. ``adapters`` is nothing,
-    or all A in one, and then each B. They add into the results in place, in both directions, and a
-    packed W is unpacked again for the backward pass, not kept."""
+    """Computes ``x @ W.T + bias + (alpha / rank) * x @ A.T @ B.T`` for one or more layers.
+
+    ``frozen`` has each layer's ``(W, bias)``. ``adapters`` is either empty, or all the A matrices
+    stacked as ``[layers * rank, in_features]`` followed by each layer's ``B [out_features, rank]``.
+
+    Unlike autograd, this adds the adapter's term in place in both passes, and it dequantises an NF4
+    weight again for the backward pass instead of keeping the dense copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, lora: LoraSpec, frozen: Any, *adapters: Tensor) -> Any:
-        ys = [linear(x, _dense(weight, x.shape[-1], lora.nf4), bias) for weight, bias in frozen]
-        kept = []
+        in_features = x.shape[-1]
+        ys = [linear(x, _dequantized(w, in_features, lora.nf4), bias) for w, bias in frozen]
+        saved = [weight for weight, _ in frozen]
         if adapters:
-            low = linear(x.flatten(0, -2), adapters[0]).mul_(lora.alpha / lora.rank)
-            for y, part, b in zip(ys, low.chunk(len(ys), 1), adapters[1:], strict=True):
+            a, *bs = adapters
+            low_rank = linear(x.flatten(0, -2), a).mul_(lora.alpha / lora.rank)
+            for y, part, b in zip(ys, low_rank.chunk(len(ys), 1), bs, strict=True):
                 y.flatten(0, -2).addmm_(part, b.T)
-            kept = [x, low, *adapters]
-        ctx.lora, ctx.width = lora, x.shape[-1]
-        ctx.save_for_backward(*(weight for weight, _ in frozen), *kept)
+            saved += [x, low_rank, *adapters]
+        ctx.lora = lora
+        ctx.in_features = in_features
+        ctx.save_for_backward(*saved)
         return tuple(ys)
 
     @staticmethod
-    def backward(ctx: Any, *to_ys: Tensor) -> tuple[Tensor | None, ...]:
-        saved, lora, to_x = ctx.saved_tensors, ctx.lora, None
-        for to_y, weight in zip(to_ys, saved, strict=False) if ctx.needs_input_grad[0] else ():
-            part = linear(to_y, _dense(weight, ctx.width, lora.nf4).T)
-            to_x = part if to_x is None else to_x.add_(part)
-        if len(saved) == len(to_ys):
-            return to_x, None, None
-        (x, low, a, *bs), flats = saved[len(to_ys) :], [to_y.flatten(0, -2) for to_y in to_ys]
-        to_low = torch.cat([linear(flat, b.T) for flat, b in zip(flats, bs, strict=True)], dim=1)
-        to_low.mul_(lora.alpha / lora.rank)
-        if to_x is not None:
-            to_x.flatten(0, -2).addmm_(to_low, a)
-        lows = low.T.chunk(len(flats))
-        to_bs = [linear(part, flat.T).T for part, flat in zip(lows, flats, strict=True)]
-        return to_x, None, None, linear(to_low.T, x.flatten(0, -2).T), *to_bs
+    def backward(ctx: Any, *grad_ys: Tensor) -> tuple[Tensor | None, ...]:
+        lora = ctx.lora
+        saved = ctx.saved_tensors
+        weights, for_adapters = saved[: len(grad_ys)], saved[len(grad_ys) :]
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            for grad_y, weight in zip(grad_ys, weights, strict=True):
+                part = linear(grad_y, _dequantized(weight, ctx.in_features, lora.nf4).T)
+                grad_x = part if grad_x is None else grad_x.add_(part)
+        if not for_adapters:
+            return grad_x, None, None
+        x, low_rank, a, *bs = for_adapters
+        grads = [grad_y.flatten(0, -2) for grad_y in grad_ys]
+        grad_low_rank = torch.cat([linear(g, b.T) for g, b in zip(grads, bs, strict=True)], dim=1)
+        grad_low_rank.mul_(lora.alpha / lora.rank)
+        if grad_x is not None:
+            grad_x.flatten(0, -2).addmm_(grad_low_rank, a)
+        parts = low_rank.T.chunk(len(grads))
+        grad_bs = [linear(part, g.T).T for part, g in zip(parts, grads, strict=True)]
+        grad_a = linear(grad_low_rank.T, x.flatten(0, -2).T)
+        return grad_x, None, None, grad_a, *grad_bs
 
 
-def adapt(network: Network, lora: LoraSpec) -> None:
-    """Put :class:`Adapted` layers in the place of those that an adapter method changes."""
+def add_adapter(network: Network, lora: LoraSpec) -> None:
+    """Replace the linear layers that get an adapter, or are quantised, by :class:`LoraLinear`."""
     in_blocks = {module for block in network.blocks for module in block.modules()}
     layers = {
         path: module
         for path, module in network.named_modules()
-        if module in in_blocks and is_linear(module) and network.adaptable(path)
+        if module in in_blocks and network.is_linear(module) and network.can_adapt(path)
     }
-    chosen = _chosen(lora.targets, [network.public_name(path) for path in layers])
+    targets = _match_targets(lora.targets, [network.hf_name(path) for path in layers])
     for path, layer in layers.items():
-        if (is_target := network.public_name(path) in chosen) or lora.nf4:
-            network.set_submodule(
-                path, Adapted(layer, lora, network.compute_dtype, adapt=is_target)
+        is_target = network.hf_name(path) in targets
+        if is_target or lora.nf4:
+            replacement = LoraLinear(
+                layer,
+                lora,
+                network.compute_dtype,
+                has_adapter=is_target,
+                transposed=network.is_transposed(layer),
             )
+            network.set_submodule(path, replacement)
 
 
-def adapted_layers(network: Network) -> dict[str, Adapted]:
-    """By their public names."""
+def adapted_layers(network: Network) -> dict[str, LoraLinear]:
+    """Return a network's :class:`LoraLinear` layers, by their names in Transformers."""
     modules = network.named_modules()
-    return {network.public_name(path): m for path, m in modules if isinstance(m, Adapted)}
+    return {network.hf_name(path): m for path, m in modules if isinstance(m, LoraLinear)}
 
 
-def is_linear(module: nn.Module) -> bool:
-    """Whether a module computes ``x W + b`` and nothing else."""
-    kind = type(module)
-    return kind.forward is nn.Linear.forward or kind.__name__ in (
-        "_Linear",
-        "Conv1D",
-        "FalconLinear",
-    )
+def is_adapter_weight(name: str) -> bool:
+    """Return whether a parameter is an adapter's A, B or DoRA magnitude."""
+    return ".lora_" in name
 
 
-def _chosen(targets: tuple[str, ...], layers: list[str]) -> set[str]:
+def _match_targets(targets: tuple[str, ...], layers: list[str]) -> set[str]:
     if not layers:
         raise SettingsError("The model has no linear layers to adapt. Use method=full.")
-    chosen = set() if targets else set(layers)
+    matched = set() if targets else set(layers)
     for target in targets:
-        ends = (f".{target}", f".{_FUSED_INTO.get(target, target)}")
-        if not (found := {name for name in layers if f".{name}".endswith(ends)}):
+        endings = (f".{target}", f".{_FUSED_INTO.get(target, target)}")
+        if not (found := {name for name in layers if f".{name}".endswith(endings)}):
             known = dict.fromkeys(name.rpartition(".")[2] for name in layers)
             raise SettingsError(
                 f"lora_targets has {target}, but this model's linear layers are "
                 f"{', '.join(known)}.{suggestion(target, known)}"
             )
-        chosen |= found
-    return chosen
+        matched |= found
+    return matched

@@ -1,4 +1,4 @@
-"""Matrix products, by whichever of torch's two libraries is faster on this processor.
+"""Matrix multiplication by whichever of torch's two CPU libraries is faster on this processor.
 
 torch multiplies fp32 with Intel's MKL, which leaves AVX-512 unused on AMD's processors. There the
 oneDNN that torch also ships is twice as fast, in the same precision. The choice follows the kind of
@@ -13,20 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kfp_finetune.models.private_api import has_onednn_linear, onednn_linear
+
 FEW_ROWS = 48
-"""Below this, MKL is up to three times faster with the weight on the left."""
+"""With fewer input rows than this, MKL is up to three times faster with the weight on the left."""
 _CACHED_SHAPES = "128"
-"""oneDNN generates code for every shape, and by default keeps 1,024 of them."""
+"""oneDNN generates code for every shape. Its default cache of 1,024 shapes wastes memory."""
 
 
 @functools.cache
 def prefers_onednn() -> bool:
-    """Whether this is an AMD processor with AVX-512, under a torch that has both libraries."""
+    """Return whether this is an AMD processor with AVX-512, under a torch that uses MKL."""
     info = Path("/proc/cpuinfo")
     if not (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         and info.exists()
         and "AuthenticAMD" in info.read_text()
     ):
@@ -36,28 +37,29 @@ def prefers_onednn() -> bool:
     return True
 
 
-def takes_onednn(x: Tensor) -> bool:
-    """Whether products of a tensor go to oneDNN. ``torch.backends.mkldnn`` can forbid it."""
+def uses_onednn(x: Tensor) -> bool:
+    """Return whether oneDNN multiplies this tensor. ``torch.backends.mkldnn`` can forbid it."""
     return (
         x.is_cpu
         and x.dtype == torch.float32
         and prefers_onednn()
+        and has_onednn_linear()
         and bool(torch.backends.mkldnn.enabled)
         and x.numel() > 0
     )
 
 
-def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x W' + bias``. W must be contiguous as it is or transposed, or this is very slow."""
-    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return y
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``x W' + bias`` in a new contiguous tensor, outside autograd."""
-    if takes_onednn(x) and (weight.is_contiguous() or weight.T.is_contiguous()):
-        return onednn(x, weight, bias).detach()  # Or a caller could not change it in place.
-    y, flat = x.new_empty(*x.shape[:-1], len(weight)), x.flatten(0, -2)
+    """Compute ``x @ weight.T + bias`` into a new contiguous tensor, outside autograd.
+
+    ``x`` is ``[..., inputs]``, ``weight`` is ``[outputs, inputs]``, and the result is
+    ``[..., outputs]``.
+    """
+    if uses_onednn(x) and (weight.is_contiguous() or weight.T.is_contiguous()):
+        # Without detach, autograd would forbid a caller to change the result in place.
+        return onednn_linear(x, weight, bias).detach()
+    y = x.new_empty(*x.shape[:-1], len(weight))
+    flat = x.flatten(0, -2)
     if x.is_cpu and 1 < len(flat) < FEW_ROWS and weight.is_contiguous():
         y.flatten(0, -2).copy_((weight @ flat.T).T)
         return y if bias is None else y.add_(bias)
@@ -69,7 +71,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class Linear(torch.autograd.Function):
-    """:func:`linear` of a matrix, with a backward pass that takes the same library."""
+    """:func:`linear` for ``x [tokens, inputs]``, with a backward pass in the same library."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -77,10 +79,10 @@ class Linear(torch.autograd.Function):
         return linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, to_y: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
         return (
-            linear(to_y, weight.T) if wanted[0] else None,
-            linear(to_y.T, x.T) if wanted[1] else None,
-            to_y.sum(0) if wanted[2] else None,
+            linear(grad_y, weight.T) if ctx.needs_input_grad[0] else None,
+            linear(grad_y.T, x.T) if ctx.needs_input_grad[1] else None,
+            grad_y.sum(0) if ctx.needs_input_grad[2] else None,
         )

@@ -1,141 +1,210 @@
-"""All that training and generation know of a model."""
+"""The interface between a model and the engine that trains it or generates with it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from kfp_finetune.model_info.method import Method
 from kfp_finetune.models import matmul
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule:
-    """How one layer attends."""
+class AttentionSpec:
+    """The parameters of one layer's attention."""
 
     scale: float
-    window: int | None = None
-    """A token sees this many of the latest tokens of its row, itself included."""
-    cap: float | None = None
-    """Scores become ``cap * tanh(score / cap)``."""
+    """The factor by which ``q @ k.T`` is multiplied."""
+    sliding_window: int | None = None
+    """A token attends to this many of the latest tokens of its row, itself included."""
+    softcap: float | None = None
+    """Scores become ``softcap * tanh(score / softcap)``."""
 
 
 @dataclass(frozen=True)
-class Head:
-    """From hidden states to logits, outside autograd. Without a weight, they are logits."""
+class LMHead:
+    """The output projection of a language model.
+
+    If ``weight`` is None, the model has applied its own head, and the input is already logits.
+    """
 
     weight: Tensor | None
+    """``[vocab_size, hidden_size]``."""
     bias: Tensor | None = None
     scale: float = 1.0
-    cap: float | None = None
+    softcap: float | None = None
+    compiled: bool = False
+    """Whether the loss over these logits goes through ``torch.compile``."""
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        """Map ``[n, hidden_size]`` to fp32 logits ``[n, vocab_size]``, outside autograd."""
         if self.weight is not None:
             bias = None if self.bias is None else self.bias.to(hidden.dtype)
             hidden = matmul.linear(hidden, self.weight.to(hidden.dtype), bias)
-        return capped(hidden.float() if self.scale == 1 else hidden.float() * self.scale, self.cap)
+        logits = hidden.float() if self.scale == 1 else hidden.float() * self.scale
+        return apply_softcap(logits, self.softcap)
 
 
-def capped(values: Tensor, cap: float | None) -> Tensor:
-    """Values kept smoothly within ``cap`` of zero."""
-    return torch.tanh(values / cap) * cap if cap else values
+def apply_softcap(values: Tensor, softcap: float | None) -> Tensor:
+    """Squash values smoothly into ``(-softcap, softcap)``, as Gemma 2 does."""
+    return torch.tanh(values / softcap) * softcap if softcap else values
 
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, Rule], Tensor]
-"""Attention for one layer: ``(layer, q, k, v, rule)``, each ``[heads, tokens, head width]``, to
-``[tokens, heads, head width]``. The caller of a network supplies it, and so decides which token
-sees which."""
+AttentionFn = Callable[[int, Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+"""Computes one layer's attention from ``(layer index, q, k, v, spec)``.
 
-Finish = Callable[[Tensor, Head], Tensor]
-"""From final hidden states ``[kept, width]`` and the head to a result."""
+``q`` is ``[heads, tokens, head_dim]``, ``k`` and ``v`` are ``[kv_heads, tokens, head_dim]``, and
+the result is ``[tokens, heads, head_dim]``. The caller of a network supplies this function, and so
+decides which token attends to which.
+"""
+
+HeadFn = Callable[[Tensor, LMHead], Tensor]
+"""Turns final hidden states ``[kept tokens, hidden_size]`` and the head into a loss or tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSpec:
-    """An adapter's shape: each target computes ``W x + (alpha / rank) B A x``."""
+    """The shape of an adapter. Each target layer computes ``W x + (alpha / rank) B A x``."""
 
     rank: int
     alpha: float
     targets: tuple[str, ...] = ()
-    """Names of linear layers, or ends of their paths. Empty: all."""
+    """The names of the linear layers to adapt, or the ends of their paths. Empty means all."""
     dropout: float = 0.0
     dora: bool = False
-    """Whether each row of the adapted weight is scaled to a length that is learned."""
+    """Whether each row of the adapted weight is rescaled to a learned magnitude."""
     nf4: bool = False
-    """Whether the linear layers' own weights are held in 4 bits."""
+    """Whether the frozen weights of the linear layers are quantised to 4 bits."""
+
+    @property
+    def method(self) -> Method:
+        """The method that trains such an adapter."""
+        if self.dora:
+            return Method.QDORA if self.nf4 else Method.DORA
+        return Method.QLORA if self.nf4 else Method.LORA
+
+
+@dataclass(frozen=True)
+class AllWeights:
+    """Stands for a full fine-tune, where a :class:`LoraSpec` stands for training an adapter."""
+
+    method = Method.FULL
+
+
+Trainable = LoraSpec | AllWeights
+"""What a training changes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformersLoader:
+    """How Transformers itself would load a network's checkpoint."""
+
+    base_model_prefix: str
+    """The start of most weight names, which a checkpoint saved without its head lacks."""
+    ignored_keys: tuple[str, ...]
+    """Regular expressions for checkpoint keys that the model never loads."""
+    from_pretrained: Callable[[], tuple[Any, dict[str, Any]]]
+    """Loads the whole model, and returns it with its missing and unexpected keys."""
 
 
 class Network(nn.Module, ABC):
     """A causal language model whose caller supplies the attention and applies the output head."""
 
     compute_dtype: torch.dtype
-    context: int
-    vocabulary: int
+    context_length: int
+    vocab_size: int
     device = torch.device("cpu")
     """Where the computation runs. Under CPU offload the weights are elsewhere."""
-    recompute = False
+    activation_checkpointing = False
     """Whether each block is run again in the backward pass, in place of keeping its activations."""
-    plain_because = ""
-    """Why rows cannot be laid end to end, if they cannot."""
-    rows_alone = False
-    """Whether even padding would change a row's result."""
-    may_skip_weights = False
-    """Whether a pass may leave a weight without a gradient, as an idle expert's."""
+    compile_kernels = False
+    """Whether the elementwise kernels and the loss go through ``torch.compile``."""
+    padded_reason = ""
+    """Why rows must be padded and cannot be packed into a trie. It is empty if they can."""
+    one_row_per_pass = False
+    """Whether even padding would change a row's result, so that each row must run alone."""
+    may_have_unused_weights = False
+    """Whether a pass may leave a weight without a gradient, such as an expert with no tokens."""
+    transformers_loader: TransformersLoader | None = None
+    """Set if the network is a Transformers model."""
 
     @abstractmethod
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend | None, keep: Tensor, finish: Finish
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: AttentionFn | None,
+        keep: Tensor,
+        head_fn: HeadFn,
     ) -> Tensor:
-        """Run tokens that are laid end to end, or, without ``attend``, padded rows.
+        """Run packed tokens or, if ``attention`` is None, padded rows.
 
         Args:
-            tokens: ``[n]`` ids; without ``attend``, ``[rows, length]``, padded on the right.
-            positions: Each token's place in its own row.
-            attend: The attention between the tokens.
-            keep: Flat indices of the tokens whose next token is wanted.
-            finish: Makes the result. It runs in here because only here is a sharded head whole.
+            tokens: Token ids: ``[n]`` if packed, or ``[rows, length]`` padded on the right.
+            positions: Each token's position in its own row: ``[n]`` if packed.
+            attention: Computes the attention between packed tokens.
+            keep: The flat indices ``[kept]`` of the tokens whose next-token prediction is wanted.
+            head_fn: Computes the result. It is called from here because FSDP gathers the head's
+                weight only for the duration of this call.
         """
 
     @property
     @abstractmethod
     def blocks(self) -> list[nn.Module]:
-        """The repeated layers, which are sharded and gathered one at a time."""
+        """The transformer layers, which FSDP shards and gathers one at a time."""
 
     @abstractmethod
-    def public_name(self, path: str) -> str:
-        """What Transformers or PEFT calls one of this network's modules or parameters."""
+    def hf_name(self, path: str) -> str:
+        """Return the name that Transformers or PEFT gives to a module or parameter of ours."""
+
+    def generate(self, prompt: Tensor, max_new_tokens: int, stop_tokens: list[int]) -> list[int]:
+        """Greedily continue ``prompt [length]`` with the model's own cache and unsharded weights.
+
+        Only a network that can have a ``padded_reason`` needs to implement this.
+        """
+        raise NotImplementedError
 
     def named_weights(self) -> dict[str, nn.Parameter]:
-        """Every parameter once, under its public name."""
-        return {self.public_name(path): weight for path, weight in self.named_parameters()}
+        """Return every parameter once, under its :meth:`hf_name`."""
+        return {self.hf_name(path): weight for path, weight in self.named_parameters()}
 
     def trainable_weights(self) -> dict[str, nn.Parameter]:
-        """The parameters that training changes."""
+        """Return the parameters that training changes."""
         return {name: p for name, p in self.named_weights().items() if p.requires_grad}
 
     def text_weights(self) -> list[nn.Parameter]:
-        """The parameters that text passes through."""
+        """Return the parameters of the language model, without those of any vision tower."""
         return list(self.parameters())
 
-    def adaptable(self, path: str) -> bool:
-        """Whether a linear layer in a block is called as a module, and is no router."""
+    def is_linear(self, module: nn.Module) -> bool:
+        """Return whether a module computes ``x W + b`` and nothing else."""
+        return isinstance(module, nn.Linear)
+
+    def is_transposed(self, module: nn.Module) -> bool:
+        """Return whether a linear layer stores its weight as ``[inputs, outputs]``, like GPT-2."""
+        return False
+
+    def can_adapt(self, path: str) -> bool:
+        """Return whether an adapter may replace a linear layer of a block."""
         return True
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """Makes weights that are trained in fp32 compute in bf16."""
+        """Return the context in which fp32 trainable weights compute in ``compute_dtype``."""
         mixed = self.compute_dtype != torch.float32 and device.type != "meta"
         return torch.autocast(device.type if mixed else "cpu", torch.bfloat16, enabled=mixed)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor."""
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return the part of a tensor that this rank holds, which is all of it unless it is sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_rows(tensor: Tensor) -> slice:
-    """Which rows of a tensor this rank holds."""
+    """Return which rows of a tensor this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(None)
     mesh = tensor.device_mesh

@@ -1,7 +1,10 @@
-"""The Transformers back end: any causal language model, with its own code.
+"""The Transformers back end, which runs any causal language model with its own modelling code.
 
-The model's attention is replaced through Transformers' ``AttentionInterface``, and its output head
-is bypassed, wherever that is found to change nothing. Otherwise it runs as it is: the plain path.
+It has two shortcuts, which ``engine.probing`` keeps only if they leave the logits unchanged:
+
+- The attention is replaced through Transformers' ``AttentionInterface``, so that rows can be packed
+  into a trie. Without this the model takes the padded path.
+- The output head is bypassed, so that logits are computed only where they are needed.
 """
 
 import contextlib
@@ -23,85 +26,126 @@ from transformers import (
 )
 
 from kfp_finetune.errors import ModelError
-from kfp_finetune.model_info.backend import Backend, short_context
+from kfp_finetune.model_info.backend import Backend, longrope_threshold
 from kfp_finetune.model_info.config import context_length, read_model_config
-from kfp_finetune.models.lora import Adapted
-from kfp_finetune.models.network import Attend, Finish, Head, Network, Rule
+from kfp_finetune.models import private_api
+from kfp_finetune.models.lora import LoraLinear
+from kfp_finetune.models.network import (
+    AttentionFn,
+    AttentionSpec,
+    HeadFn,
+    LMHead,
+    Network,
+    TransformersLoader,
+)
 
-_OURS = "kfp_finetune"
-_NOT_ADAPTED = {"gate", "router", "shared_expert_gate", "dt_proj"}
+_OUR_ATTENTION = "kfp_finetune"
+"""The name under which our attention is registered, and the keyword that carries its function."""
+_NEVER_ADAPTED = {"gate", "router", "shared_expert_gate", "dt_proj"}
 _HARMLESS_ARGUMENTS = {
     "attention_mask", "cache_position", "dropout", "is_causal", "logits_to_keep", "position_ids",
     "position_embeddings", "sliding_window", "use_cache", "return_dict",
 }  # fmt: skip
+# These go by class name, because custom model code defines copies of the classes.
+_TRANSPOSED_LINEAR = "Conv1D"
+_OTHER_LINEARS = (_TRANSPOSED_LINEAR, "FalconLinear")
 
 
-class NotExact(Exception):
-    """Our attention would not be the model's own. The message says why."""
+class UnsupportedAttention(Exception):
+    """Our attention would not compute what the model's own does. The message says why."""
 
 
-class Pretrained(Network):
-    """A Transformers model whose parameters are on the meta device. Its own dropout is off."""
+class TransformersNetwork(Network):
+    """A Transformers model, built with its parameters on the meta device. Its dropout is off."""
 
-    may_skip_weights = True
+    may_have_unused_weights = True
 
     def __init__(self, folder: Path, backend: Backend, dtype: torch.dtype) -> None:
         super().__init__()
         self.model: Any = _build(folder, backend.trust_remote_code)
-        self.compute_dtype, self.rows_alone = dtype, backend.rows_alone
-        self.folder, self.trust_remote_code = folder, backend.trust_remote_code
-        config, text = read_model_config(folder), self.model.config.get_text_config()
-        self.vocabulary = text.vocab_size
-        short = None if backend.rows_alone else short_context(config)
-        self.context = short or context_length(config) or 1 << 30
-        self._own_attention = text._attn_implementation
-        if getattr(text, "final_logit_softcapping", None) or "softcap" in str(vars(text)):
-            self._own_attention = "eager"  # The others leave the cap out.
-        self._scale = getattr(text, "logit_scale", None) or 1 / getattr(text, "logits_scaling", 1)
-        self._cap = getattr(text, "final_logit_softcapping", None)
+        self.folder = folder
+        self.compute_dtype = dtype
+        self.one_row_per_pass = backend.one_row_per_pass
+        self.transformers_loader = TransformersLoader(
+            base_model_prefix=self.model.base_model_prefix,
+            ignored_keys=private_api.ignored_checkpoint_keys(self.model),
+            from_pretrained=functools.partial(_load, folder, backend.trust_remote_code),
+        )
+        config = read_model_config(folder)
+        threshold = None if backend.one_row_per_pass else longrope_threshold(config)
+        self.context_length = threshold or context_length(config) or 1 << 30
+
+        text = self.model.config.get_text_config()
+        self.vocab_size = text.vocab_size
+        self._logit_scale = getattr(text, "logit_scale", None) or 1 / getattr(
+            text, "logits_scaling", 1
+        )
+        self._logit_softcap = getattr(text, "final_logit_softcapping", None)
         self.bypasses_head = False
+        self._active_attention = private_api.attention_implementation(self.model)
+        self._own_attention = self._active_attention
+        if self._logit_softcap or "softcap" in str(vars(text)):
+            self._own_attention = "eager"  # SDPA would ignore the soft cap.
+
+        # The transformer layers are the decoder's largest ModuleList, whatever it is called.
         lists = (m for m in self.model.get_decoder().modules() if isinstance(m, nn.ModuleList))
-        self._blocks = list(max(lists, key=_size, default=[]))
+        self._blocks = list(max(lists, key=_parameter_count, default=[]))
         for block in self._blocks:
             block.forward = functools.partial(self._run_block, block.forward)
-        self.plain_because = self._obstacle()
+        self.padded_reason = self._known_padded_reason()
         self.eval()
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend | None, keep: Tensor, finish: Finish
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: AttentionFn | None,
+        keep: Tensor,
+        head_fn: HeadFn,
     ) -> Tensor:
-        tokens = tokens[None] if attend else tokens
-        options = {"position_ids": positions[None], _OURS: attend} if attend else {}
-        self._use_attention(_OURS if attend else self._own_attention)
+        options: dict[str, object] = {}
+        if attention:
+            tokens = tokens[None]
+            options = {"position_ids": positions[None], _OUR_ATTENTION: attention}
+        self._use_attention(_OUR_ATTENTION if attention else self._own_attention)
         if not self.bypasses_head:
             logits = self._logits(tokens, **options).flatten(0, 1)
-            return finish(logits.index_select(0, keep), Head(None))
-        seen: list[Tensor] = []
+            return head_fn(
+                logits.index_select(0, keep), LMHead(None, compiled=self.compile_kernels)
+            )
 
-        def note(head: nn.Module, given: tuple[Tensor]) -> Tensor:
-            seen.append(given[0])
-            return given[0][:, :1].detach()
+        captured: list[Tensor] = []
 
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(note):
+        def capture_hidden(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            # The model still calls its head, so leave it a single token to compute.
+            captured.append(inputs[0])
+            return inputs[0][:, :1].detach()
+
+        linear = self.model.get_output_embeddings()
+        with linear.register_forward_pre_hook(capture_hidden):
             self._logits(tokens, **options)
-        hidden = seen[0].flatten(0, 1).index_select(0, keep).to(self.compute_dtype)
-        return finish(hidden, Head(head.weight, head.bias, self._scale, self._cap))
+        hidden = captured[0].flatten(0, 1).index_select(0, keep).to(self.compute_dtype)
+        head = LMHead(
+            linear.weight, linear.bias, self._logit_scale, self._logit_softcap, self.compile_kernels
+        )
+        return head_fn(hidden, head)
 
-    def head_is_understood(self, run: Callable[[], Tensor]) -> bool:
-        """Whether the logits that ``run`` gives are the head's output, scaled and capped as the
-        config says. The output is swapped for a ramp, on which any other change shows."""
+    def has_standard_head(self, compute_logits: Callable[[], Tensor]) -> bool:
+        """Return whether the logits are the head's output, scaled and capped as the config says.
+
+        The head's output is replaced by a ramp from -200 to 200, which reveals any other
+        transformation. ``compute_logits`` runs the model and returns ``[tokens, vocab_size]``.
+        """
         head = self.model.get_output_embeddings()
         if type(head) is not nn.Linear:
             return False
         ramp = torch.linspace(-200, 200, len(head.weight), device=self.device)
-        with head.register_forward_hook(lambda _, given, output: ramp.expand_as(output).clone()):
-            found = run()[0]
-        expected = Head(None, None, self._scale, self._cap)(ramp)
+        with head.register_forward_hook(lambda _, inputs, output: ramp.expand_as(output).clone()):
+            found = compute_logits()[0]
+        expected = LMHead(None, None, self._logit_scale, self._logit_softcap)(ramp)
         return found.shape == expected.shape and torch.allclose(found, expected, atol=1e-3)
 
     def generate(self, prompt: Tensor, max_new_tokens: int, stop_tokens: list[int]) -> list[int]:
-        """One greedy answer with the model's own cache. Its weights must be whole."""
         self._use_attention(self._own_attention)
         with self.autocast(prompt.device):
             ids = self.model.generate(
@@ -118,7 +162,7 @@ class Pretrained(Network):
     def blocks(self) -> list[nn.Module]:
         return self._blocks
 
-    def public_name(self, path: str) -> str:
+    def hf_name(self, path: str) -> str:
         return path.removeprefix("model.")
 
     def text_weights(self) -> list[nn.Parameter]:
@@ -127,49 +171,60 @@ class Pretrained(Network):
         parts = (self.model.get_decoder(), self.model.get_output_embeddings())
         return [weight for part in parts for weight in part.parameters()]
 
-    def adaptable(self, path: str) -> bool:
-        parent, _, name = path.rpartition(".")
-        mixer = type(self.get_submodule(parent)).__name__
-        # Mamba's fused kernels take these layers' weights, and never call them.
-        return name not in _NOT_ADAPTED and not ("Mamba" in mixer and name != "in_proj")
+    def is_linear(self, module: nn.Module) -> bool:
+        # A subclass of nn.Linear with a forward of its own may compute something else.
+        return type(module).forward is nn.Linear.forward or type(module).__name__ in _OTHER_LINEARS
 
-    def train(self, mode: bool = True) -> "Pretrained":
+    def is_transposed(self, module: nn.Module) -> bool:
+        return type(module).__name__ == _TRANSPOSED_LINEAR
+
+    def can_adapt(self, path: str) -> bool:
+        parent, _, name = path.rpartition(".")
+        # Mamba's fused kernels read the weights of its other layers, and never call the layers.
+        if "Mamba" in type(self.get_submodule(parent)).__name__:
+            return name == "in_proj"
+        return name not in _NEVER_ADAPTED
+
+    def train(self, mode: bool = True) -> "TransformersNetwork":
+        """Put only the adapters in training mode, so that the model's own dropout stays off."""
         self.training = mode
         for module in self.model.modules():
-            module.training = mode and isinstance(module, Adapted)
+            module.training = mode and isinstance(module, LoraLinear)
         return self
 
     def _logits(self, tokens: Tensor, **options: object) -> Tensor:
         with self.autocast(tokens.device):
-            # With a mask given, positions that start again are not taken for packed rows.
+            # Without a mask, Transformers would take a drop in position_ids for a new sequence.
             mask = torch.ones_like(tokens)
             logits: Tensor = self.model(
                 input_ids=tokens, attention_mask=mask, use_cache=False, **options
             ).logits
         return logits
 
-    def _run_block(self, forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(functools.partial(forward, **options), *given, use_reentrant=False)
-        return forward(*given, **options)
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
 
     def _use_attention(self, name: str) -> None:
-        if (text := self.model.config.get_text_config())._attn_implementation != name:
-            text._attn_implementation = name
+        if name != self._active_attention:
+            private_api.set_attention_implementation(self.model, name)
+            self._active_attention = name
 
-    def _obstacle(self) -> str:
-        if self.rows_alone:
+    def _known_padded_reason(self) -> str:
+        """Return why rows cannot be packed, as far as that is known without running the model."""
+        if self.one_row_per_pass:
             return "its RoPE depends on the length of a row"
-        if getattr(self.model, "_is_stateful", False) or any(
+        if private_api.is_stateful(self.model) or any(
             isinstance(module, nn.Conv1d) for block in self._blocks for module in block.modules()
         ):
             return "it carries a recurrent or convolutional state along a row"
-        if not getattr(self.model, "_supports_attention_backend", False):
+        if not self.model.is_backend_compatible():
             return "its attention cannot be replaced"
         return ""
 
 
-def _size(module: nn.Module) -> int:
+def _parameter_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
@@ -178,16 +233,23 @@ def _build(folder: Path, trust_remote_code: bool) -> Any:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     # Only parameters go to the meta device: buffers, such as RoPE's tables, are in no checkpoint.
-    with explaining(folder), register_module_parameter_registration_hook(to_meta):
+    with as_model_error(folder), register_module_parameter_registration_hook(to_meta):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         return AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=trust_remote_code
         )
 
 
+def _load(folder: Path, trust_remote_code: bool) -> Any:
+    with as_model_error(folder):
+        return AutoModelForCausalLM.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+
+
 @contextlib.contextmanager
-def explaining(folder: Path) -> Iterator[None]:
-    """Word what Transformers, or a model's own code, raises over a model."""
+def as_model_error(folder: Path) -> Iterator[None]:
+    """Turn whatever Transformers or a model's own code raises into a :class:`ModelError`."""
     try:
         yield
     except (OSError, MemoryError, torch.OutOfMemoryError):
@@ -200,20 +262,24 @@ def explaining(folder: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Mask:
-    """Travels to the attention in the place of a mask."""
+class _MaskPlaceholder:
+    """Takes the place of a mask tensor, and carries a layer's window to :func:`_attention`."""
 
-    window: int | None
+    sliding_window: int | None
 
 
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
+def _mask(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
+) -> _MaskPlaceholder:
+    """Check on a few positions that the model wants a causal or sliding-window mask."""
     size = local_size or 8
-    zero, keys = torch.tensor(0), torch.arange(2 * size + 3)
+    zero = torch.tensor(0)
+    keys = torch.arange(2 * size + 3)
     queries = torch.tensor([[0], [size], [2 * size + 1]])
     expected = (keys <= queries) & (queries - keys < (local_size or len(keys)))
     if not torch.equal(mask_function(zero, zero, queries, keys), expected):
-        raise NotExact("its mask is neither causal nor a sliding window")
-    return _Mask(local_size)
+        raise UnsupportedAttention("its mask is neither causal nor a sliding window")
+    return _MaskPlaceholder(local_size)
 
 
 def _attention(
@@ -226,16 +292,21 @@ def _attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    attend = others.pop(_OURS, None)
-    if not attend or not isinstance(attention_mask, _Mask):
-        raise NotExact("its attention cannot be replaced")
+    """Pass ``[1, heads, tokens, head_dim]`` tensors on to the caller's :data:`AttentionFn`."""
+    attention = others.pop(_OUR_ATTENTION, None)
+    if not attention or not isinstance(attention_mask, _MaskPlaceholder):
+        raise UnsupportedAttention("its attention cannot be replaced")
     for name, value in others.items():
         if name not in _HARMLESS_ARGUMENTS and value is not None and value is not False:
-            raise NotExact(f"its attention takes {name}")
-    rule = Rule(scale=scaling or q.shape[-1] ** -0.5, window=attention_mask.window, cap=softcap)
-    # Rotation may have left them in fp32, for autocast to narrow.
-    return attend(module.layer_idx, q[0].to(v.dtype), k[0].to(v.dtype), v[0], rule)[None], None
+            raise UnsupportedAttention(f"its attention takes the argument {name}")
+    spec = AttentionSpec(
+        scale=scaling or q.shape[-1] ** -0.5,
+        sliding_window=attention_mask.sliding_window,
+        softcap=softcap,
+    )
+    # Under autocast, RoPE may have left q and k in fp32 while v is in bf16.
+    return attention(module.layer_idx, q[0].to(v.dtype), k[0].to(v.dtype), v[0], spec)[None], None
 
 
-AttentionInterface.register(_OURS, _attention)
-AttentionMaskInterface.register(_OURS, _mask)
+AttentionInterface.register(_OUR_ATTENTION, _attention)
+AttentionMaskInterface.register(_OUR_ATTENTION, _mask)

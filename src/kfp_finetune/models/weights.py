@@ -16,7 +16,7 @@ from kfp_finetune.storage.sources.models import ADAPTER_FILES, weight_files
 
 
 class TensorFiles(Mapping[str, Tensor]):
-    """The tensors of some safetensors files, each mapped into memory when it is asked for."""
+    """Maps names, less ``prefix``, to the tensors of safetensors files, each read on demand."""
 
     def __init__(self, paths: Iterable[Path], prefix: str = "") -> None:
         self._prefix = prefix
@@ -25,12 +25,12 @@ class TensorFiles(Mapping[str, Tensor]):
         for path in paths:
             try:
                 with safe_open(path, "pt") as file:
-                    # Old checkpoints carry their RoPE tables, which follow from the config.
-                    for key in (key for key in file.keys() if not key.endswith(".inv_freq")):  # noqa: SIM118
-                        self._paths[key.removeprefix(prefix)] = path
-                        self.shapes[key.removeprefix(prefix)] = torch.Size(
-                            file.get_slice(key).get_shape()
-                        )
+                    for key in file.keys():  # noqa: SIM118
+                        if key.endswith(".inv_freq"):
+                            continue  # Old checkpoints store RoPE's table, which we compute.
+                        name = key.removeprefix(prefix)
+                        self._paths[name] = path
+                        self.shapes[name] = torch.Size(file.get_slice(key).get_shape())
             except SafetensorError as error:
                 raise ModelError(
                     f"{path} is damaged, cut off or a Git LFS pointer ({error}). Copy it again."
@@ -52,12 +52,12 @@ class TensorFiles(Mapping[str, Tensor]):
 
 
 def open_checkpoint(folder: Path) -> TensorFiles:
-    """A model's weights."""
+    """Open the weights of a model."""
     return TensorFiles(folder / name for name in weight_files(folder))
 
 
 def open_adapter(folder: Path) -> tuple[LoraSpec, Mapping[str, Tensor]]:
-    """A LoRA or DoRA adapter in PEFT's format."""
+    """Return the shape and the weights of a LoRA or DoRA adapter in PEFT's format."""
     config = read_adapter(folder)
     lora = LoraSpec(rank=config.rank, alpha=config.alpha, targets=config.layers, dora=config.dora)
     return lora, TensorFiles([folder / ADAPTER_FILES[1]], PEFT_PREFIX)
@@ -72,20 +72,30 @@ def tuned_weight(
     *,
     packed: bool = False,
 ) -> Tensor:
-    """Rows of a weight after training: replaced, merged with its adapter in fp32, or as it was.
+    """Return a weight as it is after training: replaced, merged with its adapter, or unchanged.
 
-    ``packed`` says that it was trained through its NF4 form, which the adapter has learned to
-    correct, and so is merged into.
+    Args:
+        name: The name of the weight in Transformers.
+        base: The weights before training.
+        trained: The trained weights, which are an adapter's or those of a full fine-tune.
+        lora: The shape of the adapter, if there is one. It is merged in fp32.
+        rows: The rows to return.
+        packed: Whether the weight was held in NF4 during training. The adapter is then merged into
+            the rounded weight, because that is what it has learned to correct.
     """
     if name in trained:
         return trained[name][rows]
-    layer, weight = name.removesuffix(".weight"), base[name]
-    weight = nf4.rounded(weight[rows]) if packed else weight[rows] if weight.ndim else weight
+    layer = name.removesuffix(".weight")
+    weight = base[name]
+    if weight.ndim:
+        weight = weight[rows]
+    if packed:
+        weight = nf4.rounded(weight)
     if lora is None or f"{layer}.lora_A.weight" not in trained:
         return weight
     a, b = (trained[f"{layer}.lora_{side}.weight"].float() for side in "AB")
     merged = torch.addmm(weight.float(), b[rows], a, alpha=lora.alpha / lora.rank)
     if lora.dora:
-        lengths = merged.norm(dim=1).clamp_min(1e-30)
-        merged *= (trained[f"{layer}.{MAGNITUDE}"][rows] / lengths)[:, None]
+        row_norms = merged.norm(dim=1).clamp_min(1e-30)
+        merged *= (trained[f"{layer}.{MAGNITUDE}"][rows] / row_norms)[:, None]
     return merged

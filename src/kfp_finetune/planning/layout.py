@@ -1,40 +1,46 @@
-"""How a model is spread over its ranks: the fastest way that fits, or the change that would."""
+"""Choosing the fastest way to fit a model on its ranks, or naming the change that would fit."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from kfp_finetune.core.logs import gigabytes
 from kfp_finetune.errors import SettingsError
+from kfp_finetune.model_info.method import Method
 from kfp_finetune.planning.limits import SPARE_TOKENS
-from kfp_finetune.planning.memory import Footprint, Work, device_bytes
+from kfp_finetune.planning.memory import Footprint, Workload, device_bytes
 from kfp_finetune.settings.training import ComputeSettings
 
-_COMFORTABLE = 0.85
-"""The share of a device that a layout should stay within, since the estimate may be low."""
-_PINNED = ("micro_batch_tokens", "activation_checkpointing", "parallelism", "cpu_offload")
+_SAFE_SHARE = 0.85
+"""A layout should stay within this share of a device, because the estimate may be low."""
+_LAYOUT_SETTINGS = ("micro_batch_tokens", "activation_checkpointing", "parallelism", "cpu_offload")
+_SMALLER_METHODS: dict[Method | None, list[Method]] = {
+    Method.FULL: [Method.LORA, Method.QLORA],
+    Method.LORA: [Method.QLORA],
+    Method.DORA: [Method.QDORA],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The settings of the same names, worked out."""
+    """The four settings that trade speed for memory, with every ``auto`` resolved."""
 
     micro_batch_tokens: int
     parallelism: Literal["ddp", "fsdp"] = "ddp"
     activation_checkpointing: bool = False
     cpu_offload: bool = False
 
-    def need(self, network: Footprint, work: Work) -> float:
-        """Bytes at the peak of one rank."""
+    def peak_bytes(self, network: Footprint, work: Workload) -> float:
+        """Estimate the peak memory of one rank."""
         return device_bytes(
             network,
             work,
             self.micro_batch_tokens,
             sharded=self.parallelism == "fsdp",
-            recompute=self.activation_checkpointing,
+            checkpointing=self.activation_checkpointing,
             offload=self.cpu_offload and work.on_gpu,
         )
 
@@ -45,28 +51,27 @@ class Layout:
 
 
 def choose_layout(
-    settings: ComputeSettings, network: Footprint, work: Work, memory: float | None
+    settings: ComputeSettings, network: Footprint, work: Workload, memory: float | None
 ) -> Layout:
-    """Take the fastest layout that fits ``memory`` bytes a rank. What is not ``auto`` is obeyed.
+    """Return the fastest layout that the settings allow and that fits ``memory`` bytes a rank.
 
     Raises:
-        SettingsError: if none fits, naming the cheapest change with which one would.
+        SettingsError: if none fits. The message names the cheapest change with which one would.
     """
-    if layout := _fitting(settings, network, work, memory or math.inf):
+    if layout := _fastest_that_fits(
+        settings, network, work, math.inf if memory is None else memory
+    ):
         return layout
-    assert memory
-    least = min(each.need(network, work) for each in _layouts(settings, work))
-    fixes = [
-        next(
-            (
-                words
-                for words, chosen, changed in changes
-                if _fitting(chosen, network, changed, memory)
-            ),
-            None,
-        )
-        for changes in (_cheaper(settings, work), _larger(settings, work))
-    ]
+    assert memory is not None
+
+    def first_that_fits(changes: Iterable[_Change]) -> str | None:
+        for description, changed_settings, changed_work in changes:
+            if _fastest_that_fits(changed_settings, network, changed_work, memory):
+                return description
+        return None
+
+    least = min(each.peak_bytes(network, work) for each in _allowed_layouts(settings, work))
+    fixes = map(first_that_fits, (_cheaper_settings(settings, work), _more_gpus(settings, work)))
     fix = ", or ".join(filter(None, fixes)) or "with a smaller model"
     raise SettingsError(
         f"{'Training' if work.method else 'Evaluation'} needs about {gigabytes(least)} on each "
@@ -75,62 +80,72 @@ def choose_layout(
     )
 
 
-def _fitting(
-    settings: ComputeSettings, network: Footprint, work: Work, memory: float
+def _fastest_that_fits(
+    settings: ComputeSettings, network: Footprint, work: Workload, memory: float
 ) -> Layout | None:
-    needs = {layout: layout.need(network, work) for layout in _layouts(settings, work)}
-    limits = (_COMFORTABLE * memory, min(memory, 1.05 * min(needs.values())))
-    return next((each for limit in limits for each, need in needs.items() if need <= limit), None)
+    peaks = {each: each.peak_bytes(network, work) for each in _allowed_layouts(settings, work)}
+    # If no layout leaves the safety margin, take the fastest within 5% of the smallest.
+    limits = (_SAFE_SHARE * memory, min(memory, 1.05 * min(peaks.values())))
+    return next((each for limit in limits for each, peak in peaks.items() if peak <= limit), None)
 
 
-def _layouts(settings: ComputeSettings, work: Work) -> Iterator[Layout]:
-    """All that the settings allow, fastest first."""
+def _allowed_layouts(settings: ComputeSettings, work: Workload) -> Iterator[Layout]:
+    """Yield every layout that the settings allow, fastest first."""
 
-    def allowed(chosen: bool | None, useful: bool) -> list[bool]:
-        return [False, True][: 1 + useful] if chosen is None else [chosen]
+    def choices(setting: bool | None, *, can_help: bool) -> list[bool]:
+        if setting is not None:
+            return [setting]
+        return [False, True] if can_help else [False]
 
-    least, most = work.longest_row + SPARE_TOKENS, 8192 if work.on_gpu else 512
-    halved = [max(least, most >> times) for times in range(4 if work.on_gpu else 1)]
-    budgets = [settings.micro_batch_tokens] if settings.micro_batch_tokens else halved
+    if settings.micro_batch_tokens:
+        budgets = [settings.micro_batch_tokens]
+    else:
+        usual = [8192, 4096, 2048, 1024] if work.on_gpu else [512]
+        budgets = [max(tokens, work.longest_row + SPARE_TOKENS) for tokens in usual]
     sharding = None if settings.parallelism == "auto" else settings.parallelism == "fsdp"
-    for offload, recompute, sharded, budget in itertools.product(
-        allowed(settings.cpu_offload, work.on_gpu and sharding is not False),
-        allowed(settings.activation_checkpointing, True),
-        allowed(sharding, work.ranks > 1),
+    for offload, checkpointing, sharded, budget in itertools.product(
+        choices(settings.cpu_offload, can_help=work.on_gpu and sharding is not False),
+        choices(settings.activation_checkpointing, can_help=True),
+        choices(sharding, can_help=work.ranks > 1),
         budgets,
     ):
         yield Layout(
             micro_batch_tokens=budget,
             parallelism="fsdp" if sharded or offload else "ddp",
-            activation_checkpointing=recompute and bool(work.method),
+            activation_checkpointing=checkpointing and work.method is not None,
             cpu_offload=offload,
         )
 
 
-_Change = tuple[str, ComputeSettings, Work]
+_Change = tuple[str, ComputeSettings, Workload]
+"""A change in words, with the settings and the workload that result from it."""
 
 
-def _cheaper(settings: ComputeSettings, work: Work) -> Iterator[_Change]:
-    """Changes on the same hardware, those that alter the result least first. They add up."""
+def _cheaper_settings(settings: ComputeSettings, work: Workload) -> Iterator[_Change]:
+    """Yield cumulative changes on the same hardware, those that alter the result least first."""
     words = []
-    for name in (name for name in _PINNED if not settings.is_default(name)):
-        words.append(f"{name}=auto")
-        settings = settings.model_copy(update={name: ComputeSettings.model_fields[name].default})
-        yield f"with {' and '.join(words)}", settings, work
-    if work.value_bytes > 2 and work.on_gpu:
+    for name in _LAYOUT_SETTINGS:
+        if not settings.is_default(name):
+            words.append(f"{name}=auto")
+            default = ComputeSettings.model_fields[name].default
+            settings = settings.model_copy(update={name: default})
+            yield f"with {' and '.join(words)}", settings, work
+    if work.dtype_bytes > 2 and work.on_gpu:
         words.append("dtype=bf16")
-        work = dataclasses.replace(work, value_bytes=2)
+        work = dataclasses.replace(work, dtype_bytes=2)
         yield f"with {' and '.join(words)}", settings, work
-    smaller = {"full": ["lora", "qlora"], "lora": ["qlora"], "dora": ["qdora"]}.get(work.method, [])
-    shorter = [n for n in (8192, 4096, 2048, 1024, 512, 256) if n < work.longest_row]
-    for length, method in itertools.product([None, *shorter], [None, *smaller]):
+    methods = _SMALLER_METHODS.get(work.method, [])
+    lengths = [n for n in (8192, 4096, 2048, 1024, 512, 256) if n < work.longest_row]
+    for length, method in itertools.product([None, *lengths], [None, *methods]):
         changed = dataclasses.replace(
             work, method=method or work.method, longest_row=length or work.longest_row
         )
-        more = [f"method={method}"] * bool(method) + [f"max_length={length}"] * bool(length)
+        values = {"method": method, "max_length": length}
+        more = [f"{name}={value}" for name, value in values.items() if value]
         yield f"with {' and '.join(words + more)}", settings, changed
 
 
-def _larger(settings: ComputeSettings, work: Work) -> Iterator[_Change]:
-    for ranks in (1 << n for n in range(11) if 1 << n > work.ranks and work.on_gpu):
-        yield f"on {ranks} such GPUs", settings, dataclasses.replace(work, ranks=ranks)
+def _more_gpus(settings: ComputeSettings, work: Workload) -> Iterator[_Change]:
+    for ranks in (2**n for n in range(11)):
+        if work.on_gpu and ranks > work.ranks:
+            yield f"on {ranks} such GPUs", settings, dataclasses.replace(work, ranks=ranks)

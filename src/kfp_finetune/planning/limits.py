@@ -1,12 +1,15 @@
-"""Limits that the engine keeps to, and that the memory estimate therefore counts on."""
+"""Limits that the engine obeys, and on which the memory estimate therefore relies."""
 
-KEPT = 2
-"""The newest checkpoints that stay, beside those that they name as their best."""
-STAGED_BYTES = 1 << 28
-"""The most that a rank on a CPU copies, whose cores and memory the writing would take."""
+CHECKPOINTS_KEPT = 2
+"""This many of the newest checkpoints are kept, along with those that they name as their best."""
+MAX_STAGED_BYTES = 1 << 28
+"""A rank on a CPU writes a checkpoint in the background only if its part is at most this large.
+
+A larger copy would take memory and cores from the training.
+"""
 CHUNK_LOGITS = 1 << 24
-"""Logits alive at once: 64 MB in fp32."""
-GPU_CHUNKS = 8
-"""A GPU takes so many of those at once."""
+"""The loss is computed over at most this many logits at a time, which is 64 MB in fp32."""
+GPU_CHUNK_FACTOR = 8
+"""Chunks are this many times larger on a GPU."""
 SPARE_TOKENS = 256
-"""The room beside a prefix that all but fills the budget, so that rows can still share it."""
+"""A pass has this much room beyond a prefix that fills the budget, so that rows can share it."""

@@ -1,146 +1,189 @@
-"""How much memory a rank needs, by arithmetic alone. docs/memory.md has the method."""
+"""Estimating by arithmetic how much memory a rank needs. docs/memory.md explains the method."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 
-from kfp_finetune.planning.limits import CHUNK_LOGITS, GPU_CHUNKS, KEPT, STAGED_BYTES
+from kfp_finetune.model_info.method import Method
+from kfp_finetune.planning.limits import (
+    CHECKPOINTS_KEPT,
+    CHUNK_LOGITS,
+    GPU_CHUNK_FACTOR,
+    MAX_STAGED_BYTES,
+)
 from kfp_finetune.records import DataReport
-from kfp_finetune.settings import TrainingSettings
 
-_PROCESS = 0.55e9
-"""Python with torch and torchtune."""
-_TRANSFORMERS = 0.2e9
-"""Its modelling code, and the pass that tries a model."""
-_GPU_CONTEXT = 1.2e9
-"""CUDA's and NCCL's own."""
-_SLACK = 1.15
-"""What an allocator holds beyond the activations that are alive."""
+_PROCESS_BYTES = 0.55e9
+"""The size of a Python process that has imported torch and torchtune."""
+_TRANSFORMERS_BYTES = 0.2e9
+"""What Transformers' modelling code and the probe of a model add to that."""
+_GPU_CONTEXT_BYTES = 1.2e9
+"""What CUDA and NCCL take for themselves."""
+_ALLOCATOR_OVERHEAD = 1.15
+"""An allocator holds this many times the size of the activations that are alive."""
 _NF4_BYTES = 36 / 64
+"""A block of 64 values takes 32 bytes of codes and a 4-byte scale."""
+_FP32_BYTES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """A network, in numbers of values."""
+    """The sizes of a network, counted in values and not in bytes."""
 
     parameters: int
-    adapter: int
-    linear: int
-    """The parameters that QLoRA packs."""
-    largest: int
-    block: int
+    """The parameters of the base model, without the adapter."""
+    adapter_parameters: int
+    linear_parameters: int
+    """The parameters that QLoRA quantises."""
+    largest_weight: int
+    largest_block: int
     outside_blocks: int
-    layers: int
-    width: int
-    vocabulary: int
-    kept: int
-    """For each token, by each block, for the backward pass."""
-    keys: int
-    """A token's keys and values in one block."""
-    scores: int = 0
-    """Heads that also keep a score for each pair of tokens."""
-    is_torchtune: bool = True
-    has_experts: bool = False
+    """The parameters of the embeddings, the final norm and the head."""
+    num_layers: int
+    hidden_size: int
+    vocab_size: int
+    activations_per_token: int
+    """What one block saves for its backward pass."""
+    kv_per_token: int
+    """The keys and values in one block."""
+    heads_with_scores: int
+    """How many heads also save a score for each pair of tokens, as unfused attention does."""
+    uses_transformers: bool
+    has_experts: bool
     """Whether it has stacked experts, which Transformers must load and save as a whole model."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
-    """What is asked of a network, and of how many ranks."""
+class Workload:
+    """What a network is asked to do, and on how many ranks."""
 
-    method: str
-    """Empty for an evaluation."""
-    value_bytes: int
+    method: Method | None
+    """How the network is trained, or None if it is only evaluated."""
+    dtype_bytes: int
     ranks: int
     on_gpu: bool
     longest_row: int
-    step_tokens: float = float("inf")
-    """Over all ranks, in one of the larger steps."""
+    step_tokens: float = math.inf
+    """The tokens that all ranks together compute in one of the larger steps."""
     moments: int = 2
-    """Values that the optimiser keeps for a parameter."""
-    answer_tokens: int = 0
-    """In the key-value cache."""
+    """How many values the optimiser keeps for each parameter."""
+    kv_cache_tokens: int = 0
+    """The tokens in a rank's key-value cache while it generates."""
 
 
-def trained(network: Footprint, work: Work) -> int:
-    """Parameters. An adapter that has not been built is taken to be a typical one."""
-    if work.method in ("full", ""):
-        return network.parameters if work.method else 0
-    return network.adapter or network.linear // 150
+def estimate_step_tokens(data: DataReport, batch_size: int, ranks: int) -> float:
+    """Estimate :attr:`Workload.step_tokens` from the lengths of the training rows."""
+    rows = min(batch_size, data.train_rows)
+    per_row = data.train_tokens / data.train_rows * (1 - data.prefix_share)
+    # The square root allows for longer rows than usual. Each further rank computes a shared prefix
+    # again, which is at most as long as the longest row.
+    return per_row * (rows + math.sqrt(rows)) + data.longest_row * (ranks - 1)
 
 
-def state_bytes(network: Footprint, work: Work) -> float:
-    """Weights, gradients and optimiser."""
-    frozen = 0.0 if work.method == "full" else network.parameters * work.value_bytes
-    if work.method.startswith("q"):
-        frozen -= network.linear * (work.value_bytes - _NF4_BYTES)
-    return frozen + trained(network, work) * 4 * (2 + work.moments)
+def trained_parameters(network: Footprint, work: Workload) -> int:
+    """Count the trained parameters. An adapter that has not been built is taken to be typical."""
+    if work.method is None:
+        return 0
+    if work.method is Method.FULL:
+        return network.parameters
+    return network.adapter_parameters or network.linear_parameters // 150
+
+
+def state_bytes(network: Footprint, work: Workload) -> float:
+    """Return the size of the weights, the gradients and the optimiser's state, unsharded."""
+    frozen = 0.0 if work.method is Method.FULL else network.parameters * work.dtype_bytes
+    if work.method and work.method.is_quantized:
+        frozen -= network.linear_parameters * (work.dtype_bytes - _NF4_BYTES)
+    return frozen + trained_parameters(network, work) * _FP32_BYTES * (2 + work.moments)
 
 
 def device_bytes(
-    network: Footprint, work: Work, budget: int, *, sharded: bool, recompute: bool, offload: bool
+    network: Footprint,
+    work: Workload,
+    micro_batch_tokens: int,
+    *,
+    sharded: bool,
+    checkpointing: bool,
+    offload: bool,
 ) -> float:
-    """The peak of one rank: its GPU's memory, or on a CPU that of its process."""
-    size, is_full = work.value_bytes, work.method == "full"
+    """Return the peak of one rank: of its GPU's memory, or on a CPU of its process."""
+    size = work.dtype_bytes
+    is_full = work.method is Method.FULL
     share = 1 / work.ranks if sharded else 1
-    held = 0.0 if offload else state_bytes(network, work) * share
-    if sharded:  # Two blocks are whole at a time, beside the embeddings; so are their gradients.
-        held += (2 * network.block + network.outside_blocks) * (size + 4 * is_full)
-    elif is_full and size < 4:
-        held += network.parameters * size  # Autocast's copies.
+    resident = 0.0 if offload else state_bytes(network, work) * share
+    if sharded:
+        # FSDP has two blocks and the embeddings gathered at a time, with their fp32 gradients.
+        gathered = 2 * network.largest_block + network.outside_blocks
+        resident += gathered * (size + _FP32_BYTES if is_full else size)
+    elif is_full and size < _FP32_BYTES:
+        resident += network.parameters * size  # Autocast keeps a bf16 copy of each weight.
 
-    tokens = max(work.longest_row, min(budget, work.step_tokens / work.ranks))
-    block = tokens * (network.kept * size + network.scores * work.longest_row * 6)
-    if not work.method:
-        cached = work.answer_tokens * network.keys * size
-        passing = block + (cached + tokens * network.keys * size) * network.layers
-    elif recompute:
-        passing = 2 * block + tokens * network.width * network.layers * (4 if is_full else size)
-    else:
-        passing = block * (network.layers + 1)
-    chunk = CHUNK_LOGITS * (GPU_CHUNKS if work.on_gpu else 1)
-    passing += min(chunk, tokens * network.vocabulary) * (4 if size == 4 else 8)
-    passing += 2 * 4 * network.largest * is_full  # The head's and the embeddings' gradients.
-    if work.on_gpu:
-        return _GPU_CONTEXT + held + _SLACK * passing
-    staged = trained(network, work) * 4 * (1 + work.moments) * share
-    return _process(network) + held + staged * (staged <= STAGED_BYTES) + _SLACK * passing
-
-
-def export_bytes(network: Footprint, work: Work, shard_bytes: int) -> float:
-    """Main memory of a rank that merges and writes the model."""
-    whole = network.parameters * work.value_bytes
-    held = 2 * whole if network.has_experts else min(shard_bytes, whole)
-    return _process(network) + held + 2 * 4 * network.largest
-
-
-def host_bytes(network: Footprint, work: Work, *, offload: bool) -> float:
-    """Main memory of a rank that loads a model, and trains it on a GPU."""
-    loading = network.parameters * work.value_bytes if network.has_experts else 4 * network.largest
-    return _process(network) + loading + offload * state_bytes(network, work) / work.ranks
-
-
-def _process(network: Footprint) -> float:
-    return _PROCESS + _TRANSFORMERS * (not network.is_torchtune)
-
-
-def store_bytes(network: Footprint, work: Work, export: str) -> float:
-    """Checkpoints at their most, with the export beside them."""
-    count = trained(network, work)
-    merged = network.parameters * work.value_bytes * (export != "adapter")
-    adapter = 4 * count * (work.method != "full" and export != "merged")
-    checkpoint = 4 * count * (1 + work.moments)
-    return (KEPT + 1) * checkpoint + max(checkpoint, merged + adapter)
-
-
-def training_work(work: Work, settings: TrainingSettings, data: DataReport) -> Work:
-    """Work on the same ranks that trains."""
-    rows = min(settings.batch_size, data.train_rows)
-    computed = data.train_tokens / data.train_rows * (1 - data.prefix_share)
-    return dataclasses.replace(
-        work,
-        method=settings.method,
-        moments=settings.moments,
-        # Lengths vary, and each rank computes a shared prefix for itself.
-        step_tokens=computed * (rows + math.sqrt(rows)) + data.longest_row * (work.ranks - 1),
+    transient = _ALLOCATOR_OVERHEAD * _activation_bytes(
+        network, work, micro_batch_tokens, checkpointing
     )
+    if work.on_gpu:
+        return _GPU_CONTEXT_BYTES + resident + transient
+    staged = _checkpoint_bytes(network, work) * share
+    if staged > MAX_STAGED_BYTES:
+        staged = 0
+    return _process_bytes(network) + resident + staged + transient
+
+
+def export_bytes(network: Footprint, work: Workload, shard_bytes: int) -> float:
+    """Return the main memory of a rank that merges and writes the model."""
+    whole = network.parameters * work.dtype_bytes
+    resident = 2 * whole if network.has_experts else min(shard_bytes, whole)
+    return _process_bytes(network) + resident + 2 * _FP32_BYTES * network.largest_weight
+
+
+def host_bytes(network: Footprint, work: Workload, *, offload: bool) -> float:
+    """Return the main memory of a rank that loads a model and trains it on a GPU."""
+    if network.has_experts:
+        loading = network.parameters * work.dtype_bytes
+    else:
+        loading = _FP32_BYTES * network.largest_weight
+    offloaded = state_bytes(network, work) / work.ranks if offload else 0
+    return _process_bytes(network) + loading + offloaded
+
+
+def store_bytes(network: Footprint, work: Workload, export: str) -> float:
+    """Return the most that the checkpoints and the export take in the store."""
+    exported = 0
+    if export != "adapter":
+        exported += network.parameters * work.dtype_bytes
+    if export != "merged" and work.method is not Method.FULL:
+        exported += _FP32_BYTES * trained_parameters(network, work)
+    checkpoint = _checkpoint_bytes(network, work)
+    # Beside the newest checkpoints and the best, either a new one or the export is being written.
+    return (CHECKPOINTS_KEPT + 1) * checkpoint + max(checkpoint, exported)
+
+
+def _activation_bytes(
+    network: Footprint, work: Workload, micro_batch_tokens: int, checkpointing: bool
+) -> float:
+    size = work.dtype_bytes
+    is_full = work.method is Method.FULL
+    tokens = max(work.longest_row, min(micro_batch_tokens, work.step_tokens / work.ranks))
+    scores = network.heads_with_scores * work.longest_row * 6  # Each is kept in fp32 and in bf16.
+    one_block = tokens * (network.activations_per_token * size + scores)
+    if work.method is None:
+        keys_and_values = (work.kv_cache_tokens + tokens) * network.kv_per_token * size
+        total = one_block + keys_and_values * network.num_layers
+    elif checkpointing:
+        block_inputs = tokens * network.hidden_size * network.num_layers
+        total = 2 * one_block + block_inputs * (_FP32_BYTES if is_full else size)
+    else:
+        total = one_block * (network.num_layers + 1)
+    chunk = CHUNK_LOGITS * (GPU_CHUNK_FACTOR if work.on_gpu else 1)
+    # Under bf16, a chunk of logits also has an fp32 copy and a bf16 gradient.
+    total += min(chunk, tokens * network.vocab_size) * (4 if size == _FP32_BYTES else 8)
+    if is_full:  # The head and the embeddings each have a temporary gradient.
+        total += 2 * _FP32_BYTES * network.largest_weight
+    return total
+
+
+def _checkpoint_bytes(network: Footprint, work: Workload) -> int:
+    return trained_parameters(network, work) * _FP32_BYTES * (1 + work.moments)
+
+
+def _process_bytes(network: Footprint) -> float:
+    return _PROCESS_BYTES + (_TRANSFORMERS_BYTES if network.uses_transformers else 0)

@@ -1,4 +1,4 @@
-"""Which rows and what learning rate each optimiser step has: functions of the step alone."""
+"""The rows and the learning rate of each optimiser step, which depend only on its number."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ WARMUP_SHARE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """Steps count from 1. Each epoch has every row once, so its last step may have fewer."""
+    """Steps count from 1. An epoch has every row once, so its last step may have fewer rows."""
 
     rows: int
     batch_size: int
@@ -25,17 +25,17 @@ class Schedule:
     decay: str = "cosine"
 
     def row_indices(self, step: int) -> list[int]:
-        """The rows of a step."""
+        """Return the indices of a step's training rows."""
         epoch, batch = divmod(step - 1, steps_per_epoch(self.rows, self.batch_size))
         order = _shuffled(self.rows, self.seed, epoch)
         return list(map(int, order[batch * self.batch_size : (batch + 1) * self.batch_size]))
 
     def epoch(self, step: int) -> float:
-        """Passes over the rows by the end of a step."""
+        """Return how many epochs are complete after a step, as a fraction."""
         return step / steps_per_epoch(self.rows, self.batch_size)
 
     def learning_rate(self, step: int) -> float:
-        """A linear rise to the peak, then a decay that would reach 0 one step after the last."""
+        """Warm up linearly to the peak, then decay so as to reach 0 one step after the last."""
         warmup = self.warmup_steps
         warmup = math.ceil(self.steps * WARMUP_SHARE) if warmup is None else warmup
         if step <= warmup:
@@ -45,12 +45,12 @@ class Schedule:
         return self.peak_learning_rate * shares.get(self.decay, 1)
 
     def evaluates_after(self, step: int) -> bool:
-        """Whether an evaluation follows a step. One always follows the last."""
+        """Return whether an evaluation follows a step. One always follows the last."""
         return step % self.eval_steps == 0 or step == self.steps
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:
-    """Optimiser steps in one pass over the rows."""
+    """Return the number of optimiser steps in one epoch."""
     return math.ceil(rows / batch_size)
 
 

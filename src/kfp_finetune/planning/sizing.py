@@ -12,18 +12,22 @@ from kfp_finetune.planning.layout import Layout
 
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
-    """A run's needs in bytes: of one rank's device, of main memory, and of the store."""
+    """The estimate for a run, as ``plan`` prints it. All sizes are in bytes."""
 
     backend: Backend
     layout: Layout
     parameters: int
     trained: int
+    """The number of trained parameters."""
     available: float | None
+    """The memory of one rank's device, if it is known."""
     training: float
     evaluation: float
+    """This and ``training`` are the peaks on one rank's device."""
     export: float
+    """The main memory of a rank that writes the model."""
     node: float
-    """Main memory of all of a node's ranks."""
+    """The main memory of all the ranks on one node."""
     store: float
 
     def __str__(self) -> str:
@@ -42,7 +46,7 @@ class Sizing:
         return "\n".join(f"{name:<12}{value}" for name, value in lines.items())
 
     def require_space(self, folder: Path) -> None:
-        """Refuse a disk that would fill."""
+        """Refuse to start if the disk has too little room for the checkpoints and the export."""
         if (free := shutil.disk_usage(folder).free) < self.store:
             raise SettingsError(
                 f"Checkpoints and the export need {gigabytes(self.store)}, and the store has "

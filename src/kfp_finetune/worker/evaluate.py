@@ -1,4 +1,4 @@
-"""Loss, perplexity and exact match of two models, one in memory at a time."""
+"""Measuring the loss, perplexity and exact match of two models, one in memory at a time."""
 
 import math
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from kfp_finetune.core.machine import return_freed_memory
 from kfp_finetune.data import PreparedData, TokenRows
 from kfp_finetune.data.tokenizer import TokenFacts, last_message, load_tokenizer
 from kfp_finetune.data.trie import Ids
-from kfp_finetune.engine.compute import Compute
 from kfp_finetune.engine.generation import generate
+from kfp_finetune.engine.loaded_model import load_model
+from kfp_finetune.engine.oom import advise_on_oom
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.errors import TrainingError
@@ -27,6 +28,7 @@ class _Outcome:
     scores: Scores
     answers: list[str]
     matches: list[bool]
+    resolved_settings: dict[str, object]
 
 
 class Questions:
@@ -35,31 +37,31 @@ class Questions:
     def __init__(
         self, model: Path, data: PreparedData, settings: EvaluationSettings, tokens: TokenFacts
     ) -> None:
-        self._tokenizer, self._stops = (
-            load_tokenizer(model, data.report.chat_template),
-            tokens.stops,
-        )
-        drawn = _draw(data.eval, settings.generate_samples)
+        self._tokenizer = load_tokenizer(model, data.report.chat_template)
+        self._stops = tokens.stops
+        drawn = _sample_questions(data.eval, settings.generate_samples)
         self._prompts = [prompt for prompt, _ in drawn]
         longest = max((len(reference) for _, reference in drawn), default=0)
-        self.limit = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
+        self.max_new_tokens = settings.max_new_tokens or max(32, math.ceil(1.25 * longest))
         self.prompts = list(map(self._text, self._prompts))
         self.questions = [last_message(self._tokenizer, prompt) for prompt in self.prompts]
         self.references = [self._text(reference[:-1]).strip() for _, reference in drawn]
 
     def answer(self, replica: Replica) -> tuple[list[str], list[bool]]:
-        """The answers, and whether each has ended and equals its reference."""
+        """Return the answers, and whether each ends in a stop token and equals its reference."""
         generated = generate(
-            replica, self._prompts, max_new_tokens=self.limit, stop_tokens=self._stops
+            replica, self._prompts, max_new_tokens=self.max_new_tokens, stop_tokens=self._stops
         )
         ended = [ids[-1] in self._stops for ids in generated]
         answers = [
             self._text(ids[:-1]).strip() if done else f"{self._text(ids).strip()} [...]"
             for ids, done in zip(generated, ended, strict=True)
         ]
-        return answers, [
-            d and a == r for d, a, r in zip(ended, answers, self.references, strict=True)
+        matches = [
+            done and answer == reference
+            for done, answer, reference in zip(ended, answers, self.references, strict=True)
         ]
+        return answers, matches
 
     def _text(self, ids: Ids | list[int]) -> str:
         return str(self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
@@ -67,33 +69,40 @@ class Questions:
 
 def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Score the base model, and the tuned model or the base with its adapter, into a folder."""
-    settings, data = task.settings, PreparedData(task.data)
-    notes = store.place(folder / CHECKPOINTS)
-    compute = Compute(settings, ranks, data.report.longest_row, notes)
+    settings = task.settings
+    data = PreparedData(task.data)
+    oom_place = store.place(folder / CHECKPOINTS)
     asked = Questions(task.base, data, settings, task.tokens)
 
     def score(model: Path, adapter: Path | None = None) -> _Outcome:
         counts = len(data.eval), len(asked.prompts)
         log.info("Scoring %s: %d rows, %d answers.", store.address(adapter or model), *counts)
-        with compute.explaining_memory():
-            replica = compute.load(model, adapter=adapter)
-            loss = replica.mean_loss(data.eval)
+        with advise_on_oom():
+            loaded = load_model(
+                model,
+                settings,
+                ranks,
+                adapter=adapter,
+                longest_row=data.report.longest_row,
+                oom_place=oom_place,
+            )
+            loss = loaded.replica.mean_loss(data.eval)
             if not math.isfinite(loss):
                 raise TrainingError(
                     f"The held-out loss of {adapter or model} is {loss}: its weights hold NaN "
                     "or overflow. Check the checkpoint, and any step that altered it."
                 )
-            answers, matches = asked.answer(replica)
+            answers, matches = asked.answer(loaded.replica)
         scores = Scores(
             loss=loss,
-            perplexity=math.exp(min(loss, 700)),  # Still a finite float.
+            perplexity=math.exp(min(loss, 700)),  # A larger exponent would overflow.
             exact_match=sum(matches) / len(matches) if matches else None,
         )
-        return _Outcome(scores, answers, matches)
+        return _Outcome(scores, answers, matches, loaded.resolved_settings())
 
     before = after = score(task.base)
     if task.tuned or task.adapter:
-        return_freed_memory()  # Hooks hold the first model in a cycle.
+        return_freed_memory()  # The first model has reference cycles, so it needs a collection.
         after = score(task.tuned or task.base, task.adapter)
     evaluation = Evaluation(
         subjects=task.subjects,
@@ -113,16 +122,16 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
             for i, prompt in enumerate(asked.prompts)
         ],
         settings=settings.values_of(EvaluationSettings)
-        | compute.as_settings()
-        | {"max_new_tokens": asked.limit},
+        | after.resolved_settings
+        | {"max_new_tokens": asked.max_new_tokens},
     )
     if ranks.is_leader:
-        notes.remove()
+        oom_place.remove()
         evaluation.write(folder)
 
 
-def _draw(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
-    """Prompts and last answers of rows drawn at random, because files are often sorted."""
+def _sample_questions(rows: TokenRows, count: int) -> list[tuple[Ids, Ids]]:
+    """Return the prompts and last answers of random rows. The first rows may all be alike."""
     questions: list[tuple[Ids, Ids]] = []
     for index in np.random.default_rng(0).permutation(len(rows)):
         if len(questions) == count:

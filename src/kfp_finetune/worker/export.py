@@ -12,7 +12,7 @@ from kfp_finetune.model_info.backend import choose_backend
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.export import MergedModel, export_adapter
 from kfp_finetune.models.loading import build_network
-from kfp_finetune.models.lora import adapt, adapted_layers
+from kfp_finetune.models.lora import adapted_layers, add_adapter
 from kfp_finetune.models.weights import open_adapter
 from kfp_finetune.storage.output import METRICS_FILE
 from kfp_finetune.storage.sources.models import ADAPTER_FILES, WEIGHT_INDEX
@@ -70,7 +70,7 @@ def _merge_adapter(task: ExportTask, adapter: Path) -> MergedModel:
     lora = dataclasses.replace(
         lora, dropout=settings.lora_dropout, nf4=settings.method in ("qlora", "qdora")
     )
-    adapt(network, lora)
+    add_adapter(network, lora)
     quantized_layers = list(adapted_layers(network)) if lora.nf4 else []
     return MergedModel(base_weights, trained, lora, dtype, quantized_layers)
 

@@ -1,4 +1,4 @@
-"""A whole fine-tune: load, run the loop, export the best checkpoint."""
+"""A whole fine-tune on one rank: load the model, run the loop, and export the best checkpoint."""
 
 from pathlib import Path
 
@@ -6,17 +6,19 @@ from kfp_finetune.core.logs import log
 from kfp_finetune.core.machine import return_freed_memory
 from kfp_finetune.data import PreparedData
 from kfp_finetune.engine.checkpoints import Checkpoints
-from kfp_finetune.engine.compute import Compute
+from kfp_finetune.engine.loaded_model import LoadedModel, load_model
 from kfp_finetune.engine.loop import DivergedError, Loop
+from kfp_finetune.engine.oom import advise_on_oom
 from kfp_finetune.engine.optimizer import Optimizer
 from kfp_finetune.engine.progress import Progress
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.engine.stopping import EarlyStopper
 from kfp_finetune.model_info.adapters import read_adapter
+from kfp_finetune.model_info.method import Method
 from kfp_finetune.models import export
 from kfp_finetune.models.lora import adapted_layers
-from kfp_finetune.models.network import LoraSpec
-from kfp_finetune.planning.memory import training_work
+from kfp_finetune.models.network import AllWeights, LoraSpec, Trainable
+from kfp_finetune.planning.memory import estimate_step_tokens
 from kfp_finetune.planning.schedule import Schedule
 from kfp_finetune.records import Training
 from kfp_finetune.settings import TrainingSettings
@@ -26,26 +28,36 @@ from kfp_finetune.tasks.specs import CHECKPOINTS, TrainTask
 from kfp_finetune.worker.export import write_export
 
 
-def make_loop(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> tuple[Loop, Compute]:
-    """Load the model, for a loop that keeps its checkpoints and metrics in a folder."""
-    settings, data = task.settings, PreparedData(task.data)
+def make_loop(
+    task: TrainTask, folder: Path, ranks: Ranks, store: Store
+) -> tuple[Loop, LoadedModel]:
+    """Load the model, and build a loop that keeps its checkpoints and metrics in a folder."""
+    settings = task.settings
+    data = PreparedData(task.data)
     place = store.place(folder / CHECKPOINTS)
-    compute = Compute(settings, ranks, data.report.longest_row, place)
-    compute.work = training_work(compute.work, settings, data.report)
     schedule = _schedule(settings, len(data.train))
     metrics = [folder / METRICS_FILE, *task.live_metrics] if ranks.is_leader else []
-    kept = None if store.is_folder or not ranks.is_leader else store.place(folder)
-    trained = adapter_shape(settings, task.adapter) or True
-    with compute.explaining_memory():
-        replica = compute.load(
-            task.base.path, train=trained, adapter=task.adapter, seed=settings.seed
+    metrics_backup = None if store.is_folder or not ranks.is_leader else store.place(folder)
+    with advise_on_oom():
+        model = load_model(
+            task.base.path,
+            settings,
+            ranks,
+            train=trainable_for(settings, task.adapter),
+            adapter=task.adapter,
+            seed=settings.seed,
+            longest_row=data.report.longest_row,
+            step_tokens=estimate_step_tokens(data.report, settings.batch_size, ranks.size),
+            moments=settings.moments,
+            oom_place=place,
         )
+    replica = model.replica
     log.info(
         "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
         f"{sum(weight.numel() for weight in replica.weights.values()):,}",
-        f"{sum(shape.numel() for shape in compute.base.shapes.values()):,}",
+        f"{sum(shape.numel() for shape in model.base.shapes.values()):,}",
         settings.method,
-        compute.dtype_name,
+        model.dtype_name,
         ranks.device.type,
         schedule.eval_steps,
     )
@@ -55,37 +67,40 @@ def make_loop(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> tupl
         data=data,
         schedule=schedule,
         stopper=EarlyStopper(patience=settings.patience, min_delta=settings.min_delta),
-        progress=Progress(schedule, metrics, kept),
+        progress=Progress(schedule, metrics, metrics_backup),
         checkpoints=Checkpoints(place, ranks),
         checkpoint_steps=settings.checkpoint_steps,
-        dtype=compute.dtype_name,
+        dtype=model.dtype_name,
     )
-    return loop, compute
+    return loop, model
 
 
 def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None:
     """Train, or go on training, and write the exports and records into a folder."""
-    (loop, compute), diverged = make_loop(task, folder, ranks, store), None
-    settings, data, schedule = task.settings, loop.data, loop.schedule
-    with compute.explaining_memory():
+    settings = task.settings
+    loop, model = make_loop(task, folder, ranks, store)
+    diverged = None
+    with advise_on_oom():
         try:
             loop.run()
         except DivergedError as error:
             diverged = str(error)
 
-    lora = adapter_shape(settings, task.adapter)
-    packed = list(adapted_layers(loop.replica.network)) if lora and lora.nf4 else []
-    del loop.replica, loop.optimizer  # The export needs the memory.
+    train = trainable_for(settings, task.adapter)
+    lora = train if isinstance(train, LoraSpec) else None
+    quantized_layers = list(adapted_layers(model.replica.network)) if lora and lora.nf4 else []
+    base, dtype, resolved_settings = model.base, model.dtype, model.resolved_settings()
+    del model, loop.replica, loop.optimizer  # The export needs their memory.
     return_freed_memory()
 
     best_step = loop.stopper.best_step
-    stopped_early = loop.step < schedule.steps and not diverged
+    stopped_early = loop.step < loop.schedule.steps and not diverged
     if stopped_early:
         log.info("Stopping early: %d evaluations without progress.", settings.patience)
     if best_step:
         log.info("Exporting the best checkpoint, of step %d.", best_step)
         trained = loop.checkpoints.weights(best_step)
-        merged = export.MergedModel(compute.base, trained, lora, compute.dtype, packed)
+        merged = export.MergedModel(base, trained, lora, dtype, quantized_layers)
         write_export(task, merged, folder, ranks)
     if diverged:
         where = folder if store.is_folder else store.address(folder.with_suffix(""))
@@ -94,7 +109,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
     if ranks.is_leader:
         Training(
             steps=loop.step,
-            planned_steps=schedule.steps,
+            planned_steps=loop.schedule.steps,
             best_step=best_step,
             stop_reason="early_stopping" if stopped_early else "completed",
             resumed_from_step=None if task.is_of_trial else loop.resumed_from_step,
@@ -104,8 +119,8 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
             device=ranks.device.type,
             ranks=ranks.size,
             model=task.base.origin,
-            data=data.report,
-            settings=settings.values_of(TrainingSettings) | compute.as_settings(),
+            data=loop.data.report,
+            settings=settings.values_of(TrainingSettings) | resolved_settings,
         ).write(folder)
 
 
@@ -123,15 +138,17 @@ def _schedule(settings: TrainingSettings, rows: int) -> Schedule:
     )
 
 
-def adapter_shape(settings: TrainingSettings, continued: Path | None) -> LoraSpec | None:
-    """The adapter that resolved settings train."""
-    if settings.lora_alpha is None:
-        return None
+def trainable_for(settings: TrainingSettings, continued: Path | None) -> Trainable:
+    """Return what resolved settings train. A ``continued`` adapter keeps its target layers."""
+    method = Method(settings.method)
+    if method is Method.FULL:
+        return AllWeights()
+    assert settings.lora_alpha is not None
     return LoraSpec(
         rank=settings.lora_rank,
         alpha=settings.lora_alpha,
         targets=read_adapter(continued).layers if continued else settings.chosen_layers,
         dropout=settings.lora_dropout,
-        dora=settings.method.endswith("dora"),
-        nf4=settings.method.startswith("q"),
+        dora=method.is_dora,
+        nf4=method.is_quantized,
     )

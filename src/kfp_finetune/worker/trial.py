@@ -1,9 +1,10 @@
-"""One trial, on each of its ranks."""
+"""Running one trial of a search, on each of its ranks."""
 
 import statistics
 from pathlib import Path
 
 from kfp_finetune.engine.loop import Loop
+from kfp_finetune.engine.oom import advise_on_oom
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.errors import InputError, OutOfRoomError, TrainingError
 from kfp_finetune.metrics.metric import Metric
@@ -27,7 +28,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
     trial = ranks.all_gather(store.place(folder).load(Trial))[0]
     assert trial
 
-    def note(**changes: object) -> None:
+    def update(**changes: object) -> None:
         nonlocal trial
         assert trial
         trial = (
@@ -35,7 +36,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
         )
 
     def peers() -> list[Trial]:
-        """Those whose loss is over the same tokens."""
+        """Return the trials whose loss is over the same tokens, and so can be compared."""
         assert trial
         return [
             other
@@ -43,36 +44,37 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
             if data_variant(other.values) == data_variant(trial.values)
         ]
 
-    def is_behind(loop: Loop, loss: float) -> bool:
+    def record_and_judge(loop: Loop, loss: float) -> bool:
+        """Record an evaluation, and return whether the median stopping rule prunes the trial."""
         assert trial
-        share = loop.step / loop.schedule.steps
-        curve = [*(point for point in trial.curve if point[0] < share), (share, loss)]
+        progress = loop.step / loop.schedule.steps
+        curve = [*(point for point in trial.curve if point[0] < progress), (progress, loss)]
         best = min(value for _, value in curve)
-        # Katib stops a trial from outside, so its record must be whole after each evaluation.
+        # Katib stops a trial from outside, so its record must be complete after each evaluation.
         steps = {"steps": loop.step, "best_step": loop.stopper.best_step}
-        note(curve=curve, loss=best, metrics={"loss": best}, **steps)
+        update(curve=curve, loss=best, metrics={"loss": best}, **steps)
         if ranks.is_leader:
             print_metrics({"loss": loss})
         may_stop = (
-            task.stops_itself and ranks.is_leader and len(curve) >= MIN_EVALUATIONS and share < 1
+            task.stops_itself and ranks.is_leader and len(curve) >= MIN_EVALUATIONS and progress < 1
         )
-        return ranks.any(may_stop and behind_the_median(best, share, peers()))
+        return ranks.any(may_stop and behind_the_median(best, progress, peers()))
 
     try:
-        loop, compute = make_loop(task.training, folder, ranks, store)
-        loop.gives_up = is_behind
-        with compute.explaining_memory():
+        loop, _ = make_loop(task.training, folder, ranks, store)
+        loop.should_prune = record_and_judge
+        with advise_on_oom():
             loop.run()
-            if loop.gave_up:
-                return note(status="stopped", crashes=0)
-            figures = {"loss": loop.stopper.best_loss} | _answer(task, loop, store)
+            if loop.is_pruned:
+                return update(status="stopped", crashes=0)
+            figures = {"loss": loop.stopper.best_loss} | _answer_metrics(task, loop, store)
     except (InputError, TrainingError) as error:
         if not isinstance(error, OutOfRoomError):
-            note(status="failed", message=str(error), loss=None, metrics={}, crashes=0)
+            update(status="failed", message=str(error), loss=None, metrics={}, crashes=0)
         raise
     if ranks.is_leader:
         print_metrics(figures)
-    note(
+    update(
         status="completed",
         loss=figures["loss"],
         metrics=figures,
@@ -82,18 +84,19 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
     )
 
 
-def behind_the_median(best: float, share: float, others: list[Trial]) -> bool:
-    """Whether a loss is above the median of the completed trials' best, as far into their runs."""
-    then = [
+def behind_the_median(best: float, progress: float, others: list[Trial]) -> bool:
+    """Return whether a loss exceeds the median of the completed trials' best at the same stage."""
+    their_best = [
         min(losses)
         for other in others
         if other.status == "completed"
-        and (losses := [y for x, y in other.curve if x <= share + 1e-9])
+        and (losses := [y for x, y in other.curve if x <= progress + 1e-9])
     ]
-    return len(then) >= MIN_COMPLETED_TRIALS and best > statistics.median(then)
+    return len(their_best) >= MIN_COMPLETED_TRIALS and best > statistics.median(their_best)
 
 
-def _answer(task: TrialTask, loop: Loop, store: Store) -> dict[str, float]:
+def _answer_metrics(task: TrialTask, loop: Loop, store: Store) -> dict[str, float]:
+    """Compute the metrics that need generated answers, with the best checkpoint's weights."""
     metrics = [Metric(spec, store) for spec in task.metrics if spec != "loss"]
     if not metrics:
         return {}

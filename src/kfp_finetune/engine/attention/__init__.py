@@ -1,1 +1,1 @@
-"""Attention over a prefix trie, with one implementation for each kind of device."""
+"""Attention over a prefix trie. ``base`` explains the idea, and the others implement it."""
