@@ -23,7 +23,7 @@ test-full: environment tools .tools/mlflow/installed
 
 # These start a real API server and a node, or use the node in KFP_FINETUNE_TEST_KUBECONFIG.
 # Each worker starts the servers that its files need, so a file stays with one worker.
-test-cluster: environment
+test-cluster: environment tools
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/cluster --verbose --numprocesses 2 --dist loadfile
 
 # These need an installed Kubeflow. Its runs mostly wait for Argo, so several go at once.

@@ -60,6 +60,7 @@ def test_every_command_in_the_docs_is_accepted(monkeypatch):
     [source for source in blocks("python") if "@dsl.pipeline" in source],
     ids=lambda source: re.findall(r"def (\w+)", source)[-1],
 )
+@pytest.mark.integration
 def test_an_example_pipeline_compiles(tmp_path, source):
     (tmp_path / "example.py").write_text(source)
 

@@ -87,6 +87,7 @@ def test_too_many_failures_end_the_search_with_the_last_cause(model, data):
         search(model, data, {"learning_rate": [1e28, 1e29, 1e30]}, max_failed_trials=1)
 
 
+@pytest.mark.integration
 def test_a_vast_range_is_drawn_from_and_never_listed(model, data):
     space = {"seed": "int(0,4000000000)"}
 
@@ -95,6 +96,7 @@ def test_a_vast_range_is_drawn_from_and_never_listed(model, data):
         search(model, data, space, algorithm="grid")
 
 
+@pytest.mark.integration
 def test_a_trial_that_keeps_killing_the_step_is_given_up(model, data, interrupt):
     for _ in range(2):
         interrupt(1, SystemExit(137))
@@ -106,6 +108,7 @@ def test_a_trial_that_keeps_killing_the_step_is_given_up(model, data, interrupt)
     assert [trial.status for trial in trials] == ["failed", "completed"]
 
 
+@pytest.mark.integration
 def test_a_trial_behind_the_median_is_stopped_and_cannot_win(model, data):
     rates = [1e-2, 9e-3, 8e-3, 7e-3, 1e-6]
     random.Random(0).shuffle(order := list(range(5)))  # The order in which a grid is tried.
@@ -176,6 +179,7 @@ def test_an_earlier_winner_keeps_its_export_or_is_trained_again_if_that_is_gone(
     assert (again.model / "model.safetensors").read_bytes() == weights
 
 
+@pytest.mark.integration
 def test_trials_under_other_settings_are_not_reused(model, data, steps):
     search(model, data, {"seed": [0, 1]}, max_trials=1, max_steps=1)
     search(model, data, {"seed": [0, 1]}, max_trials=2, max_steps=1, lora_rank=2)
@@ -245,6 +249,7 @@ def test_the_users_own_metric_decides_and_is_that_of_the_exported_model(
     }
 
 
+@pytest.mark.integration
 def test_a_setting_of_the_data_is_prepared_once_for_each_value(model, data, dataset, store):
     space = {"system_prompt": ["", "Be brief, please."], "seed": [0, 1]}
 
