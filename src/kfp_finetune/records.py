@@ -16,7 +16,8 @@ from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import SourceError, StoreError
 
 # Store keys and fingerprints cover these fields and no others, so a new field moves none of them.
-_ORIGIN_IN_KEYS = {"uri", "revision", "fingerprint"}
+# The order counts too, because a manifest holds its key, and later keys hold the manifest's hash.
+_ORIGIN_IN_KEYS = ("uri", "revision", "fingerprint")
 _DATA_REPORT_IN_KEYS: dict[str, Any] = {
     **dict.fromkeys((
         "format_version", "rows_read", "train_rows", "eval_rows", "bad_rows", "cut_rows",
@@ -25,8 +26,8 @@ _DATA_REPORT_IN_KEYS: dict[str, Any] = {
         "chat_template", "dropped", "duplicate_rows", "rewritten_rows", "length_histogram",
         "prefix_share",
     ), True),
-    "dataset": _ORIGIN_IN_KEYS,
-    "eval_dataset": _ORIGIN_IN_KEYS,
+    "dataset": set(_ORIGIN_IN_KEYS),
+    "eval_dataset": set(_ORIGIN_IN_KEYS),
     "examples": {"__all__": {"__all__": {"text", "learned"}}},
 }  # fmt: skip
 

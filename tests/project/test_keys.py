@@ -64,6 +64,23 @@ def test_new_settings_new_report_fields_and_a_new_tokenizer_file_move_no_key(hub
     assert printed.split() == AS_RELEASED
 
 
+@pytest.mark.parametrize("seed", "1234")
+def test_the_order_of_a_key_does_not_follow_the_hash_seed(seed):
+    """A manifest holds its key, and the hash of the manifest is in the next step's key."""
+    program = (
+        "from kfp_finetune.records import Origin\n"
+        "from kfp_finetune.settings import DataSettings, keys\n"
+        "print(*Origin(uri='', fingerprint='').identity(), *keys.data_key(DataSettings()))"
+    )
+    environment = os.environ | {"PYTHONHASHSEED": seed}
+
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert printed.split()[:5] == [
+        "uri", "revision", "fingerprint", "prompt_column", "response_column",
+    ]  # fmt: skip
+
+
 def test_a_setting_that_a_key_leaves_out_at_its_default_keeps_that_default():
     """Add a new setting here. With another default, an old result would pass for a new one."""
     groups = (DataSettings, TrainingSettings, EvaluationSettings, SearchSettings)
