@@ -117,8 +117,8 @@ def test_a_file_that_is_cut_off_inside_a_character_is_still_utf8(read):
     assert "line 3: completion is not valid" in read(f"{HEADER}é,é\na,語".encode()[:-1])[2]
 
 
-def test_a_damaged_byte_within_the_sample_gets_a_warning_that_leads_to_its_row(read):
+def test_a_damaged_byte_within_the_sample_spoils_only_its_own_row(read):
     content = f"{HEADER}éé,é\n".encode() + b"a,\xff\n"
 
-    assert "encoding=utf-8 finds its damaged rows" in read(content)[2]
-    assert "line 3: completion is not valid" in read(content, "--encoding=utf-8")[2]
+    assert "line 3: completion is not valid" in read(content)[2]
+    assert read(content, "--on-bad-row=skip")[1] == [exchange("éé", "é")]

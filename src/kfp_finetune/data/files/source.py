@@ -170,8 +170,7 @@ class DataFile:
             log.info("%s is read as %s.", self.name, encoding)
         else:
             log.warning(
-                "%s is not UTF-8, and is read as %s. If that gives wrong characters, set encoding. "
-                "If the file should be UTF-8, encoding=utf-8 finds its damaged rows.",
+                "%s is not UTF-8, and is read as %s. If that gives wrong characters, set encoding.",
                 self.name,
                 encoding,
             )
@@ -182,12 +181,19 @@ class DataFile:
 
         Only those bytes tell encodings apart, and they may come very late in a large file. Both
         halves of a UTF-8 character that straddles two blocks are non-ASCII, so none is torn.
+
+        Stray bytes among UTF-8 are left out. For one of them, chardet would choose a legacy
+        encoding, and every other row would be trained on with wrong characters.
         """
         with self.open() as stream:
             blocks = iter(lambda: stream.read(_SAMPLE_BLOCK_BYTES), b"")
             first = next(blocks, b"")
             non_ascii = itertools.filterfalse(bytes.isascii, blocks)
-            return first + b"".join(itertools.islice(non_ascii, _SAMPLE_BLOCKS))
+            sample = first + b"".join(itertools.islice(non_ascii, _SAMPLE_BLOCKS))
+        text = sample.decode("utf-8", "ignore")
+        stray_bytes = len(sample) - len(text.encode())
+        is_utf8 = stray_bytes <= sum(not character.isascii() for character in text)
+        return text.encode() if is_utf8 else sample
 
 
 class _SizeLimitedStream(io.RawIOBase):
