@@ -263,7 +263,8 @@ components:
           parameterType: STRING
         encoding:
           defaultValue: ''
-          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          description: 'The encoding of text files, such as cp1250. Empty: detect
+            it.'
           isOptional: true
           parameterType: STRING
         env:
@@ -546,8 +547,8 @@ components:
           parameterType: NUMBER_DOUBLE
         name:
           defaultValue: ''
-          description: 'The line of versions that the model is compared with and published
-            into. Empty: one named after the model and the dataset.'
+          description: 'The name that the model is published under, and whose current
+            version it is compared with. Empty: one made of the model and the dataset.'
           isOptional: true
           parameterType: STRING
         node_selector:
@@ -879,7 +880,8 @@ components:
     outputDefinitions:
       parameters:
         name:
-          description: The line of versions, worked out if it was not given.
+          description: The name that versions are published under, worked out if it
+            was not given.
           parameterType: STRING
         output:
           description: The folder that will receive the result.
@@ -1327,7 +1329,7 @@ root:
         parameterType: STRING
       encoding:
         defaultValue: ''
-        description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+        description: 'The encoding of text files, such as cp1250. Empty: detect it.'
         isOptional: true
         parameterType: STRING
       env:
@@ -1607,8 +1609,8 @@ root:
         parameterType: NUMBER_DOUBLE
       name:
         defaultValue: ''
-        description: 'The line of versions that the model is compared with and published
-          into. Empty: one named after the model and the dataset.'
+        description: 'The name that the model is published under, and whose current
+          version it is compared with. Empty: one made of the model and the dataset.'
         isOptional: true
         parameterType: STRING
       node_selector:
@@ -1938,7 +1940,8 @@ root:
   outputDefinitions:
     parameters:
       name:
-        description: The line of versions, worked out if it was not given.
+        description: The name that versions are published under, worked out if it
+          was not given.
         parameterType: STRING
       output:
         description: The folder that will receive the result.

@@ -176,7 +176,7 @@ components:
           description: The output of download_model.
           parameterType: STRING
         name:
-          description: The line of versions to compare with and publish into.
+          description: The name whose published versions the model is compared with.
           parameterType: STRING
         node_selector:
           defaultValue: ''
@@ -543,7 +543,7 @@ root:
         description: The output of download_model.
         parameterType: STRING
       name:
-        description: The line of versions to compare with and publish into.
+        description: The name whose published versions the model is compared with.
         parameterType: STRING
       node_selector:
         defaultValue: ''

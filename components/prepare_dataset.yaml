@@ -61,7 +61,8 @@ components:
           parameterType: STRING
         encoding:
           defaultValue: ''
-          description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+          description: 'The encoding of text files, such as cp1250. Empty: detect
+            it.'
           isOptional: true
           parameterType: STRING
         eval_dataset:
@@ -316,7 +317,7 @@ root:
         parameterType: STRING
       encoding:
         defaultValue: ''
-        description: 'Of text files, such as cp1250. Empty: Unicode or Windows-1252.'
+        description: 'The encoding of text files, such as cp1250. Empty: detect it.'
         isOptional: true
         parameterType: STRING
       eval_dataset:

@@ -21,7 +21,7 @@ components:
     inputDefinitions:
       parameters:
         name:
-          description: The line of versions.
+          description: The name that the model is published under.
           parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
@@ -152,7 +152,7 @@ root:
   inputDefinitions:
     parameters:
       name:
-        description: The line of versions.
+        description: The name that the model is published under.
         parameterType: STRING
       pvc_name:
         defaultValue: kfp-finetune

@@ -175,7 +175,7 @@ def check_settings(
         on_bad_row: Stop at an unusable row, or drop and count it. One of: fail, skip.
         max_length: Most tokens in a row. auto: the longest row, up to the model's context.
         eval_fraction: Share of the rows held out when there is no separate evaluation set.
-        encoding: Of text files, such as cp1250. Empty: Unicode or Windows-1252.
+        encoding: The encoding of text files, such as cp1250. Empty: detect it.
         header: Whether a table has a header: true or false. Without one, its columns are 1, 2 and
             so on.
         sheet: The sheet of an xlsx file that has several.
@@ -245,8 +245,8 @@ def check_settings(
         retrain: Train anew with the best settings, in full, in place of exporting the best trial:
             true or false.
         search_engine: What runs the search. auto: Katib, where it can. One of: auto, katib, optuna.
-        name: The line of versions that the model is compared with and published into. Empty: one
-            named after the model and the dataset.
+        name: The name that the model is published under, and whose current version it is compared
+            with. Empty: one made of the model and the dataset.
         min_improvement: Relative drop in held-out loss below which the run is rejected (0.05 is 5
             percent). 0: any drop will do.
         compare_published: Reject a model that is worse than the published one: true or false.
@@ -335,7 +335,7 @@ def check_settings(
     Returns:
         output: The folder that will receive the result.
         run_settings: All the settings as JSON, for the input of that name of any later step.
-        name: The line of versions, worked out if it was not given.
+        name: The name that versions are published under, worked out if it was not given.
     """
     return CheckSettingsOutputs(*run_step("check_settings", locals()))
 
@@ -669,7 +669,7 @@ def gate(
         data: The output of prepare_dataset, or of tune.
         training: The output of train or tune.
         evaluation: The output of evaluate.
-        name: The line of versions to compare with and publish into.
+        name: The name whose published versions the model is compared with.
         compare_published: Reject a model that is worse than the published one: true or false.
         gate_metric: What that comparison is by: loss, exact_match, or module:function
             (min:module:function if lower is better). It must also beat the base.
@@ -894,7 +894,7 @@ def prepare_dataset(
         on_bad_row: Stop at an unusable row, or drop and count it. One of: fail, skip.
         max_length: Most tokens in a row. auto: the longest row, up to the model's context.
         eval_fraction: Share of the rows held out when there is no separate evaluation set.
-        encoding: Of text files, such as cp1250. Empty: Unicode or Windows-1252.
+        encoding: The encoding of text files, such as cp1250. Empty: detect it.
         header: Whether a table has a header: true or false. Without one, its columns are 1, 2 and
             so on.
         sheet: The sheet of an xlsx file that has several.
@@ -1191,7 +1191,7 @@ def serve(
     """Create or update a KServe InferenceService for the current version of a name.
 
     Args:
-        name: The line of versions.
+        name: The name that the model is published under.
         serve_as: A KServe InferenceService to point at the current version.
         serve_gpus: GPUs of each replica (nvidia.com/gpu).
         serve_cpu: CPUs of each replica, as its request and its limit, such as 8 or 500m. Empty:

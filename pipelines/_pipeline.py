@@ -22,8 +22,8 @@ from kfp_finetune.components._component import (
     numeric_text_inputs,
 )
 from kfp_finetune.settings import Settings, StepSettings, parameters
-from kfp_finetune.settings.form import chosen_boxes, site_defaults
-from kfp_finetune.settings.site import NEVER_BOXES
+from kfp_finetune.settings.form import chosen_fields, site_defaults
+from kfp_finetune.settings.site import ONLY_CONSTANTS
 
 _SETTINGS_HELP = 'Any other setting, by its name: {"lora_rank": 32, "max_steps": 300}.'
 
@@ -85,7 +85,7 @@ def form_pipeline(
     ``types`` overrides the type of the text fields that get a number from another task.
     """
     checked = dataclasses.replace(site, defaults=site_defaults(site.defaults))
-    names = list(dict.fromkeys([*fields, *chosen_boxes(site.fields)]))
+    names = list(dict.fromkeys([*fields, *chosen_fields(site.fields)]))
     inputs = [
         p.replace(annotation=types[p.name], default=p.empty) if types and p.name in types else p
         for p in parameters.signature_of(names, checked.defaults)
@@ -96,7 +96,7 @@ def form_pipeline(
         helps["settings"] = _SETTINGS_HELP
 
     def rebuild(arguments: Arguments) -> Component:
-        fixed = {n: x for n, x in arguments.items() if n in NEVER_BOXES and is_constant(x)}
+        fixed = {n: x for n, x in arguments.items() if n in ONLY_CONSTANTS and is_constant(x)}
         added = [name for name in arguments if name not in (*fixed, "settings")]
         wider = Site(site.store, {**site.defaults, **fixed}, [*site.fields, *added])
         numbers = numeric_text_inputs(arguments)

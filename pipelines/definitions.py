@@ -14,7 +14,7 @@ from kfp_finetune.components._component import Component
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.pipelines._pipeline import Graph, Site, build_pipeline, form_pipeline
 from kfp_finetune.settings import SearchSettings, ServeSettings, Settings, parameters
-from kfp_finetune.settings.form import ALL, BOXES, SEARCH_BOXES, chosen_boxes
+from kfp_finetune.settings.form import ALL, FORM_FIELDS, SEARCH_FIELDS, chosen_fields
 from kfp_finetune.settings.site import COMPILED_IN
 
 _MAX_PARALLEL_SHARDS = 32
@@ -124,7 +124,7 @@ def finetune_on(site: Site) -> Component:
         """Fine-tune a language model on a dataset, and publish it if it is better."""
         _whole_run(graph, "finetune")
 
-    return form_pipeline(finetune, _without_search(site), BOXES)
+    return form_pipeline(finetune, _without_search(site), FORM_FIELDS)
 
 
 def tune_and_finetune_on(site: Site) -> Component:
@@ -134,7 +134,7 @@ def tune_and_finetune_on(site: Site) -> Component:
         """Search for a fine-tune's best settings, and publish their model if it is better."""
         _whole_run(graph, "tune_and_finetune")
 
-    return form_pipeline(tune_and_finetune, site, (*BOXES, *SEARCH_BOXES))
+    return form_pipeline(tune_and_finetune, site, (*FORM_FIELDS, *SEARCH_FIELDS))
 
 
 def finetune_steps_on(site: Site) -> Component:
@@ -149,7 +149,7 @@ def finetune_steps_on(site: Site) -> Component:
             )
         return _steps(graph, "finetune_steps")
 
-    return form_pipeline(finetune_steps, site, BOXES, outputs=Outputs)
+    return form_pipeline(finetune_steps, site, FORM_FIELDS, outputs=Outputs)
 
 
 def steps_of_a_command(site: Site, run_id: str) -> Component:
@@ -161,7 +161,7 @@ def steps_of_a_command(site: Site, run_id: str) -> Component:
 
     # No claim is mounted here, and its path would hide the user's own KFP_FINETUNE_MODEL_CACHE.
     local = dataclasses.replace(site, defaults={**site.defaults, "model_cache": ""})
-    return form_pipeline(finetune, local, BOXES)
+    return form_pipeline(finetune, local, FORM_FIELDS)
 
 
 def serve_published_on(site: Site) -> Component:
@@ -173,7 +173,7 @@ def serve_published_on(site: Site) -> Component:
         inputs = {name: graph.setting(name) for name in (*fields, "pvc_name")}
         graph.configure(components.serve(**inputs), "Serve")
 
-    added = [name for name in ("pvc_name", "s3_secret") if name in chosen_boxes(site.fields)]
+    added = [name for name in ("pvc_name", "s3_secret") if name in chosen_fields(site.fields)]
     return form_pipeline(
         serve_published, dataclasses.replace(site, fields=added), fields, has_settings=False
     )
@@ -183,5 +183,5 @@ def _without_search(site: Site) -> Site:
     """Leave the search settings out of ``all``, for a pipeline that does not search."""
     if ALL not in site.fields:
         return site
-    fields = [name for name in chosen_boxes([ALL]) if name not in SearchSettings.model_fields]
+    fields = [name for name in chosen_fields([ALL]) if name not in SearchSettings.model_fields]
     return dataclasses.replace(site, fields=fields)

@@ -639,8 +639,8 @@ root:
         parameterType: STRING
       name:
         defaultValue: ''
-        description: 'The line of versions that the model is compared with and published
-          into. Empty: one named after the model and the dataset.'
+        description: 'The name that the model is published under, and whose current
+          version it is compared with. Empty: one made of the model and the dataset.'
         isOptional: true
         parameterType: STRING
       num_nodes:

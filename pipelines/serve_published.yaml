@@ -17,7 +17,7 @@ components:
     inputDefinitions:
       parameters:
         name:
-          description: The line of versions.
+          description: The name that the model is published under.
           parameterType: STRING
         pvc_name:
           defaultValue: kfp-finetune
@@ -147,8 +147,8 @@ root:
     parameters:
       name:
         defaultValue: ''
-        description: 'The line of versions that the model is compared with and published
-          into. Empty: one named after the model and the dataset.'
+        description: 'The name that the model is published under, and whose current
+          version it is compared with. Empty: one made of the model and the dataset.'
         isOptional: true
         parameterType: STRING
       s3_endpoint:

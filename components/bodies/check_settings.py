@@ -16,7 +16,7 @@ def check_settings(settings: Settings) -> Outputs:
     Returns:
         output: The folder that will receive the result.
         run_settings: All the settings as JSON, for the input of that name of any later step.
-        name: The line of versions, worked out if it was not given.
+        name: The name that versions are published under, worked out if it was not given.
     """
     from kfp_finetune.runs.start import start_run
 

@@ -28,7 +28,7 @@ def gate(
         data: The output of prepare_dataset, or of tune.
         training: The output of train or tune.
         evaluation: The output of evaluate.
-        name: The line of versions to compare with and publish into.
+        name: The name whose published versions the model is compared with.
 
     Returns:
         gate: The folder with gate.json, from which report gives the verdict.

@@ -11,7 +11,7 @@ def serve(name: str, settings: ServeSettings, storage: StorageSettings) -> Outpu
     """Create or update a KServe InferenceService for the current version of a name.
 
     Args:
-        name: The line of versions.
+        name: The name that the model is published under.
 
     Returns:
         url: Where it answers. Empty if it is not waited for.

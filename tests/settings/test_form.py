@@ -1,4 +1,4 @@
-"""A pipeline's form: its boxes, the field `settings`, and a site's defaults."""
+"""A pipeline's form: its fields, the field `settings`, and a site's defaults."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import Settings, parameters
-from kfp_finetune.settings.form import BOXES, Form, compiled_in, filled_in, site_defaults
+from kfp_finetune.settings.form import FORM_FIELDS, Form, compiled_in, filled_in, site_defaults
 
 INPUTS = {"model": "hf://org/m", "dataset": "hf://org/d"}
 EDITED = re.compile(r"\$\$|\$\(|\{\{|\[\[[A-Z]|python3|/kfp-workspace")
@@ -17,12 +17,12 @@ PIECES = ["$", "(", "{", "[", "RunUUID", "python3", "/kfp-workspace", "%24", "\\
 
 
 def read(site=None, settings=None, **changed):
-    """As the first step gets it: every box has a value."""
-    boxes = {name: parameters.default_of(name, site) for name in BOXES} | INPUTS | changed
-    return Form.filled(json.dumps(site or {}), boxes, settings or {}).settings()
+    """As the first step gets it: every field has a value."""
+    fields = {name: parameters.default_of(name, site) for name in FORM_FIELDS} | INPUTS | changed
+    return Form.filled(json.dumps(site or {}), fields, settings or {}).settings()
 
 
-def test_a_changed_box_and_settings_win_over_a_sites_defaults():
+def test_a_changed_field_and_settings_win_over_a_sites_defaults():
     site = {"method": "qlora", "epochs": 5, "num_nodes": 2, "lora_rank": 64, "queue": "big"}
 
     chosen = read(site, {"epochs": 7, "lora_rank": 4}, method="lora")
@@ -31,9 +31,9 @@ def test_a_changed_box_and_settings_win_over_a_sites_defaults():
     assert found == ("lora", 7, 2, 4, "big")
 
 
-def test_a_name_in_both_its_box_and_settings_is_refused_unless_they_agree():
+def test_a_name_in_both_its_field_and_settings_is_refused_unless_they_agree():
     assert read(None, {"learning_rate": 0.001}, learning_rate="1e-3").learning_rate == 0.001
-    with pytest.raises(SettingsError, match="learning_rate has one value in its own box"):
+    with pytest.raises(SettingsError, match="learning_rate has one value in its own field"):
         read(None, {"learning_rate": 0.01}, learning_rate="1e-3")
 
 
@@ -79,7 +79,7 @@ def test_a_sites_defaults_that_a_run_has_no_use_for_do_not_stand_in_its_way():
 def test_any_text_reaches_the_step_as_it_was_and_holds_nothing_that_kfp_edits(text):
     sent = Settings(**INPUTS, system_prompt=text, image=text, env={"A": text}, pvc_name="team")
 
-    arguments = filled_in(sent, [*BOXES, "settings"])
+    arguments = filled_in(sent, [*FORM_FIELDS, "settings"])
     as_json = parameters.protected_json(sent.model_dump())
 
     assert not EDITED.search(json.dumps(arguments) + as_json)

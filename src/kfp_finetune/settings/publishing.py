@@ -29,8 +29,8 @@ class NameSettings(SettingsGroup):
 
     name: str = Field(
         default="",
-        description="The line of versions that the model is compared with and published into. "
-        "Empty: one named after the model and the dataset.",
+        description="The name that the model is published under, and whose current version it is "
+        "compared with. Empty: one made of the model and the dataset.",
     )
 
     @field_validator("name")

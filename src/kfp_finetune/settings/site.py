@@ -122,9 +122,9 @@ class SiteSettings(NotifySettings, StepSettings, SecretSettings, StorageSettings
     """Every group with a setting that shapes a step's pod."""
 
 
-NEVER_BOXES = (*StepSettings.model_fields, "notify")
+ONLY_CONSTANTS = (*StepSettings.model_fields, "notify")
 """KFP takes these only as constants."""
-COMPILED_IN = ("pvc_name", "hf_secret", "s3_secret", "mlflow_secret", *NEVER_BOXES)
+COMPILED_IN = ("pvc_name", "hf_secret", "s3_secret", "mlflow_secret", *ONLY_CONSTANTS)
 """The settings that shape the steps' pods, and so cannot come from the field ``settings``."""
 
 
