@@ -9,6 +9,7 @@ import torch
 from kfp_finetune.data.export import export_tokenizer
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.model_info.backend import choose_backend
+from kfp_finetune.model_info.method import Method
 from kfp_finetune.models.base_weights import BaseWeights
 from kfp_finetune.models.export import MergedModel, export_adapter
 from kfp_finetune.models.loading import build_network
@@ -68,7 +69,7 @@ def _merge_adapter(task: ExportTask, adapter: Path) -> MergedModel:
     base_weights = BaseWeights(base, network)
     lora, trained = open_adapter(adapter)
     lora = dataclasses.replace(
-        lora, dropout=settings.lora_dropout, nf4=settings.method in ("qlora", "qdora")
+        lora, dropout=settings.lora_dropout, nf4=Method(settings.method).is_quantized
     )
     add_adapter(network, lora)
     quantized_layers = list(adapted_layers(network)) if lora.nf4 else []
