@@ -9,8 +9,10 @@ import pytest
 from support.keys import entry_names, publish_inputs
 from support.processes import ROOT
 
+from kfp_finetune.data import prepare_dataset
 from kfp_finetune.settings import DataSettings, EvaluationSettings, SearchSettings, TrainingSettings
 from kfp_finetune.settings.keys import ALWAYS_IN_KEYS, NEVER_IN_KEYS
+from kfp_finetune.storage.manifests import Manifest
 
 AS_RELEASED = [
     "models/f3e3a95573b225b6d6c5abe3",
@@ -104,3 +106,23 @@ def test_a_setting_that_a_key_leaves_out_at_its_default_keeps_that_default():
         "adam_epsilon": 1e-8,
         "momentum": 0.0,
     }
+
+
+@pytest.mark.parametrize(
+    ("encoding", "answer", "in_key"),
+    [
+        ("utf-8", "čaj je dobar, a piće još bolje", None),
+        ("utf-16", "čaj je dobar, a piće još bolje", None),
+        ("cp1252", "très bien, à bientôt", None),
+        ("cp1250", "čaj je dobar, a piće još bolje", ["cp1250"]),
+    ],
+)
+def test_only_an_encoding_that_the_first_release_misread_is_in_a_key(
+    model, tmp_path, encoding, answer, in_key
+):
+    rows = ["prompt\tcompletion", *(f"{number}\t{answer}" for number in range(20))]
+    (tmp_path / "rows.tsv").write_bytes("\n".join(rows).encode(encoding))
+
+    prepared = prepare_dataset(tmp_path / "rows.tsv", model)
+
+    assert Manifest.read(prepared.folder).key.get("encodings") == in_key

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kfp_finetune.core.logs import log
 from kfp_finetune.data.blocks import BlockMaker, merged_blocks, write_blocks
+from kfp_finetune.data.files import guessed_encoding
 from kfp_finetune.data.shards import PreparedData
 from kfp_finetune.data.split import REJECTS_FILE, Counts, Split
 from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE, Tokenizer, load_tokenizer
@@ -117,7 +118,7 @@ class _Preparation:
                 "tokens. Lower it, or leave it at auto."
             )
         self.limit = settings.max_length or context
-        self.key = {
+        self.key: dict[str, object] = {
             "recipe": RECIPE,
             "dataset": self._dataset.origin.identity(),
             "eval_dataset": self._eval_dataset and self._eval_dataset.origin.identity(),
@@ -128,6 +129,10 @@ class _Preparation:
             "limit": self.limit,
             "settings": data_key(settings),
         }
+        sources = filter(None, (self._dataset, self._eval_dataset))
+        files = (source.folder / name for source in sources for name in source.files)
+        if any(encodings := [guessed_encoding(path, settings) for path in files]):
+            self.key["encodings"] = encodings
 
     def whole(self, count: int) -> Path:
         """Find or make the entry with the token shards and the report."""

@@ -150,7 +150,7 @@ def store_bytes(network: Footprint, work: Workload, export: str) -> float:
     exported = 0
     if export != "adapter":
         exported += network.parameters * work.dtype_bytes
-    if export != "merged" and work.method is not Method.FULL:
+    if work.method is not Method.FULL:  # The adapter is kept under any export.
         exported += _FP32_BYTES * trained_parameters(network, work)
     checkpoint = _checkpoint_bytes(network, work)
     # Beside the newest checkpoints and the best, either a new one or the export is being written.

@@ -5,6 +5,7 @@ error must name a line of the file and a cell must stay as it was typed: PyArrow
 rows, not lines, and its JSON reader turns "2024-01-02" into a timestamp.
 """
 
+import contextlib
 import lzma
 import re
 import zipfile
@@ -20,7 +21,7 @@ from kfp_finetune.data.files.source import FORMATS, BadRow, Columns, DataFile, R
 from kfp_finetune.errors import DataError
 from kfp_finetune.settings import DataSettings
 
-__all__ = ["BadRow", "RawRecord", "read_records"]
+__all__ = ["BadRow", "RawRecord", "guessed_encoding", "read_records"]
 
 _NOT_DATA = {
     r"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
@@ -28,6 +29,8 @@ _NOT_DATA = {
     r"<\?xml": f"XML, perhaps a server's error message. Save the data as {FORMATS}",
     r"%pdf-|{\\rtf": f"a document, not data. Save its text as {FORMATS}",
 }
+_DAMAGE = (pa.ArrowException, OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_ZIP_MAGIC = b"PK\x03\x04"
 _OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 
 
@@ -56,23 +59,31 @@ def read_records(
         raise DataError(
             f"{name} is cut off, or is not {file.encoding} text. Set encoding."
         ) from None
-    except (
-        pa.ArrowException,
-        OSError,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _DAMAGE as error:
         if getattr(error, "errno", None):  # An error of the operating system, not of the content.
             raise
         raise DataError(f"{name} is damaged or cut off ({error}). Write it again.") from None
 
 
+def guessed_encoding(path: Path, settings: DataSettings) -> str | None:
+    """Return a text file's detected encoding, unless it is Unicode or Windows-1252.
+
+    It belongs in the key of the prepared data. The first release read such a file as
+    Windows-1252, and what it made of it must not be reused.
+    """
+    file = DataFile(path, path.name, settings, lambda _: False)
+    with contextlib.suppress(*_DAMAGE):  # Reading the rows will report it.
+        if settings.encoding or file.start.startswith(columnar.MAGIC):
+            return None
+        encoding = "utf-8" if file.start.startswith(_ZIP_MAGIC) else file.detect_encoding()
+        return None if encoding.startswith(("utf", "ascii", "cp1252")) else encoding
+    return None
+
+
 def _read_by_format(file: DataFile) -> Iterator[RawRecord]:
     if file.start.startswith(columnar.MAGIC):
         return columnar.read(file)
-    if file.start.startswith(b"PK\x03\x04"):
+    if file.start.startswith(_ZIP_MAGIC):
         return workbook.read(file)
     if file.start.startswith(_OLD_OFFICE_MAGIC):
         raise DataError(f"{file.name} is an old or encrypted Office file. Save it as xlsx or CSV.")

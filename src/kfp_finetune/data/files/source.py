@@ -160,10 +160,7 @@ class DataFile:
     @cached_property
     def encoding(self) -> str:
         """The ``encoding`` setting, or else the encoding that chardet detects."""
-        encoding = self.settings.encoding
-        if not encoding:
-            guess = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
-            encoding = guess["encoding"] or "utf-8"
+        encoding = self.settings.encoding or self.detect_encoding()
         if encoding in _UTF8:
             return "utf-8"
         if self.settings.encoding:
@@ -175,6 +172,11 @@ class DataFile:
                 encoding,
             )
         return encoding
+
+    def detect_encoding(self) -> str:
+        """Return the encoding that chardet takes the file to have."""
+        guess = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
+        return guess["encoding"] or "utf-8"
 
     def _sample(self) -> bytes:
         """Return the first block of the file, and the first blocks after it that are not ASCII.
