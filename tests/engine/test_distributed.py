@@ -151,6 +151,7 @@ def test_two_ranks_that_hold_prefixes_train_as_one_that_does_not(
     assert_same_training(two, one, data)
 
 
+@pytest.mark.integration
 def test_one_rank_can_offload_and_resume(model, data, other_store, interrupt):
     settings = {"cpu_offload": True, "learning_rate": 1e-3}
     interrupt(5)

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import networks, reference, tiny, tokens
 from support.families import FAMILIES, branching_rows
-from support.networks import assert_same_gradients, load_replica
+from support.networks import assert_same_gradients, integration, load_replica
 from torch.nn.functional import scaled_dot_product_attention
 
 from kfp_finetune.data import TokenRow
@@ -44,7 +44,7 @@ def encode(texts):
     return [tokens.encode(TOKENIZER, row) for row in turns]
 
 
-@pytest.fixture(scope="module", params=["lora", "full", "full-tied"])
+@pytest.fixture(scope="module", params=["lora", *map(integration, ["full", "full-tied"])])
 def pair(request, tmp_path_factory, either_library):
     tied = "tied" in request.param
     folder = tiny.make_model(tmp_path_factory.mktemp("m"), tie_word_embeddings=tied)
@@ -57,6 +57,7 @@ def backward(replica, rows, budget):
     return replica.backward(rows)
 
 
+@pytest.mark.integration
 @settings(max_examples=25)
 @given(texts=conversations(), budget=st.sampled_from([1, 100, 10_000]))
 @example(texts=[["sky", "coal"]] * 3, budget=10_000).via("equal rows")
@@ -228,6 +229,7 @@ def test_rows_are_shared_among_ranks_by_cost_with_common_prefixes_together():
     assert share_rows(short[:1], 3) == [[0], [], []]
 
 
+@pytest.mark.integration
 @settings(max_examples=15)
 @given(texts=conversations(), budget=st.sampled_from([1, 10_000]))
 @example(texts=[["sky", "coal"]] * 2, budget=10_000).via("equal prompts")

@@ -68,6 +68,7 @@ def test_the_block_mask_lists_every_visible_pair_and_calls_no_tile_whole_that_is
     assert not seen[:, expected.shape[1] :].any()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["Llama 3", "Gemma 2", "Gemma 3"])
 def test_the_loss_through_flexattention_equals_the_plain_one(tmp_path, uncompiled, name):
     folder, rows = FAMILIES[name].make(tmp_path), branching_rows()

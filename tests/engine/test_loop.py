@@ -53,6 +53,7 @@ def test_patience_and_min_delta(patience, min_delta, losses, stops_after, best):
     assert (stopped, stopper.best_step) == (stops_after, best)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", ["Llama 3", "Gemma 2", "Qwen3", "GPT-2"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_diverging_run_fails_with_the_cause(dataset, tmp_path, family, method):
@@ -65,6 +66,7 @@ def test_a_diverging_run_fails_with_the_cause(dataset, tmp_path, family, method)
             run(model, data, method=method, learning_rate=rate, patience=0)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("family", ["Llama 3", "Qwen3"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_model_that_dies_in_its_last_update_is_not_the_best(dataset, tmp_path, family, method):

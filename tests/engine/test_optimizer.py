@@ -10,6 +10,7 @@ from kfp_finetune.errors import StoppedError
 from kfp_finetune.planning.schedule import Schedule
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("settings", "optimizer", "options"),
     [
@@ -68,6 +69,7 @@ def test_a_schedule_is_transformers_own_without_its_step_at_rate_zero(model, dat
     assert curve(trained, "learning_rate") == pytest.approx(expected)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["torchtune", "transformers"])
 def test_bf16_keeps_updates_that_are_too_small_for_it(model, data, backend):
     settings = {"method": "full", "learning_rate": 2e-5, "max_steps": 30, "backend": backend}

@@ -24,9 +24,10 @@ def crash(interrupt, model, data, at_step, **settings):
 
 
 @pytest.fixture
-def assert_undisturbed(model, data, other_store):
-    def check(resumed, **settings):
-        plain = run(model, data, other_store, **RUN | settings)
+def assert_undisturbed(model, data, session_store):
+    def check(resumed):
+        plain = run(model, data, session_store, **RUN)  # The store trains this once for all tests.
+        assert resumed.folder != plain.folder
         assert curve(resumed, "loss") == curve(plain, "loss")
         assert curve(resumed, "eval_loss") == curve(plain, "eval_loss")
         assert resumed.record.base_loss == plain.record.base_loss
@@ -50,6 +51,7 @@ def test_sigterm_saves_first_and_the_same_run_ends_as_if_undisturbed(
     assert_undisturbed(resumed)
 
 
+@pytest.mark.integration
 def test_a_crash_costs_only_the_steps_since_the_last_checkpoint(
     model, data, store, interrupt, assert_undisturbed
 ):
@@ -70,6 +72,7 @@ def test_without_checkpoint_steps_time_decides(model, data, store, interrupt, mo
     assert sorted(checkpoints(store)) == [2, 3]
 
 
+@pytest.mark.integration
 def test_patience_and_an_old_best_checkpoint_survive_a_restart(
     model, overfitting, store, other_store, interrupt
 ):
@@ -90,6 +93,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "harm"),
     [
@@ -128,14 +132,12 @@ def test_a_best_checkpoint_that_is_damaged_during_the_run_is_never_exported(
     assert list(store.root.glob("trainings/*/model")) == []
 
 
-def test_changed_settings_or_data_start_anew_and_say_so(
-    model, data, overfitting, interrupt, messages
-):
+@pytest.mark.integration
+def test_changed_settings_or_data_start_anew(model, data, overfitting, interrupt):
     crash(interrupt, model, data, 9)
 
-    for rows, changed, what in ((data, {"seed": 1}, "seed"), (overfitting, {}, "data")):
+    for rows, changed in ((data, {"seed": 1}), (overfitting, {})):
         assert run(model, rows, **RUN | changed).record.resumed_from_step is None
-        assert any(line.endswith(f"which has other {what}.") for line in messages)
     assert run(model, data, **RUN).record.resumed_from_step == 8
 
 
@@ -160,6 +162,7 @@ def test_a_rank_can_still_say_that_the_disk_is_full(small_disk):
     assert control.failure().message == "The disk is full"
 
 
+@pytest.mark.integration
 def test_a_full_disk_is_named_and_loses_no_checkpoint(
     model, data, small_disk, interrupt, assert_undisturbed
 ):

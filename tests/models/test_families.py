@@ -9,6 +9,7 @@ from support.families import FAMILIES, LONG_ROPE, branching_rows
 from support.networks import (
     assert_logits_equal_transformers,
     assert_same_gradients,
+    integration,
     load_replica,
     pair,
 )
@@ -41,9 +42,7 @@ def test_logits_and_greedy_answers_equal_transformers(family, messages):
     ]
 
 
-@pytest.mark.parametrize(
-    "method", ["lora", *(pytest.param(m, marks=pytest.mark.integration) for m in OTHER_METHODS)]
-)
+@pytest.mark.parametrize("method", ["lora", *map(integration, OTHER_METHODS)])
 def test_gradients_equal_the_plain_ones(family, method):
     _, folder = family
     replica, plain, theirs = pair(folder, method)
@@ -141,6 +140,7 @@ def test_a_head_whose_result_is_changed_in_an_unknown_way_is_not_bypassed(tmp_pa
     assert any("output head runs on every token" in line for line in messages)
 
 
+@pytest.mark.integration
 def test_a_model_that_also_takes_images_trains_only_its_text_part(tmp_path, data):
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -55,6 +55,7 @@ def test_dropout_acts_on_an_adapter_as_it_does_in_peft(model, method):
     assert not torch.allclose(results[0], ours.eval()(x))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", ["torchtune", "transformers"])
 def test_qlora_in_bf16_reports_the_loss_of_its_export(model, data, backend):
     trained = run(model, data, method="qlora", dtype="bf16", backend=backend)
@@ -65,6 +66,7 @@ def test_qlora_in_bf16_reports_the_loss_of_its_export(model, data, backend):
     assert reported == pytest.approx(trained.record.best_loss, rel=0.02)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("first", "then"), [("lora", "lora"), ("dora", "dora"), ("lora", "dora"), ("dora", "full")]
 )
@@ -90,6 +92,7 @@ def test_an_adapter_that_peft_wrote_is_continued_from_the_hub(hub, data, tmp_pat
     assert plain_loss(data, model, trained.adapter) == pytest.approx(trained.record.best_loss)
 
 
+@pytest.mark.integration
 def test_an_adapter_that_does_not_go_with_the_run_is_refused(model, data, tmp_path):
     adapter = run(model, data, method="dora", lora_rank=3, max_steps=2).adapter
 

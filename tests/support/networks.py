@@ -1,6 +1,7 @@
 """Loading our networks outside a job, and comparing them with Transformers and PEFT."""
 
 import numpy as np
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
@@ -12,6 +13,11 @@ from kfp_finetune.models.lora import adapted_layers
 from kfp_finetune.models.network import AllWeights, LoraSpec
 from kfp_finetune.settings.training import ComputeSettings
 from support import reference, tiny
+
+
+def integration(value):
+    """Leave one parameter of a test out of the quick tier."""
+    return pytest.param(value, marks=pytest.mark.integration)
 
 
 def load_replica(folder, **options):

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from kfp_finetune.errors import JobError, ModelError
 
 
+@pytest.mark.integration
 def test_the_same_inputs_are_trained_once_and_the_seed_decides_the_result(model, data):
     first, again, other = (run(model, data, seed=seed, lora_dropout=0.1) for seed in (1, 1, 2))
     assert again.record == first.record

@@ -14,6 +14,7 @@ from kfp_finetune.models import export
 from kfp_finetune.settings import DataSettings
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
@@ -44,6 +45,7 @@ def test_exports_reproduce_the_reported_loss_in_transformers_and_peft(
         assert scores(model, trained.adapter, data, generate_samples=0).tuned.loss == best
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_bf16_trains_like_fp32_and_exports_bf16(model, data, method):
     exact, mixed = (run(model, data, method=method, dtype=dtype) for dtype in ("fp32", "bf16"))
@@ -65,6 +67,7 @@ def test_export_writes_only_what_is_asked_for_and_shards_a_large_model(model, da
     assert plain_loss(data, merged.model) == pytest.approx(plain_loss(data, model, adapter.tuned))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "template", [tiny.CHATML, None], ids=["end-of-turn-is-not-eos", "no-template"]
 )
@@ -88,6 +91,7 @@ def test_the_export_answers_and_stops_in_plain_transformers_as_evaluated(
         assert tokenizer.decode(answer[:-1]) == sample.tuned == sample.reference == expected
 
 
+@pytest.mark.integration
 def test_tool_calls_train_under_the_default_template_which_the_export_then_has(model, tmp_path):
     tools = [{"type": "function", "function": {"name": "paint"}}]
     call = {"role": "assistant", "tool_calls": [{"name": "paint", "arguments": {"coats": 2}}]}
