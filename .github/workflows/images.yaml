@@ -28,5 +28,5 @@ jobs:
         run: |
           image="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/kfp-finetune:${GITHUB_REF_NAME#v}$SUFFIX"
           docker build --file "$FILE" --tag "$image" .
-          docker run --rm "$image" python3 -c "import kfp_finetune.training.recipe"
+          docker run --rm "$image" python3 -c "import kfp_finetune.worker.train"
           docker push "$image"

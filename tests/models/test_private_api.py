@@ -39,9 +39,9 @@ def foreign_private_names(path):
             names = node.name.split(".")
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
             names = [ast.unparse(node.args[1]).strip("'")]
-        is_own = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+        is_custom = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
         for name in filter(is_private, names):
-            if not is_own and f"\n    {name}: " not in text:
+            if not is_custom and f"\n    {name}: " not in text:
                 yield name
     if "torch.ops" in text:
         yield "torch.ops"

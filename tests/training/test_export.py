@@ -1,6 +1,7 @@
 """Weights that the store has are exported again, and not trained again."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from support.nights import night
@@ -11,7 +12,8 @@ from kfp_finetune.data import prepare_dataset
 from kfp_finetune.engine.progress import Progress
 from kfp_finetune.errors import StoppedError
 from kfp_finetune.publishing import retention
-from kfp_finetune.settings import DataSettings
+from kfp_finetune.search import tune
+from kfp_finetune.settings import DataSettings, EvaluationSettings, SearchSettings, TrainingSettings
 from kfp_finetune.storage import open_store
 from kfp_finetune.storage.versions import VersionHistory
 
@@ -94,6 +96,55 @@ def test_whatever_shapes_the_weights_trains_again(model, dataset, data, steps, c
     assert steps == [1, 2, 3, 4]
 
 
+def test_other_weights_to_start_from_train_again(model, data, other_store, steps):
+    first, second = (run(model, data, other_store, seed=seed, **SHORT) for seed in (1, 2))
+    steps.clear()
+
+    for earlier in (first, second):
+        run(earlier.model, data, max_steps=1)
+        run(model, data, init_adapter=earlier.adapter, max_steps=1)
+
+    assert steps == [1] * 4
+
+
+def test_looking_at_a_training_keeps_the_note_of_what_it_is_made_from(model, dataset, store):
+    data = prepare_dataset(dataset, model)
+    first = run(model, data, export="adapter", **SHORT)
+
+    run(model, data, **SHORT)
+
+    assert store.last_use(first.folder).needs == [store.entry_name(data.folder)]
+
+
+def test_a_search_is_continued_and_then_reused_under_another_export(model, data, steps, interrupt):
+    def search(export):
+        space = SearchSettings(search="seed=1,2", algorithm="grid")
+        return tune(model, data.folder, space, TrainingSettings(export=export, **SHORT))
+
+    interrupt(2)
+    with pytest.raises(StoppedError):
+        search("both")
+
+    adapter_only, merged_only = search("adapter").trained, search("merged").trained
+
+    assert steps == [1, 2, 3, 4] * 2
+    assert (adapter_only.model, merged_only.adapter) == (None, None)
+    assert adapter_only.adapter and merged_only.model  # noqa: PT018
+
+
+def test_a_search_is_not_reused_for_another_function_of_the_same_file(model, data, tmp_path):
+    (tmp_path / "m.py").write_text("f = lambda *_: 1.0\ng = lambda *_: 2.0\n")
+    space = SearchSettings(search="seed=1,2", max_trials=1)
+    answering = EvaluationSettings(generate_samples=1, max_new_tokens=1)
+
+    def metrics(name):
+        options = {"answering": answering, "extra_metrics": [f"{tmp_path}/m.py:{name}"]}
+        tuned = tune(model, data.folder, space, TrainingSettings(max_steps=1), **options)
+        return tuned.record.trials[0].metrics
+
+    assert (metrics("f")["f"], metrics("g")["g"]) == (1, 2)
+
+
 def test_an_interrupted_training_continues_under_another_export(
     model, data, other_store, steps, interrupt
 ):
@@ -123,16 +174,21 @@ def test_a_training_without_a_better_checkpoint_has_nothing_to_export_in_any_for
 
 
 def test_a_night_with_another_export_is_published_kept_and_then_unchanged(
-    model, dataset, store, steps
+    model, dataset, store, steps, monkeypatch
 ):
     night(model, dataset, export="adapter")
     steps.clear()
 
     second = night(model, dataset)
-    retention.prune(store, days=0)
+    unused = run(model, prepare_dataset(dataset, model), max_steps=1).folder
+    with monkeypatch.context() as later:
+        later.setattr(retention, "time", SimpleNamespace(time=lambda: 4e9))
+        assert store.entry_name(unused) in retention.prune(store, days=30)
+    assert [len(store.keys(kind)) for kind in ("trainings", "exports")] == [1, 1]
+    shutil.rmtree(store.root / "trainings")  # The export alone must be enough.
     third = night(model, dataset)
 
-    assert steps == []
+    assert steps == [1]
     assert (second.status, third.status) == ("succeeded", "unchanged")
     assert VersionHistory("colours").current().has_model
 

@@ -125,7 +125,7 @@ class Checkpoints:
 
     def load(self, step: int, tensors: dict[str, Tensor]) -> None:
         """Load a checkpoint into tensors, however they are sharded now."""
-        with self._ranks.heartbeat():
+        with self._ranks.reporting_progress():
             dcp.load(
                 tensors, storage_reader=open_reader(self._path(step)), no_dist=self._ranks.size == 1
             )
@@ -145,7 +145,7 @@ class Checkpoints:
             place.remove()
         ranks.barrier()
         try:
-            with ranks.heartbeat():
+            with ranks.reporting_progress():
                 dcp.save(
                     tensors,
                     storage_writer=open_writer(place),

@@ -114,7 +114,7 @@ def load_model(
     if sharded := layout.parallelism == "fsdp":
         shard(network, ranks, offload=layout.cpu_offload)
     allocate(network, torch.device("cpu") if layout.cpu_offload else ranks.device)
-    with ranks.heartbeat():
+    with ranks.reporting_progress():
         load_weights(network, base, adapter=adapter, seed=seed)
     replica = Replica(network, layout.micro_batch_tokens, ranks, oom_fallback, sharded=sharded)
     # On a CPU, FSDP's large gather buffers would fragment the heap if malloc kept them.

@@ -166,7 +166,7 @@ def _use_all_kernels(x: Tensor, compiled: bool) -> Tensor:
 
 def _passes_on_all_ranks(replica: Replica, feature: str, check: Callable[[], bool]) -> bool:
     try:
-        with replica.ranks.heartbeat():
+        with replica.ranks.reporting_progress():
             fault = "" if check() else "its results differ from those of eager code"
     except Exception as error:  # A compiler fails in many ways, most often because gcc is missing.
         first_line = str(error).strip().partition("\n")[0]

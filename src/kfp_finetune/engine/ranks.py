@@ -84,7 +84,7 @@ class Ranks:
             self.control.note_progress()
 
     @contextmanager
-    def heartbeat(self) -> Iterator[None]:
+    def reporting_progress(self) -> Iterator[None]:
         """Report progress during one long call, such as a write, as long as it uses the CPU."""
         done = threading.Event()
 

@@ -167,7 +167,7 @@ class _Follower:
         self._forward_log()
 
         rank_failure = self.control.failure()
-        if status.cause == "final":
+        if status.cause == "fatal":
             return Failure(message=status.detail)
         if status.cause == "input":
             return Failure(
@@ -175,7 +175,7 @@ class _Follower:
             )
         if rank_failure and not rank_failure.may_pass:
             return rank_failure
-        if status.cause == "taken":
+        if status.cause == "evicted":
             return Failure(message=status.detail, may_pass=True)
         if reason in _STOP_REASONS or (status.cause == "lost" and reason != "exit"):
             return Failure(message=_STOP_REASONS.get(reason, status.detail), may_pass=True)

@@ -71,12 +71,12 @@ class Status:
 
     phase: Literal["queued", "starting", "running", "succeeded", "failed"]
     detail: str = ""
-    cause: Literal["", "lost", "taken", "final", "input"] = ""
+    cause: Literal["", "lost", "evicted", "fatal", "input"] = ""
     """Why the job failed, where that is known.
 
     - lost: a pod is gone, perhaps only because another one failed.
-    - taken: the cluster evicted or preempted a pod.
-    - final: a restart cannot help.
+    - evicted: the cluster evicted or preempted a pod.
+    - fatal: a restart cannot help.
     - input: the settings are at fault.
     """
     has_pods: bool = True

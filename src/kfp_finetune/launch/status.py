@@ -10,7 +10,7 @@ _NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
 _CANNOT_RUN = (126, 127)
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff")
 _NORMAL_WAITING = ("", "ContainerCreating", "PodInitializing")
-_CAUSES_BY_PRIORITY = ("final", "input", "taken", "", "lost")
+_CAUSES_BY_PRIORITY = ("fatal", "input", "evicted", "", "lost")
 
 
 def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: list[str]) -> Status:
@@ -20,7 +20,7 @@ def read_status(job: Object, pods: list[Object], expected_pods: int, vanished: l
         return Status("succeeded")
     failed = conditions.get("Failed") or conditions.get("FailureTarget")
     if failed and "DeadlineExceeded" in failed.get("reason", ""):
-        return Status("failed", DEADLINE_PASSED, "final")
+        return Status("failed", DEADLINE_PASSED, "fatal")
     if is_suspended(job) and not failed:  # Kueue also suspends a job that it preempts.
         alive = any(pod["metadata"]["name"] not in vanished for pod in pods)
         return Status("queued", "the job is suspended until its queue admits it.", has_pods=alive)
@@ -64,18 +64,22 @@ def _faults(pod: Object) -> Iterator[Status]:
         return
     disruption = true_conditions(pod).get("DisruptionTarget")
     # A pod that failed with a reason of its own was ended by its node, not by its command.
-    taken = disruption or (status if status["phase"] == "Failed" and status.get("reason") else None)
-    is_lost = taken or "deletionTimestamp" in pod["metadata"]
+    eviction = disruption or (
+        status if status["phase"] == "Failed" and status.get("reason") else None
+    )
+    is_lost = eviction or "deletionTimestamp" in pod["metadata"]
     if is_lost:
-        why = f"{taken.get('reason')}: {taken.get('message', '')}" if taken else "deleted"
-        yield Status("failed", f"The pod {name} was lost ({why}).", "taken" if taken else "lost")
+        why = f"{eviction.get('reason')}: {eviction.get('message', '')}" if eviction else "deleted"
+        yield Status(
+            "failed", f"The pod {name} was lost ({why}).", "evicted" if eviction else "lost"
+        )
     else:
         yield from _init_faults(pod)
     for container in status.get("containerStatuses", []):
         ended, waiting = (container["state"].get(state, {}) for state in ("terminated", "waiting"))
         if ended.get("reason") == "OOMKilled":
             advice = "Raise memory, or lower micro_batch_tokens."
-            yield Status("failed", f"The pod {name} was OOMKilled. {advice}", "final")
+            yield Status("failed", f"The pod {name} was OOMKilled. {advice}", "fatal")
         elif waiting.get("reason") in _NEVER_STARTS or ended.get("reason") == "StartError":
             message = (waiting or ended).get("message")
             advice = "Check image, which needs sh, and pod_patch."

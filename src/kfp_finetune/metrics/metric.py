@@ -37,13 +37,13 @@ class MetricSpec:
         return 1 if self.spec == "loss" or self.spec.startswith("min:") else -1
 
     @property
-    def is_own(self) -> bool:
+    def is_custom(self) -> bool:
         """Whether the metric is the user's own function, and not a built-in one."""
         return ":" in self.spec
 
     def value_in(self, scores: Scores) -> float:
         """Return this metric's value among a model's scores."""
-        value = scores.metrics.get(self.name) if self.is_own else getattr(scores, self.name)
+        value = scores.metrics.get(self.name) if self.is_custom else getattr(scores, self.name)
         if value is None:
             raise self._no_answers_error()
         return float(value)
@@ -63,11 +63,11 @@ class Metric(MetricSpec):
 
     def source_hash(self) -> str:
         """Return the SHA-256 of the file that holds the function, or a built-in metric's name."""
-        return sha256_of(self._function_and_file[1]) if self.is_own else self.spec
+        return sha256_of(self._function_and_file[1]) if self.is_custom else self.spec
 
     def fingerprint(self) -> str:
         """Identify the metric by its file's content, its function and its direction."""
-        return digest([self.source_hash(), self.name, self.sign]) if self.is_own else self.spec
+        return digest([self.source_hash(), self.name, self.sign]) if self.is_custom else self.spec
 
     def compute(self, prompts: list[str], answers: list[str], references: list[str]) -> float:
         """Call the user's function."""
@@ -110,6 +110,6 @@ def scores_with_metrics(evaluation: Evaluation, side: Side, metrics: Iterable[Me
     prompts = [sample.question for sample in evaluation.samples]
     answers = [getattr(sample, side) for sample in evaluation.samples]
     references = [sample.reference for sample in evaluation.samples]
-    values = {m.name: m.compute(prompts, answers, references) for m in metrics if m.is_own}
+    values = {m.name: m.compute(prompts, answers, references) for m in metrics if m.is_custom}
     scores: Scores = getattr(evaluation, side)
     return scores.model_copy(update={"metrics": values})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.model_info.adapters import read_adapter
+from kfp_finetune.model_info.method import Method
 from kfp_finetune.planning.schedule import steps_per_epoch
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import TrainingSettings
@@ -36,7 +37,7 @@ def resolve(
 def _with_adapter_shape(settings: TrainingSettings, adapter: Path) -> TrainingSettings:
     """Take the rank and alpha of the adapter that is continued, and refuse settings that differ."""
     earlier = read_adapter(adapter)
-    if earlier.dora and not settings.method.endswith("dora"):
+    if earlier.dora and not Method(settings.method).is_dora:
         raise SettingsError("init_adapter is a DoRA adapter. Use method=dora to continue it.")
     names = {layer.rpartition(".")[2] for layer in earlier.layers}
     own = {"lora_rank": earlier.rank, "lora_alpha": float(earlier.alpha)}

@@ -70,7 +70,10 @@ def all_uses(store: Store) -> dict[str, Use]:
     """Return the last use of every entry, finished or not. One with no record is used now."""
     listing = store.listing()
     names = sorted(entry_names(listing) | entry_names(listing, ".partial"))
-    return {name: _last_use(store, name) or store.note_use(store.root / name) for name in names}
+    return {
+        name: store.last_use(store.root / name) or store.note_use(store.root / name)
+        for name in names
+    }
 
 
 def discard(store: Store, name: str, last: Use) -> bool:
@@ -84,7 +87,7 @@ def discard(store: Store, name: str, last: Use) -> bool:
         place = store.place(entry)
         manifest = place.read(Manifest.file_name)
         (place / Manifest.file_name).remove()
-        if _last_use(store, name) != last:
+        if store.last_use(store.root / name) != last:
             if manifest:
                 place.write(Manifest.file_name, manifest)
             return False
@@ -96,13 +99,6 @@ def discard(store: Store, name: str, last: Use) -> bool:
 
 def _runs_of(history: VersionHistory) -> dict[str, tuple[float, list[str]]]:
     return dict((history.place.load(Runs) or Runs()).runs)
-
-
-def _last_use(store: Store, name: str) -> Use | None:
-    try:
-        return store.place(store.root / USED / name).load(Use)
-    except (ValueError, KeyError):
-        return None
 
 
 def _delete(

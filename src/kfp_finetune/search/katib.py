@@ -173,14 +173,14 @@ class Experiment(Backend):
         try:
             self._trials.review(self._plan.search.max_failed_trials)
         except FinetuneError as error:
-            return Status("failed", str(error), "final")
+            return Status("failed", str(error), "fatal")
         if not (found := self._api.get(EXPERIMENTS, self.job.name)):
             return Status("failed", f"The Experiment {self.job.name} was deleted.", "lost")
         reached = true_conditions(found)
         if "Failed" in reached:
             message = reached["Failed"].get("message", "")
             return Status(
-                "failed", f"The Katib Experiment failed: {message}\n{self.last_lines('')}", "final"
+                "failed", f"The Katib Experiment failed: {message}\n{self.last_lines('')}", "fatal"
             )
         if "Succeeded" in reached:
             return Status("succeeded")

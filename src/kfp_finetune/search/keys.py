@@ -6,7 +6,8 @@ from kfp_finetune.core.hashing import digest
 from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.records import Search, Trial
 from kfp_finetune.storage import Store
-from kfp_finetune.training.keys import RECIPE, Key, token_shards, with_each_export
+from kfp_finetune.storage.usage import TRIALS
+from kfp_finetune.training.keys import RECIPE, Key, token_shards, with_each_export, without_export
 
 
 def complete_key(key: Key, metrics: Sequence[Metric]) -> Key:
@@ -16,7 +17,7 @@ def complete_key(key: Key, metrics: Sequence[Metric]) -> Key:
     only if some are the user's, and the recipe only after the first, so that no other key moves.
     """
     key = key | {"metrics": [metric.source_hash() for metric in metrics]}
-    if own := [metric.fingerprint() for metric in metrics[1:] if metric.is_own]:
+    if own := [metric.fingerprint() for metric in metrics[1:] if metric.is_custom]:
         key["extra_metrics"] = own
     if RECIPE > 1:
         key["recipe"] = RECIPE
@@ -26,11 +27,11 @@ def complete_key(key: Key, metrics: Sequence[Metric]) -> Key:
 def key_to_use(key: Key, store: Store) -> Key:
     """Choose a search to reuse or continue. The form of the export has no bearing on a search."""
     for each in with_each_export(key):
-        if store.has("searches", each) or store.is_started("searches", each):
+        if store.has("searches", each) or _has_trials(each, store):
             return each
     # The first release did not name the extra metrics in the key of a search that it began.
     unnamed = {name: value for name, value in key.items() if name != "extra_metrics"}
-    return unnamed if store.is_started("searches", unnamed) else key
+    return unnamed if _has_trials(unnamed, store) else key
 
 
 def earlier_trials(key: Key, metrics: Sequence[Metric], store: Store) -> list[Trial]:
@@ -45,6 +46,11 @@ def earlier_trials(key: Key, metrics: Sequence[Metric], store: Store) -> list[Tr
     return sorted(trials, key=lambda trial: trial.started)
 
 
+def _has_trials(key: Key, store: Store) -> bool:
+    """Whether an interrupted search has left trials. They are removed when a search finishes."""
+    return bool(store.place(store.root / TRIALS / store.entry_path("searches", key).name).names())
+
+
 def _trials_identity(key: Key) -> str:
     """Digest the part of a key that decides what a trial with given values comes to."""
     return digest(
@@ -52,8 +58,8 @@ def _trials_identity(key: Key) -> str:
         | {
             "model": key["model"]["fingerprint"],
             "data": [token_shards(hashes) for hashes in key["data"]],
-            "settings": key["settings"] | {"export": None},
+            "settings": without_export(key["settings"]),
             "search": key["search"] | {"max_trials": None},
-            "extra_metrics": None,  # Not every stored key has them, so the trials are asked.
+            "extra_metrics": None,  # earlier_trials checks the metrics of each trial.
         }
     )

@@ -111,7 +111,8 @@ class Store(ABC):
         if not self.has(kind, key):
             return None
         entry = self.entry_path(kind, key)
-        self.note_use(entry)
+        last = self.last_use(entry)
+        self.note_use(entry, (self.root / name for name in last.needs) if last else ())
         return entry if self.is_intact(entry) else None
 
     @abstractmethod
@@ -245,6 +246,13 @@ class Store(ABC):
         with suppress(OSError):  # A read-only store cannot be pruned either.
             self.place(self.root / USED / self.entry_name(entry)).save(use)
         return use
+
+    def last_use(self, entry: Path) -> Use | None:
+        """Return the note of an entry's last use, unless it is missing or damaged."""
+        try:
+            return self.place(self.root / USED / self.entry_name(entry)).load(Use)
+        except (ValueError, KeyError):
+            return None
 
     def entry_name(self, path: Path) -> str:
         """Return the name of the entry that contains a path, or "" if none does."""

@@ -44,10 +44,10 @@ class TrainTask(Value):
 
 
 class ExportTask(Value):
-    """Write what ``wanted`` would, from the weights of a finished training."""
+    """Write what ``train_task`` would, from the weights of a finished training."""
 
     kind: Literal["export"] = "export"
-    wanted: TrainTask
+    train_task: TrainTask
     training: Path
     weights: Path | None
     """The training's adapter or whole model. None if no checkpoint beat the base model."""
@@ -57,7 +57,7 @@ class ExportTask(Value):
     @property
     def inputs(self) -> list[Path]:
         """The folders that the ranks read."""
-        return [self.wanted.base.path, self.weights or self.training]
+        return [self.train_task.base.path, self.weights or self.training]
 
 
 class TrialTask(Value):

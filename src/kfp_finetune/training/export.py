@@ -15,7 +15,7 @@ from kfp_finetune.training.trained import TrainedModel
 
 def export(
     training: TrainedModel,
-    wanted: TrainTask,
+    train_task: TrainTask,
     folder: Path,
     launch: LaunchSettings,
     store: Store,
@@ -24,8 +24,8 @@ def export(
     """Fill a folder with what a training task would write, from weights that are already trained.
 
     Args:
-        training: A finished training that has the weights which ``wanted`` would arrive at.
-        wanted: The task that need not run. It names the base model, the data and ``export``.
+        training: A finished training that has the weights which ``train_task`` would arrive at.
+        train_task: The task that need not run. It names the base model, the data and ``export``.
         folder: The store entry under construction.
         launch: Where to merge. One of its nodes is used.
         store: The store that holds both.
@@ -36,13 +36,16 @@ def export(
     as_computed = {n: v for n, v in earlier.settings.items() if n in ComputeSettings.model_fields}
     record = earlier.model_copy(
         update={
-            "model": wanted.base.origin,
-            "data": PreparedData(wanted.data).report,
-            "settings": wanted.settings.values_of(TrainingSettings) | as_computed,
+            "model": train_task.base.origin,
+            "data": PreparedData(train_task.data).report,
+            "settings": train_task.settings.values_of(TrainingSettings) | as_computed,
         }
     )
     task = ExportTask(
-        wanted=wanted, training=training.folder, weights=training.trained_weights, record=record
+        train_task=train_task,
+        training=training.folder,
+        weights=training.trained_weights,
+        record=record,
     )
     run_task(task, folder, launch.model_copy(update={"num_nodes": 1}), store, run_id)
-    require_unchanged([wanted.base], store, discard=folder)
+    require_unchanged([train_task.base], store, discard=folder)

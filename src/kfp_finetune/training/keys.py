@@ -5,26 +5,38 @@ form of the export. Less than that shapes the weights. So before anything is tra
 searched for an entry whose key differs only in what does not.
 """
 
+import itertools
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from kfp_finetune.core.hashing import digest
-from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.settings.base import choices
+from kfp_finetune.settings.keys import training_key
 
 Key = dict[str, Any]
 
 RECIPE = 1
 """Part of the store key: raise it when the same inputs would give other weights."""
 
-_EXPORT_FORMS = get_args(TrainingSettings.model_fields["export"].annotation)
+EXPORT_SETTINGS = ("export",)
+"""These settings choose what is exported, and shape no weight. Each must be a choice of words."""
 
 
 def with_each_export(key: Key) -> Iterator[Key]:
-    """Yield a key, and then the keys that differ from it only in ``export``."""
+    """Yield a key, and then every key that differs from it at most in ``EXPORT_SETTINGS``."""
     yield key
-    for form in _EXPORT_FORMS:
-        if form != key["settings"]["export"]:
-            yield key | {"settings": key["settings"] | {"export": form}}
+    options = [choices(TrainingSettings.model_fields[name]) for name in EXPORT_SETTINGS]
+    for values in itertools.product(*options):
+        settings = TrainingSettings.from_values(dict(zip(EXPORT_SETTINGS, values, strict=True)))
+        counted = training_key(settings, LaunchSettings())
+        exports = {name: counted[name] for name in EXPORT_SETTINGS if name in counted}
+        yield key | {"settings": without_export(key["settings"]) | exports}
+
+
+def without_export(settings: Key) -> Key:
+    """Drop the settings that only choose what is exported."""
+    return {name: value for name, value in settings.items() if name not in EXPORT_SETTINGS}
 
 
 def token_shards(hashes: dict[str, str]) -> dict[str, str]:
@@ -34,6 +46,5 @@ def token_shards(hashes: dict[str, str]) -> dict[str, str]:
 
 def weights_identity(key: Key) -> str:
     """Digest the part of a training's key that shapes the weights."""
-    # In a key, max_steps is resolved, so epochs has nothing more to say.
-    settings = {n: value for n, value in key["settings"].items() if n not in ("export", "epochs")}
+    settings = without_export(key["settings"]) | {"epochs": None}  # It is folded into max_steps.
     return digest([key["recipe"], key["model"]["fingerprint"], token_shards(key["data"]), settings])

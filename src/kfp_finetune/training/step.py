@@ -1,9 +1,9 @@
 """The training step: find a training in the store, or have a job do it."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
-from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.identity import data_hashes
@@ -14,13 +14,18 @@ from kfp_finetune.planning.resolve import resolve
 from kfp_finetune.settings import LaunchSettings, TrackingSettings, TrainingSettings
 from kfp_finetune.settings.keys import training_key
 from kfp_finetune.storage import Store, open_store
-from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.output import EVENTS, METRICS_FILE, claim, named_output
 from kfp_finetune.storage.sources.source import require_unchanged
 from kfp_finetune.tasks.specs import CHECKPOINTS
 from kfp_finetune.training.export import export
 from kfp_finetune.training.inputs import InitialWeights
-from kfp_finetune.training.keys import RECIPE, Key, weights_identity, with_each_export
+from kfp_finetune.training.keys import (
+    EXPORT_SETTINGS,
+    RECIPE,
+    Key,
+    weights_identity,
+    with_each_export,
+)
 from kfp_finetune.training.tracking import follow
 from kfp_finetune.training.trained import TrainedModel
 
@@ -107,20 +112,22 @@ def train(
     if initial.adapter:  # It counts by its content, not by its location.
         key["settings"]["init_adapter"] = initial.adapter.origin.fingerprint
     needs = [base.path, prepared.folder, adapter]
-    source = _same_weights(key, store) or TrainedModel(
-        store.entry("trainings", _key_to_use(key, store), run_training, resume=True, needs=needs)
+    exported = store.find("exports", key)
+    trained = TrainedModel(exported) if exported else _same_weights(key, store)
+    if not trained:
+        entry_key = _key_to_use(key, store)
+        folder = store.entry("trainings", entry_key, run_training, resume=True, needs=needs)
+        trained = TrainedModel(folder)
+    # The gate knows a training by the name of its folder, so that must be of the key asked for.
+    has_name = trained.folder.name == store.entry_path("trainings", key).name
+    made_with = TrainingSettings.model_construct(**trained.record.settings)
+    has_exports = all(
+        getattr(made_with, name) == getattr(resolved, name) for name in EXPORT_SETTINGS
     )
-
-    def run_export(folder: Path) -> None:
-        export(source, initial.task(prepared, resolved), folder, launch, store, run_id)
-
-    trained = source
-    # The gate knows a training by the name of its folder, so that is always of the key asked for.
-    if (
-        digest(Manifest.read(source.folder).key) != digest(key)
-        or source.record.settings["export"] != resolved.export
-    ):
-        needs.append(source.folder)
+    if not (has_name and has_exports):
+        task = initial.task(prepared, resolved)
+        run_export = partial(export, trained, task, launch=launch, store=store, run_id=run_id)
+        needs.append(trained.folder)
         trained = TrainedModel(store.entry("exports", key, run_export, resume=True, needs=needs))
     for path in live_metrics:
         shutil.copyfile(trained.folder / METRICS_FILE, path)

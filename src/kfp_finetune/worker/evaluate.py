@@ -31,7 +31,7 @@ class _Outcome:
     resolved_settings: dict[str, object]
 
 
-class Questions:
+class GenerationPrompts:
     """Held-out rows for a model to answer."""
 
     def __init__(
@@ -72,7 +72,7 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
     settings = task.settings
     data = PreparedData(task.data)
     oom_place = store.place(folder / CHECKPOINTS)
-    asked = Questions(task.base, data, settings, task.tokens)
+    asked = GenerationPrompts(task.base, data, settings, task.tokens)
 
     def score(model: Path, adapter: Path | None = None) -> _Outcome:
         counts = len(data.eval), len(asked.prompts)

@@ -34,7 +34,7 @@ def write_export(task: TrainTask, merged: MergedModel, folder: Path, ranks: Rank
     if task.settings.export != "adapter":
         model.mkdir(exist_ok=True)  # On every rank, since each node may have a disk of its own.
         for name in list(merged.shards)[ranks.rank :: ranks.size]:
-            with ranks.heartbeat():
+            with ranks.reporting_progress():
                 merged.write_shard(model, name)
         if ranks.is_leader:
             merged.write_description(model)
@@ -49,10 +49,10 @@ def write_export(task: TrainTask, merged: MergedModel, folder: Path, ranks: Rank
 def export_again(task: ExportTask, folder: Path, ranks: Ranks) -> None:
     """Write the exports and the records of a training whose weights are already in the store."""
     if task.weights and (task.weights / ADAPTER_FILES[0]).exists():
-        write_export(task.wanted, _merge_adapter(task, task.weights), folder, ranks)
+        write_export(task.train_task, _merge_adapter(task, task.weights), folder, ranks)
     elif task.weights and ranks.is_leader:
-        with ranks.heartbeat():
-            _copy_model(task.weights, folder / "model", task.wanted)
+        with ranks.reporting_progress():
+            _copy_model(task.weights, folder / "model", task.train_task)
     if ranks.is_leader:
         shutil.copyfile(task.training / METRICS_FILE, folder / METRICS_FILE)
         task.record.write(folder)
@@ -60,7 +60,11 @@ def export_again(task: ExportTask, folder: Path, ranks: Ranks) -> None:
 
 def _merge_adapter(task: ExportTask, adapter: Path) -> MergedModel:
     """Merge as the training did: on its back end, in its precision, and into its NF4 weights."""
-    settings, base, as_trained = task.wanted.settings, task.wanted.base.path, task.record.settings
+    settings, base, as_trained = (
+        task.train_task.settings,
+        task.train_task.base.path,
+        task.record.settings,
+    )
     dtype = torch.bfloat16 if as_trained["dtype"] == "bf16" else torch.float32
     backend = choose_backend(
         base, as_trained["backend"], trust_remote_code=settings.trust_remote_code
@@ -76,10 +80,10 @@ def _merge_adapter(task: ExportTask, adapter: Path) -> MergedModel:
     return MergedModel(base_weights, trained, lora, dtype, quantized_layers)
 
 
-def _copy_model(source: Path, folder: Path, wanted: TrainTask) -> None:
+def _copy_model(source: Path, folder: Path, train_task: TrainTask) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for path in source.iterdir():
         if path.suffix == ".safetensors" or path.name in ("config.json", WEIGHT_INDEX):
             shutil.copyfile(path, folder / path.name)
-    export_tokenizer(folder, wanted.base, wanted.tokens)
+    export_tokenizer(folder, train_task.base, train_task.tokens)

@@ -26,14 +26,14 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
     ):
         if ranks.any(assignment.result.exists()):
             return
-        with ranks.heartbeat():
+        with ranks.reporting_progress():
             for path in task.inputs:
                 store.ensure_local(path)
 
         def upload() -> dict[str, str]:
             """Upload each node's files to the bucket, and give the hashes of them all."""
             ranks.barrier()
-            with ranks.heartbeat():
+            with ranks.reporting_progress():
                 mine = store.upload(folder) if ranks.is_node_leader else {}
             return {
                 name: hashed for node in ranks.all_gather(mine) for name, hashed in node.items()

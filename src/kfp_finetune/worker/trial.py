@@ -18,7 +18,7 @@ from kfp_finetune.tasks.trials import (
     data_variant,
     print_metrics,
 )
-from kfp_finetune.worker.evaluate import Questions
+from kfp_finetune.worker.evaluate import GenerationPrompts
 from kfp_finetune.worker.train import make_loop
 
 
@@ -104,12 +104,12 @@ def _answer_metrics(task: TrialTask, loop: Loop, store: Store) -> dict[str, floa
         best = {f"weight/{name}": weight.detach() for name, weight in loop.replica.weights.items()}
         loop.checkpoints.load(loop.stopper.best_step, best)
     training = task.training
-    questions = Questions(training.base.path, loop.data, task.answering, training.tokens)
+    questions = GenerationPrompts(training.base.path, loop.data, task.answering, training.tokens)
     answers, matches = questions.answer(loop.replica)
     columns = questions.questions, answers, questions.references
     return {
         metric.name: metric.compute(*columns)
-        if metric.is_own or not matches
+        if metric.is_custom or not matches
         else statistics.fmean(matches)
         for metric in metrics
     }

@@ -66,7 +66,7 @@ def read_records(
 
 
 def guessed_encoding(path: Path, settings: DataSettings) -> str | None:
-    """Return a text file's detected encoding, unless it is Unicode or Windows-1252.
+    """Return a text file's detected encoding, unless it is Unicode or reads as Windows-1252.
 
     It belongs in the key of the prepared data. The first release read such a file as
     Windows-1252, and what it made of it must not be reused.
@@ -76,7 +76,9 @@ def guessed_encoding(path: Path, settings: DataSettings) -> str | None:
         if settings.encoding or file.start.startswith(columnar.MAGIC):
             return None
         encoding = "utf-8" if file.start.startswith(_ZIP_MAGIC) else file.detect_encoding()
-        return None if encoding.startswith(("utf", "ascii", "cp1252")) else encoding
+        if not encoding.startswith(("utf", "ascii")):
+            readings = {file.sample.decode(each, "replace") for each in (encoding, "cp1252")}
+            return encoding if len(readings) > 1 else None
     return None
 
 

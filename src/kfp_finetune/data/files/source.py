@@ -175,11 +175,12 @@ class DataFile:
 
     def detect_encoding(self) -> str:
         """Return the encoding that chardet takes the file to have."""
-        guess = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
+        guess = chardet.detect(self.sample, include_encodings=_ENCODINGS, compat_names=False)
         return guess["encoding"] or "utf-8"
 
-    def _sample(self) -> bytes:
-        """Return the first block of the file, and the first blocks after it that are not ASCII.
+    @cached_property
+    def sample(self) -> bytes:
+        """The first block of the file, and the first blocks after it that are not ASCII.
 
         Only those bytes tell encodings apart, and they may come very late in a large file. Both
         halves of a UTF-8 character that straddles two blocks are non-ASCII, so none is torn.
