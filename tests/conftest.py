@@ -47,6 +47,17 @@ OTHER_TIERS = ("integration", "slow", "cluster", "kubeflow")
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol():
+    """Before each test of the session, exempt all living objects from garbage collection.
+
+    Every training and evaluation runs a full collection to free its model. That would otherwise
+    walk all the objects of torch and Transformers, and take half a second each time.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"smollm", "minio", "chromium"} & set(item.fixturenames):

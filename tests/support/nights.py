@@ -1,7 +1,6 @@
 """A whole run through the library, in this process, in the pipeline's order."""
 
 import contextlib
-import gc
 
 from kfp_finetune.data import prepare_dataset
 from kfp_finetune.errors import RejectedError
@@ -21,7 +20,6 @@ QUICK = {"name": "colours", "learning_rate": 1e-2, "eval_fraction": 0.2, "genera
 
 
 def up_to_the_report(model, dataset, **given):
-    gc.freeze()  # An evaluation collects garbage, which would walk all of torch's objects.
     settings = Settings(model=model, dataset=dataset, **QUICK | {"max_steps": 6} | given)
     start_run(settings)
     data = prepare_dataset(dataset, model, settings).folder
@@ -44,7 +42,6 @@ def night(model, dataset, **given):
 
 def train_and_report(model, data, min_improvement=0.0, **settings):
     """The folders of a training and of its report, without a gate."""
-    gc.freeze()
     chosen = TrainingSettings(**{"learning_rate": 1e-2, "max_steps": 8} | settings)
     trained = train(model, data.folder, chosen)
     evaluation = evaluate(model, trained.tuned, data.folder)
