@@ -138,7 +138,7 @@ def steps(monkeypatch):
 def test_one_more_trial_is_one_more_training_and_one_fewer_is_none(
     model, data, steps, monkeypatch, algorithm
 ):
-    monkeypatch.setattr(local, "_ASKS", 2)  # As when there are more known trials than asks.
+    monkeypatch.setattr(local, "_MAX_REPEATS", 2)  # As when there are more known trials than asks.
 
     def search_of(count):
         space, given = {"learning_rate": "log(1e-4,1e-2)"}, {"max_steps": 2, "eval_steps": 2}
