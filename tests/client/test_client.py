@@ -40,6 +40,7 @@ either_host = pytest.mark.parametrize(
 @pytest.mark.parametrize(
     "server", [{}, {"host": "api"}, SEVERAL_USERS], indirect=True, ids=["ui", "api", "several"]
 )
+@pytest.mark.integration
 def test_a_run_gets_its_settings_and_gives_its_result_from_one_reading_of_a_log(server):
     client = Client(server.url, "team", token=TOKEN, pipeline_image="example.org/ft:1")
 
@@ -63,6 +64,7 @@ def test_a_run_gets_its_settings_and_gives_its_result_from_one_reading_of_a_log(
 
 
 @either_host
+@pytest.mark.integration
 def test_a_rejected_run_returns_as_rejected_and_a_terminated_one_raises_as_terminated(server):
     rejected, terminated = (Client(server.url).train(**INPUTS) for _ in range(2))
 
@@ -83,6 +85,7 @@ def test_a_rejected_run_returns_as_rejected_and_a_terminated_one_raises_as_termi
         ("no-store", {}, "Cannot write to the store"),
     ],
 )
+@pytest.mark.integration
 def test_a_failed_run_gives_its_steps_own_message(server, recording, settings, words):
     run = Client(server.url).train(**INPUTS, **settings)
 
@@ -93,6 +96,7 @@ def test_a_failed_run_gives_its_steps_own_message(server, recording, settings, w
 
 
 @either_host
+@pytest.mark.integration
 def test_a_run_whose_pods_and_logs_are_gone_says_where_its_record_is(server):
     run = Client(server.url).train(**INPUTS, name="bot")
 
@@ -105,6 +109,7 @@ def test_a_run_whose_pods_and_logs_are_gone_says_where_its_record_is(server):
 
 
 @either_host
+@pytest.mark.integration
 def test_a_run_that_was_retried_in_the_ui_gives_its_second_outcome(server):
     run = Client(server.url).train(**INPUTS, step_labels="team=search")
 
@@ -115,6 +120,7 @@ def test_a_run_that_was_retried_in_the_ui_gives_its_second_outcome(server):
 
 @either_host
 @pytest.mark.parametrize("status", [500, 503])
+@pytest.mark.integration
 def test_a_log_that_cannot_be_had_for_a_moment_is_asked_for_again(server, status):
     run = Client(server.url).train(**INPUTS)
     server.end(server.all("runs")[0], "rejected")
@@ -126,6 +132,7 @@ def test_a_log_that_cannot_be_had_for_a_moment_is_asked_for_again(server, status
     assert run.wait().state == "rejected"
 
 
+@pytest.mark.integration
 def test_a_submission_that_loses_a_race_takes_what_the_winner_has_made(server, monkeypatch):
     Client(server.url).train(**INPUTS)
     look_too_early((loser := Client(server.url))._server._client, monkeypatch)
@@ -136,6 +143,7 @@ def test_a_submission_that_loses_a_race_takes_what_the_winner_has_made(server, m
     assert first == second
 
 
+@pytest.mark.integration
 def test_a_pipeline_is_uploaded_once_and_again_only_when_it_differs(server):
     for image in ("a:1", "a:1", "a:2"):
         Client(server.url, pipeline_image=image).train(**INPUTS)
@@ -148,6 +156,7 @@ def test_a_pipeline_is_uploaded_once_and_again_only_when_it_differs(server):
     )
 
 
+@pytest.mark.integration
 def test_tune_and_serve_start_their_own_pipelines(server):
     client = Client(server.url)
     search = {"learning_rate": "log(1e-5,1e-3)", "lora_rank": [8, 16]}
@@ -174,6 +183,7 @@ def test_tune_and_serve_start_their_own_pipelines(server):
     assert serving.state_history[-2].state == "CANCELING"
 
 
+@pytest.mark.integration
 def test_schedule_keeps_one_enabled_recurring_run_for_a_name_and_deletes_none(server, capsys):
     for name, cron in (("a", "0 2 * * *"), ("b", "@daily"), ("a", "30 3 * * 7")):
         assert main(["schedule", *flags(host=server.url, name=name, cron=cron, **INPUTS)]) == 0
@@ -201,6 +211,7 @@ def test_schedule_keeps_one_enabled_recurring_run_for_a_name_and_deletes_none(se
         ("no-store", 1, "Cannot write to the store"),
     ],
 )
+@pytest.mark.integration
 def test_submit_follows_a_run_to_its_end(server, capsys, recording, status, words):
     def end():
         server.end(*wait_until(lambda: server.all("runs")), recording)
@@ -224,6 +235,7 @@ def test_a_server_that_is_too_old_is_refused(server, field):
         Client(server.url)
 
 
+@pytest.mark.integration
 def test_in_a_pod_a_token_without_a_host_goes_to_the_clusters_own_server(server, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "unused")
     monkeypatch.setattr("kfp_finetune.client.server._IN_CLUSTER", server.url)
@@ -241,6 +253,7 @@ def test_a_token_that_a_gateway_refuses_is_not_called_an_outage(server):
 
 
 @pytest.mark.parametrize("server", [SEVERAL_USERS], indirect=True)
+@pytest.mark.integration
 def test_what_cannot_work_is_refused_with_its_fix(server, monkeypatch):
     monkeypatch.setenv("KFP_TOKEN", f"{TOKEN}\n")
 

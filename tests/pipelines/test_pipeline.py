@@ -142,6 +142,7 @@ def test_an_exit_handler_cleans_up_under_the_id_that_labels_the_jobs():
         assert run_id == constant(dsl.PIPELINE_JOB_ID_PLACEHOLDER)
 
 
+@pytest.mark.integration
 def test_a_long_step_is_retried_however_late_and_by_a_policy_only_on_request(tmp_path):
     tasks = tasks_of(documents(COMMITTED)[0])
     always = tasks_of(compiled(tmp_path, "--step-retry-policy=Always")[0])
@@ -173,6 +174,7 @@ def test_secrets_are_optional_files_and_only_in_the_steps_that_reach_outside():
     assert "secretAsEnv" not in COMMITTED.read_text()
 
 
+@pytest.mark.integration
 def test_a_sites_config_gives_the_defaults_and_shapes_every_steps_pod(tmp_path):
     (config := tmp_path / "site.yaml").write_text(SITE)
 
@@ -197,6 +199,7 @@ def test_a_sites_config_gives_the_defaults_and_shapes_every_steps_pod(tmp_path):
         assert len(hooks) == (name in ("exec-check", "exec-deliver", "exec-clean-up"))
 
 
+@pytest.mark.integration
 def test_every_setting_can_have_a_box_and_a_claims_name_then_reaches_every_pod(tmp_path):
     pipeline, pods = compiled(tmp_path, "--fields=all")
 
@@ -235,6 +238,7 @@ def test_compile_refuses_what_could_not_run(tmp_path, capsys, flag, words):
     assert "sesame" not in said
 
 
+@pytest.mark.integration
 def test_compile_sets_the_image_of_every_step(tmp_path):
     assert main(["compile", "--image=example.org/ft:1", f"--output={tmp_path}/a.yaml"]) == 0
 
@@ -242,6 +246,7 @@ def test_compile_sets_the_image_of_every_step(tmp_path):
     assert set(images) == {"example.org/ft:1"}
 
 
+@pytest.mark.integration
 def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
     assert main(["compile", "--store=s3://b/store", f"--output={tmp_path}/a.yaml"]) == 0
 
@@ -254,6 +259,7 @@ def test_compiled_for_a_bucket_no_step_mounts_a_claim(tmp_path):
         assert [each["secretName"] for each in pod["secretAsVolume"]].count("kfp-finetune-s3") == 1
 
 
+@pytest.mark.integration
 def test_compile_overwrites_no_file_but_its_own(tmp_path):
     (tmp_path / "mine.yaml").write_text("seed: 1\n")
 
