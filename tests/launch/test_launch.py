@@ -46,6 +46,11 @@ def test_a_failing_command_shows_its_last_lines_and_is_not_retried(store):
     assert next(store.root.glob("outputs/*/tries")).read_text() == "\n"
 
 
+def test_a_command_that_is_killed_is_told_to_raise_memory():
+    with pytest.raises(JobError, match=r"status 137\. .*OOMKilled\. Raise memory"):
+        shell("kill -KILL $$")
+
+
 @pytest.mark.integration
 def test_a_stalled_job_is_restarted(messages):
     output = shell(f"{COUNT} [ $try = 2 ] || sleep 600", stall_minutes=0.05)

@@ -16,6 +16,8 @@ from kfp_finetune.launch.meter import Gauge
 
 _SETTLE_SECONDS = 30
 """How long to wait for a pod's status to say why its command ended."""
+_KILLED = "137"
+"""The shell's exit status for a command that SIGKILL ended."""
 _HURRIED_SECONDS = 20
 """After SIGTERM, how long to wait for a job that cannot save once it is deleted."""
 _STOP_REASONS = {
@@ -182,6 +184,9 @@ class _Follower:
         if rank_failure:
             return rank_failure
         what = f"The command on {host} ended with status {exit_status}." if host else status.detail
+        if exit_status == _KILLED:
+            # A container runtime can miss the kernel's OOM event, and then reports a plain error.
+            what += " It was killed, and most likely OOMKilled. Raise memory."
         return Failure(
             message=f"{what} Its last lines:\n{self.backend.last_lines(host)}",
             may_pass=self.job.runs_worker,
