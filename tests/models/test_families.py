@@ -61,9 +61,9 @@ def test_gradients_equal_the_plain_ones(family, method):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("method", ["lora", *OTHER_METHODS])
-def test_the_export_has_the_reported_loss(family, dataset, session_store, method):
+def test_the_export_has_the_reported_loss(family, dataset, method):
     _, folder = family
-    data = prepare_dataset(dataset, folder, store=session_store)
+    data = prepare_dataset(dataset, folder)
 
     trained = run(folder, data, method=method, max_steps=3, eval_steps=3, learning_rate=3e-3)
 
