@@ -4,9 +4,12 @@ from typing import Any
 
 from kfp_finetune.pipelines._pipeline import Site, compile_pipeline
 from kfp_finetune.pipelines.definitions import (
+    distill_on,
     evaluate_on,
     finetune_on,
     finetune_steps_on,
+    grpo_on,
+    preferences_on,
     serve_published_on,
     tune_and_finetune_on,
 )
@@ -17,23 +20,35 @@ FOR_A_SITE = {
     "serve_published": serve_published_on,
     "finetune_steps": finetune_steps_on,
     "evaluate": evaluate_on,
+    "preferences": preferences_on,
+    "distill": distill_on,
+    "grpo": grpo_on,
 }
 
+distill: Any
 evaluate: Any
 finetune: Any
 finetune_steps: Any
+grpo: Any
+preferences: Any
 tune_and_finetune: Any
 serve_published: Any
 
 __all__ = [
     "Site",
     "compile_pipeline",
+    "distill",
+    "distill_on",
     "evaluate",
     "evaluate_on",
     "finetune",
     "finetune_on",
     "finetune_steps",
     "finetune_steps_on",
+    "grpo",
+    "grpo_on",
+    "preferences",
+    "preferences_on",
     "serve_published",
     "serve_published_on",
     "tune_and_finetune",

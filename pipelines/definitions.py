@@ -18,6 +18,7 @@ from kfp_finetune.settings.form import (
     ALL,
     EVALUATION_FIELDS,
     FORM_FIELDS,
+    OBJECTIVE_FIELDS,
     SEARCH_FIELDS,
     chosen_fields,
 )
@@ -141,6 +142,42 @@ def tune_and_finetune_on(site: Site) -> Component:
         _whole_run(graph, "tune_and_finetune")
 
     return form_pipeline(tune_and_finetune, site, (*FORM_FIELDS, *SEARCH_FIELDS))
+
+
+def preferences_on(site: Site) -> Component:
+    """Build ``preferences``, which is ``finetune`` with the form of DPO and its relatives."""
+
+    def preferences(graph: Graph) -> None:
+        """Teach a language model to prefer some answers to others, and publish it if it does."""
+        _whole_run(graph, "finetune")
+
+    return _objective_pipeline(preferences, site, "dpo")
+
+
+def distill_on(site: Site) -> Component:
+    """Build ``distill``, which is ``finetune`` with a teacher."""
+
+    def distill(graph: Graph) -> None:
+        """Teach a language model to predict like a larger one, and publish it if it is closer."""
+        _whole_run(graph, "finetune")
+
+    return _objective_pipeline(distill, site, "distill")
+
+
+def grpo_on(site: Site) -> Component:
+    """Build ``grpo``, which is ``finetune`` with a grader."""
+
+    def grpo(graph: Graph) -> None:
+        """Train a language model on the rewards of a grader, and publish it if they rise."""
+        _whole_run(graph, "finetune")
+
+    return _objective_pipeline(grpo, site, "grpo")
+
+
+def _objective_pipeline(define: Callable[[Graph], None], site: Site, objective: str) -> Component:
+    own = dataclasses.replace(site, defaults={"training_objective": objective, **site.defaults})
+    fields = (*FORM_FIELDS[:2], *OBJECTIVE_FIELDS[objective], *FORM_FIELDS[2:])
+    return form_pipeline(define, _without_search(own), fields)
 
 
 def finetune_steps_on(site: Site) -> Component:

@@ -212,6 +212,12 @@ class DataReport(Record):
     """Rows that are on the side of their prompt, and not on that of their own hash."""
     is_split_by_answer: bool = False
     """Whether the dataset has so few prompts that they are on both sides, with other answers."""
+    objective: str = "sft"
+    """The ``training_objective`` that the rows were read for, with ``auto`` resolved."""
+    good_rows: int = 0
+    """Under ``kto``, the training rows that have a thumbs-up."""
+    unanswered_rows: int = 0
+    """Under ``grpo``, the rows that have a prompt and no reference."""
 
     def fingerprint(self) -> str:
         """Identify the prepared data that this report describes."""
@@ -231,6 +237,27 @@ class Speed(Value):
     """The rate of the matrix products that were needed, over that of one large product."""
     peak_bytes: int
     """The most memory that any one rank held on its device."""
+
+
+class GradedAnswer(Value):
+    """An answer that GRPO sampled for a held-out prompt."""
+
+    prompt: str
+    answer: str
+    reward: float
+
+
+class RewardLog(Value):
+    """What a GRPO training has come across so far."""
+
+    groups: int = 0
+    """The prompts that it has sampled for, counted once an epoch."""
+    skipped_groups: int = 0
+    """Those whose answers all had the same reward, so that none could be preferred."""
+    failed_groups: int = 0
+    """Those on which the grader failed."""
+    samples: dict[int, list[GradedAnswer]] = {}
+    """Answers to the same few prompts, by step."""
 
 
 class Training(Record):
@@ -265,13 +292,30 @@ class Training(Record):
     speed: Speed | None = None
     has_nf4_in_bytes: bool = False
     """Release 0.1.0 held packed weights as floats instead, which FSDP altered on GPUs."""
+    rewards: RewardLog | None = None
+
+    def without_rows(self) -> Self:
+        """Return the record without the text of any row or answer."""
+        rewards = self.rewards and self.rewards.model_copy(update={"samples": {}})
+        data = self.data.model_copy(update={"examples": []})
+        return self.model_copy(update={"data": data, "rewards": rewards})
+
+
+class StoredScores(Record):
+    """Describes the probabilities that a reference model or a teacher gives to prepared data."""
+
+    file_name = "scores.json"
+
+    train_rows: int
+    eval_rows: int
 
 
 class Scores(Value):
     """One model on the held-out rows."""
 
-    loss: float
-    perplexity: float
+    loss: float | None
+    perplexity: float | None
+    """Both are of the references, or of the good answers, and None if the rows have neither."""
     exact_match: float | None = None
     metrics: dict[str, float] = {}
     """The metrics of its answers, by name."""
@@ -315,6 +359,18 @@ class Answer(Value):
     columns: dict[str, Any] = {}
     is_selection: bool = False
     """Whether the row is of the part that chooses checkpoints and trials."""
+    has_reference: bool = True
+    """False for a prompt alone, and for an answer with a thumbs-down. It then has no ``tokens``."""
+    rejected: str | None = None
+    """The rejected answer of a pair, or an answer with a thumbs-down."""
+    is_good: bool | None = None
+    """The label of an unpaired answer."""
+    log_odds: float | None = None
+    """The log-probability of an unpaired answer, or that of the chosen less the rejected one's."""
+    margin: float | None = None
+    """How much the model favours that answer. See ``metrics/preference.py``."""
+    teacher_kl: float | None = None
+    """The sum over the reference's ``tokens``."""
 
 
 class Answers(Record):
@@ -326,6 +382,7 @@ class Answers(Record):
     tuned: list[Answer]
     trained: dict[str, int] = {}
     """How often each answer stands in the training rows, if they have few different ones."""
+    objective: str = "sft"
 
 
 class ClassScore(Value):
@@ -424,6 +481,8 @@ class Assessment(Record):
     """With the base model."""
     metric_errors: dict[str, str] = {}
     """Why a metric that is only reported is missing, by its name."""
+    own_metric: str = "loss"
+    """The metric that fits the training's objective."""
 
 
 class Sample(Value):

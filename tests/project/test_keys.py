@@ -64,15 +64,15 @@ def test_new_settings_new_report_fields_and_a_new_tokenizer_file_move_no_key(hub
         (package / file).write_text(f"{text[:start]}    {line}\n{text[start:]}")
 
     insert("settings/data.py", "class RowSettings(", "chosen_column: str = ''")
-    insert("settings/training.py", "class MethodSettings(", "beta: float = 0.1")
+    insert("settings/training.py", "class MethodSettings(", "gamma: float = 0.1")
     insert("settings/training.py", "class ComputeSettings(", "loss_scale: int = 1")
-    insert("settings/training.py", "class GenerationSettings(", "temperature: float = 0")
+    insert("settings/training.py", "class GenerationSettings(", "top_p: float = 1")
     insert("settings/search.py", "class SearchSettings(", "restarts: int = 0")
     insert("records.py", "class DataReport(", "image_rows: int = 7")
     insert("records.py", "class Origin(", "license: str = 'unknown'")
     insert("storage/sources/models.py", "TOKENIZER_FILES = (", "'new.json',")
     program = (
-        "from kfp_finetune.settings import Settings; assert 'beta' in Settings.model_fields\n"
+        "from kfp_finetune.settings import Settings; assert 'gamma' in Settings.model_fields\n"
         "from support.keys import entry_names; print(*entry_names())"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT / "tests"]))}
@@ -182,6 +182,13 @@ def test_a_setting_that_a_key_leaves_out_at_its_default_keeps_that_default():
         "momentum": 0.0,
         "stop_metric": "loss",
         "trainer_args": "",
+        "training_objective": "auto",
+        "good_label": "",
+        "beta": None,
+        "sft_weight": 0.0,
+        "group_size": 8,
+        "temperature": 1.0,
+        "teacher_top_k": 64,
     }
 
 

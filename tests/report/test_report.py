@@ -51,7 +51,7 @@ def test_the_chart_stays_small_and_inside_its_frame(steps):
     metrics = [{"step": step, "loss": 3 / step} for step in range(1, steps + 1)]
     metrics += [{"step": 0, "eval_loss": 4.2}, {"step": steps, "eval_loss": 0.0}]
 
-    drawn = chart.loss_chart(metrics, best_step=steps)
+    drawn = chart.curve(metrics, best_step=steps)
 
     assert len(drawn.training) <= 300
     assert drawn.best == (chart.RIGHT, chart.BOTTOM)

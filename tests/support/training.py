@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kfp_finetune.settings.training import GenerationSettings
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.records import Evaluation
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
@@ -19,8 +20,9 @@ def _split(group, settings):
 
 
 def run(model, data, store=None, **settings):
+    answering = GenerationSettings(max_new_tokens=settings.pop("max_new_tokens", None))
     chosen, launch = _split(TrainingSettings, {"learning_rate": 1e-2, "max_steps": 12} | settings)
-    return train(model, data.folder, chosen, launch=launch, store=store)
+    return train(model, data.folder, chosen, answering=answering, launch=launch, store=store)
 
 
 def scores(model, tuned, data, store=None, **settings):

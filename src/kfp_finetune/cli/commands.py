@@ -126,7 +126,16 @@ def build_parser() -> Parser:
     compile_.add_argument(
         "--pipeline",
         default="finetune",
-        choices=("finetune", "tune_and_finetune", "serve_published", "finetune_steps", "evaluate"),
+        choices=(
+            "finetune",
+            "tune_and_finetune",
+            "serve_published",
+            "finetune_steps",
+            "evaluate",
+            "preferences",
+            "distill",
+            "grpo",
+        ),
     )
     # Its flags are the settings of an installation. A config file may set the default of any.
     add_settings(compile_, Settings.model_fields, *Settings.model_fields.keys() - {*COMPILED_IN})

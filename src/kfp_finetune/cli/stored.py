@@ -72,7 +72,10 @@ def versions(arguments: argparse.Namespace) -> None:
                 shown = version.model_dump(mode="json", exclude={"identity", "data_settings"})
                 print(json.dumps(shown | {"current": is_current, "location": location}))
                 continue
-            figures = {"loss": version.tuned.loss, **version.tuned.metrics}
+            figures = (
+                version.tuned.model_dump(include={"loss"}, exclude_none=True)
+                | version.tuned.metrics
+            )
             columns = [
                 f"{'*' if is_current else ' '} {history.name}",
                 f"v{version.number}",

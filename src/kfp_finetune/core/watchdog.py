@@ -54,12 +54,13 @@ def note_progress() -> None:
 
 
 @contextlib.contextmanager
-def stall_limit(minutes: float, what: str) -> Iterator[None]:
+def stall_limit(minutes: float, what: str, setting: str = "stall_minutes") -> Iterator[None]:
     """End the ``with`` block if it goes ``minutes`` without a call of :func:`note_progress`.
 
     Args:
-        minutes: The setting ``stall_minutes``.
+        minutes: The limit.
         what: The subject of the error's sentence, such as "The metric judge.py:score".
+        setting: The setting that the limit comes from.
 
     Raises:
         StalledError: with the line at which the block was stuck.
@@ -71,8 +72,8 @@ def stall_limit(minutes: float, what: str) -> Iterator[None]:
     def explain(frame: FrameType | None) -> str:
         stack = "".join(traceback.format_stack(frame, limit=3)).rstrip()
         return (
-            f"{what} made no progress for {duration(limit.seconds)} (stall_minutes). Run again to "
-            f"continue, or raise stall_minutes if it is only slow. It was at:\n{stack}"
+            f"{what} made no progress for {duration(limit.seconds)} ({setting}). Run again to "
+            f"continue, or raise {setting} if it is only slow. It was at:\n{stack}"
         )
 
     def interrupt(number: int, frame: FrameType | None) -> None:

@@ -10,7 +10,7 @@ import itertools
 import pickle
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -21,10 +21,11 @@ from pydantic import BaseModel
 from kfp_finetune.core.machine import cores
 from kfp_finetune.core.processes import forked_map
 from kfp_finetune.data.chat_template import ChatTemplate
+from kfp_finetune.data.conversations import Conversation
 from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
 from kfp_finetune.data.held_out_format import whole_answers
 from kfp_finetune.data.rows import Row, RowReader
-from kfp_finetune.data.shards import SCHEMA, TokenRow, row_of, to_batch
+from kfp_finetune.data.shards import EXTRAS, SCHEMA, TokenRow, row_of, to_batch
 from kfp_finetune.data.templating import Rendered, Renderer
 from kfp_finetune.data.tokenization import Encoder
 from kfp_finetune.data.tokenizer import Tokenizer
@@ -39,6 +40,7 @@ _MAX_PROCESSES = 16
 _SCHEMA = pa.schema(
     [
         *SCHEMA,
+        *EXTRAS,
         ("is_first", pa.bool_()),
         ("record", pa.int64()),
         ("draw", pa.float64()),
@@ -79,6 +81,9 @@ class BlockStats(BaseModel):
     rewritten_rows: int = 0
     reasoning_rows: int = 0
     unrolled_rows: int = 0
+    unanswered_rows: int = 0
+    pairs: int = 0
+    single_answers: int = 0
     end_of_turn_ids: set[int] = set()
     left_out: list[DroppedRow] = []
 
@@ -105,8 +110,7 @@ class Block:
 
 
 def shard_columns(rows: pa.RecordBatch, settings: DataSettings) -> pa.RecordBatch:
-    """Return the rows of a block as the shards store them, with the loss mask that is trained."""
-    rows = rows.select(SCHEMA.names)
+    """Return the rows of a block with the loss mask that is trained."""
     if not (settings.train_on_input and len(rows)):
         return rows
     offsets = rows["learned"].offsets.to_numpy()
@@ -180,7 +184,7 @@ class BlockMaker:
         rendered: list[tuple[int, Row, list[Rendered]]] = []
         for index, row in rows:
             try:
-                rendered.append((index, row, self._renderer.render(row.content)))
+                rendered.append((index, row, self._render(row.content)))
             except BadRow as cause:
                 left_out.append((index, DroppedRow.refused(row.where, cause)))
         heads = [sequences[0] for _, _, sequences in rendered]
@@ -194,6 +198,8 @@ class BlockMaker:
         for index, row, sequences in rendered:
             tokens = [each for _ in sequences for each in next(encoded)]
             fitted = self._fit_to_limit(row, tokens, stats)
+            if not isinstance(fitted, DroppedRow):
+                fitted = _with_extras(row, fitted, stats)
             if isinstance(fitted, DroppedRow):
                 left_out.append((index, fitted))
                 continue
@@ -202,8 +208,17 @@ class BlockMaker:
             described += [(place == 0, *own) for place in range(len(fitted))]
         stats.end_of_turn_ids = set(self._encoder.end_of_turn_ids)
         stats.left_out = [each for _, each in sorted(left_out, key=lambda pair: pair[0])]
-        others = [[each[i] for each in described] for i in range(len(_SCHEMA) - len(SCHEMA))]
-        return Block(stats, pa.record_batch([*to_batch(pieces).columns, *others], _SCHEMA))
+        columns = to_batch(pieces).columns
+        others = [[each[i] for each in described] for i in range(len(_SCHEMA) - len(columns))]
+        return Block(stats, pa.record_batch([*columns, *others], _SCHEMA))
+
+    def _render(self, content: Conversation | str) -> list[Rendered]:
+        """Render a row. The rejected answer of a pair comes after the chosen one."""
+        sequences = self._renderer.render(content)
+        if isinstance(content, Conversation) and content.rejected:
+            other = Conversation([*content.prompt, *content.rejected], content.tools)
+            sequences = [*sequences, *self._renderer.render(other)]
+        return sequences
 
     def _fit_to_limit(
         self, row: Row, tokens: list[TokenRow], stats: BlockStats
@@ -230,8 +245,30 @@ class BlockMaker:
             cause = f"no answer starts within the first {limit} tokens"
             return DroppedRow(where=row.where, cause=cause, kind="too_long")
         stats.cut_rows += any(is_cut)
-        stats.unrolled_rows += len(tokens) > 1
+        stats.unrolled_rows += len(tokens) > 1 and not row.content.rejected
         return fitted
+
+
+def _with_extras(
+    row: Row, tokens: list[TokenRow], stats: BlockStats
+) -> list[TokenRow] | DroppedRow:
+    """Give a row's sequences what its objective needs beside tokens, and join those of a pair."""
+    content = row.content
+    if isinstance(content, Conversation) and content.rejected:
+        if len(tokens) != 2:
+            cause = "an answer of the pair has several turns, which the chat template cannot join"
+            return DroppedRow(where=row.where, cause=cause)
+        chosen, rejected = tokens
+        if np.array_equal(chosen.ids, rejected.ids):
+            cause = "the chosen and the rejected answer have the same tokens"
+            return DroppedRow(where=row.where, cause=cause, kind="left_out")
+        stats.pairs += 1
+        return [replace(chosen, rejected=rejected)]
+    stats.single_answers += 1
+    if isinstance(content, str) or (content.is_good is None and row.columns is None):
+        return tokens
+    stats.unanswered_rows += content.is_unanswered
+    return [replace(each, is_good=content.is_good, columns=row.columns) for each in tokens]
 
 
 def _file_of(where: str, names: Container[str]) -> str:

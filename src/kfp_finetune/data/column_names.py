@@ -11,6 +11,10 @@ ANSWERS = (
     "completion", "response", "answer", "output", "outputs", "reply", "solution", "target",
     "targets", "assistant", "bot", "gpt",
 )  # fmt: skip
+CHOSEN = ("chosen", "chosen_response", "chosen_answer", "response_chosen", "preferred_output")
+REJECTED = (
+    "rejected", "rejected_response", "rejected_answer", "response_rejected", "non_preferred_output",
+)  # fmt: skip
 CONVERSATIONS = ("messages", "conversations")
 OTHER_CONVERSATIONS = ("contents", "conversation")
 """These are also common names for text, so they count only where nothing else is recognised."""

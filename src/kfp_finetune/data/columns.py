@@ -63,6 +63,14 @@ def find_layout(
     return _with_other_columns(layout, unused, set(columns), names, settings)
 
 
+def named_column(columns: tuple[str, ...], setting: str, name: str) -> str:
+    """Return the column that a setting names, which must be a whole one."""
+    field = _ColumnLookup(columns).field(setting, name)
+    if field.path:
+        raise WrongColumns(f"{setting} names {name!r}, but a pair needs two whole columns")
+    return field.column
+
+
 def _usual_layout(names: "_ColumnLookup", required: set[str]) -> Layout:
     found = names.by_key
     answers = [key for key in usual.ANSWERS if key in found]

@@ -1,6 +1,7 @@
 """Conversations, and the parsing of their turns from many file forms."""
 
 import dataclasses
+import itertools
 import json
 import re
 from dataclasses import dataclass, field
@@ -45,6 +46,8 @@ _TURN_KEYS = {
     *_CONTENT_KEYS, *_CALL_KEYS, *_WEIGHT_KEYS, *_MASK_KEYS, *_FEEDBACK_KEYS, *_REASONING_KEYS,
 }  # fmt: skip
 _MAYBE_MASK = re.compile(r"loss|mask|train|weight|learn|supervis|skip|ignor|exclud")
+NO_REFERENCE = "(this prompt has no reference)"
+"""A prompt without an answer gets this one, so that it is rendered and stored like any row."""
 _NO, _YES = ("0", "0.0", "false"), ("1", "1.0", "true")
 
 
@@ -84,11 +87,47 @@ class Conversation:
     """The tools in the form that chat templates expect."""
     given_tools: Tools | None = None
     """The tools in the form that the row had them."""
+    rejected: list[Turn] | None = None
+    """In a pair, the other answer to :attr:`prompt`. The one in ``turns`` is the chosen one."""
+    is_good: bool | None = None
+    """The label of the last answer, for KTO."""
+
+    @property
+    def prompt(self) -> list[Turn]:
+        """The turns before the first answer that is learned."""
+        return list(
+            itertools.takewhile(lambda t: not (t.role == "assistant" and t.learned), self.turns)
+        )
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether this is only a prompt."""
+        return self.turns[-1].content == NO_REFERENCE
 
     def as_json(self) -> dict[str, Any]:
         """Return the conversation as ``data show`` prints it."""
         tools = {"tools": self.given_tools or self.tools} if self.tools else {}
-        return {"messages": [turn.as_json() for turn in self.turns], **tools}
+        messages = [turn.as_json() for turn in self.turns]
+        if self.rejected:
+            start = len(self.prompt)
+            rejected = [turn.as_json() for turn in self.rejected]
+            return {
+                "messages": messages[:start],
+                "chosen": messages[start:],
+                "rejected": rejected,
+                **tools,
+            }
+        if self.is_unanswered:
+            return {"prompt": messages[:-1], **tools}
+        label = {} if self.is_good is None else {"label": self.is_good}
+        return {"messages": messages, **label, **tools}
+
+    def with_last_answer_only(self) -> "Conversation":
+        """Return a copy in which the earlier answers are only context."""
+        *earlier, last = self.turns
+        if last.role != "assistant" or not last.learned:
+            raise BadRow("the conversation does not end with an answer that could be judged")
+        return dataclasses.replace(self, turns=[*map(as_context, earlier), last])
 
     def with_system(self, text: str) -> "Conversation":
         """Return a copy that starts with this system text, followed by any that it had."""
@@ -101,7 +140,12 @@ class Conversation:
             return self
         else:
             text = f"{text}\n\n{first.content}"
-        return Conversation([Turn("system", text), *rest], self.tools, self.given_tools)
+        return dataclasses.replace(self, turns=[Turn("system", text), *rest])
+
+
+def as_context(turn: Turn) -> Turn:
+    """Answers inside a prompt are examples for the model to read, not to learn."""
+    return dataclasses.replace(turn, learned=False) if turn.role == "assistant" else turn
 
 
 def is_turns(value: Any) -> bool:

@@ -56,11 +56,51 @@ def require_no_thumbs_down(column: str, cell: Any, *, is_sure: bool) -> None:
             f"the column {column} may hold a thumbs-down or a class. Set --extra-columns "
             f"feedback={column} to leave such rows out, or --extra-columns feedback= to learn them"
         )
-    raise LeftOut(
-        f"the answer has a thumbs-down label (in {column}). It would be imitated, and kto, "
-        "which learns to avoid such answers, is not supported yet. Set --extra-columns "
+    raise thumbs_down(column)
+
+
+def thumbs_down(column: str) -> LeftOut:
+    """Return the cause for which a row with a bad answer is left out of an imitation."""
+    return LeftOut(
+        f"the answer has a thumbs-down label (in {column}). It would be imitated, whereas "
+        "training_objective=kto learns to avoid such answers. Set --extra-columns "
         "feedback= if the column means something else"
     )
+
+
+def read_label(columns: tuple[str, ...], cells: dict[str, Any], good_label: str) -> bool:
+    """Return whether a record's feedback says that its answer is good.
+
+    Raises:
+        BadRow: if the record has no feedback, or one that is neither good nor bad.
+    """
+    if not columns:
+        raise WrongColumns(
+            "the row has no label that says whether its answer is good. Name that column with "
+            "--extra-columns feedback=COLUMN"
+        )
+    votes = set()
+    for column in columns:
+        name, cell = usual_form(column), cells[column]
+        if (said := word(cell)) in _UNRATED:
+            continue
+        if good_label:
+            votes.add(said == word(good_label))
+        elif said in _UP or said in _DOWN or said in ("positive", "negative"):
+            votes.add(not (is_thumbs_down(name, cell) or said == "negative"))
+        else:
+            raise WrongColumns(
+                f"the label in {column} is neither a thumbs-up nor a thumbs-down. Name the value "
+                "that marks a good answer with --good-label"
+            )
+    if not votes:
+        raise LeftOut(f"the answer has no label (in {columns[0]})")
+    if len(votes) > 1:
+        raise WrongColumns(
+            f"the labels in {' and '.join(columns)} disagree. Choose one column with "
+            "--extra-columns feedback=COLUMN"
+        )
+    return votes.pop()
 
 
 def class_names(rows: Iterable[tuple[Any, Callable[[], str | None]]]) -> frozenset[str]:

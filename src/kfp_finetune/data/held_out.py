@@ -19,7 +19,7 @@ from kfp_finetune.data.held_out_format import (
 )
 from kfp_finetune.data.prompts import is_in, short_hash
 from kfp_finetune.data.rendering_again import render_again
-from kfp_finetune.data.shards import PreparedData, ShardWriter, to_batch
+from kfp_finetune.data.shards import PreparedData, ShardWriter, schema_for, to_batch
 from kfp_finetune.records import DataReport
 
 __all__ = [
@@ -102,7 +102,8 @@ def seen_prompts(
 
 def write_some_rows(data: PreparedData, row_ids: Container[str], folder: Path) -> None:
     """Write prepared data that has only some of the held-out rows of other data."""
-    with ShardWriter(folder / "eval") as shards, RowsWriter(folder) as texts:
+    schema = schema_for(data.report.objective, is_held_out=True)
+    with ShardWriter(folder / "eval", schema) as shards, RowsWriter(folder) as texts:
         for row in read_rows(data.folder / ROWS_FILE):
             if row.row_id in row_ids:
                 shards.extend(to_batch([data.eval[index] for index in row.answers]))

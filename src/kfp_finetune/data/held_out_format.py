@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
-from kfp_finetune.data.conversations import Conversation, Turn
+from kfp_finetune.data.conversations import NO_REFERENCE, Conversation, Turn
 from kfp_finetune.data.files.json_values import Number
 from kfp_finetune.data.files.source import MAX_NESTING
 from kfp_finetune.data.shards import TokenRow
@@ -58,6 +58,11 @@ class StoredRow(HeldOutRow):
         """Return the content as it was when the row was read."""
         if "text" in self.content:
             return str(self.content["text"])
+        prompt, chosen, rejected = (
+            self.content.get("messages") or self.content["prompt"],
+            self.content.get("chosen", []),
+            self.content.get("rejected", []),
+        )
         turns = [
             Turn(
                 turn["role"],
@@ -67,10 +72,14 @@ class StoredRow(HeldOutRow):
                 self.links.get(index, {}),
                 turn.get("reasoning_content", ""),
             )
-            for index, turn in enumerate(self.content["messages"])
+            for index, turn in enumerate([*prompt, *chosen, *rejected])
         ]
-        given = self.content.get("tools")
-        return Conversation(turns, self.tools or given, given)
+        end = len(prompt) + len(chosen)
+        stand_in = [Turn("assistant", NO_REFERENCE)] if "prompt" in self.content else []
+        given, label = self.content.get("tools"), self.content.get("label")
+        return Conversation(
+            turns[:end] + stand_in, self.tools or given, given, turns[end:] or None, label
+        )
 
 
 class RowsWriter:
@@ -104,11 +113,12 @@ class RowsWriter:
             "row_id": hashed.hex() if copy == 1 else f"{hashed.hex()}-{copy}",
             "prompt_id": prompt_id,
             "content": shown,
-            "columns": _json_value(columns),
+            "columns": json_value(columns),
         }
         if not isinstance(content, str):
-            if links := {i: turn.links for i, turn in enumerate(content.turns) if turn.links}:
-                row["links"] = _json_value(links)
+            turns = [*content.turns, *(content.rejected or ())]
+            if links := {i: turn.links for i, turn in enumerate(turns) if turn.links}:
+                row["links"] = json_value(links)
             if content.tools and content.tools != shown.get("tools"):
                 row["tools"] = content.tools
         self._write(row, answers)
@@ -175,14 +185,14 @@ def _require_known(version: int, path: Path) -> None:
         )
 
 
-def _json_value(value: Any, depth: int = 0) -> Any:
+def json_value(value: Any, depth: int = 0) -> Any:
     """Convert a cell of any file. What JSON has no form for becomes text, or else null."""
     if depth > MAX_NESTING:
         return None
     if isinstance(value, dict):
-        return {str(key): _json_value(item, depth + 1) for key, item in value.items()}
+        return {str(key): json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json_value(item, depth + 1) for item in value]
+        return [json_value(item, depth + 1) for item in value]
     if isinstance(value, Number | decimal.Decimal) and len(str(value)) < 1000:
         value = json.loads(str(value))
     if isinstance(value, float):

@@ -14,6 +14,7 @@ from kfp_finetune.data.context import contains, is_copy, is_made_from, is_refere
 from kfp_finetune.data.conversations import (
     Conversation,
     Turn,
+    as_context,
     is_turns,
     read_turns,
     require_something_to_learn,
@@ -21,7 +22,7 @@ from kfp_finetune.data.conversations import (
 from kfp_finetune.data.feedback import require_no_thumbs_down
 from kfp_finetune.data.fields import Field, Template
 from kfp_finetune.data.files.json_values import Number
-from kfp_finetune.data.files.source import BadRow, WrongColumns
+from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
 from kfp_finetune.data.media import require_text_only
 from kfp_finetune.data.parts import as_list
 from kfp_finetune.data.tools import Tools, defines_tools, has_padded_turns, read_tools, wrapped
@@ -48,6 +49,8 @@ class Layout:
     messages: str | None = None
     prompt: Template | None = None
     response: Template | None = None
+    rejected: Template | None = None
+    """The other answer of a pair, whose chosen one is ``response``."""
     instances: str | None = None
     """Self-Instruct's column of objects. Each makes one row, with the record's other cells."""
     answers: tuple[str, ...] = ()
@@ -89,6 +92,8 @@ class Layout:
             return [text]
         for column in self.feedback:
             require_no_thumbs_down(column, cells[column], is_sure=column not in self.by_content)
+        if self.rejected:
+            return [self._pair(cells)]
         if not self.instances:
             return [self._conversation(cells)]
         instances = cells[self.instances]
@@ -102,6 +107,18 @@ class Layout:
             self._conversation(cells | {normalised(k): v for k, v in instance.items()})
             for instance in instances
         ]
+
+    def _pair(self, cells: dict[str, Any]) -> Conversation:
+        chosen = self._conversation(cells)
+        other = dataclasses.replace(self, response=self.rejected)._conversation(cells)
+        if other.turns == chosen.turns:
+            raise LeftOut("the chosen and the rejected answer are the same")
+        # Only the answers count, even where the earlier turns come from a column of history.
+        starts = [_start_of_answer(each.turns) for each in (chosen, other)]
+        if chosen.turns[: starts[0]] != other.turns[: starts[1]]:
+            raise BadRow("the chosen and the rejected answer have different prompts")
+        turns = [*map(as_context, chosen.turns[: starts[0]]), *chosen.turns[starts[0] :]]
+        return dataclasses.replace(chosen, turns=turns, rejected=other.turns[starts[1] :])
 
     def _conversation(self, cells: dict[str, Any]) -> Conversation:
         given_tools = self._tools(cells) if self.tools else None
@@ -143,7 +160,7 @@ class Layout:
             raise BadRow(f"the response ({response}) is empty")
         if self.context or self.doubtful:
             asked = self._with_context(asked, cells)
-        return [*map(_as_context, asked), *answer]
+        return [*map(as_context, asked), *answer]
 
     def _messages(self, column: str, cells: dict[str, Any], tools: Tools | None) -> list[Turn]:
         cell = cells[column]
@@ -175,7 +192,7 @@ class Layout:
             raise BadRow(f"the response ({self.answers[0]}) is empty")
         response = Template((Field(answers[0]),))
         cells = cells | _turns_in_cell(response, cells)
-        return [*map(_as_context, turns), *response.turns(cells, "assistant", tools)]
+        return [*map(as_context, turns), *response.turns(cells, "assistant", tools)]
 
     def _with_context(self, turns: list[Turn], cells: dict[str, Any]) -> list[Turn]:
         """Add the columns of context to the last prompt, and refuse doubtful ones that it lacks."""
@@ -245,9 +262,13 @@ class Layout:
         raise BadRow(f"{not_pairs}. {advice}")
 
 
-def _as_context(turn: Turn) -> Turn:
-    """Answers inside a prompt are examples for the model to read, not to learn."""
-    return dataclasses.replace(turn, learned=False) if turn.role == "assistant" else turn
+def _start_of_answer(turns: list[Turn]) -> int:
+    """Find the first learned turn after the user's last. Tool calls may follow it."""
+    asked = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for index, turn in enumerate(turns[asked:], asked):
+        if turn.role == "assistant" and turn.learned:
+            return index
+    raise BadRow("a side of the pair does not end with an answer")
 
 
 def _with_history(turns: list[Turn], history: list[Turn]) -> list[Turn]:

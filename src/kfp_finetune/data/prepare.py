@@ -18,6 +18,7 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.model_info.config import context_length, read_model_config
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.settings.keys import data_key
+from kfp_finetune.settings.objectives import PAIRED
 from kfp_finetune.storage import Store, download_model, fetch_dataset, open_store
 from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.sources.models import is_tokenizer_file
@@ -253,6 +254,10 @@ def _log_report(data: PreparedData, limit: int | None) -> None:
         f"held out. The longest has {report.longest_row:,} tokens, and "
         f"{report.learned_tokens / report.train_tokens:.0%} of all tokens are learned."
     )
+    if report.objective in PAIRED:
+        log.info("Each row is a pair of a chosen and a rejected answer, for %s.", report.objective)
+    if report.good_rows:
+        log.info("%d of the training rows have a thumbs-up.", report.good_rows)
     for share in report.mix:
         log.info(
             f"{share.dataset.uri} at weight {share.weight:g}: {share.train_rows:,} rows and "

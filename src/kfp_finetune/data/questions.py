@@ -56,7 +56,7 @@ class QuestionReader:
 
     def __init__(self, settings: DataSettings, *, continues_text: bool) -> None:
         """Unless ``continues_text`` is set, a row of plain text is a user's message."""
-        answer_side = dict.fromkeys(("reasoning", "feedback"), "")
+        answer_side = dict.fromkeys(("reasoning", "feedback", "rejected"), "")
         self.settings = settings.model_copy(
             update={
                 "response_column": "",
@@ -69,7 +69,7 @@ class QuestionReader:
 
     def questions(self, source: Source) -> Iterator[Question]:
         """Yield a question for every row that is not blank."""
-        for record in read_records(source.folder, source.files, self.settings, self._recognises):
+        for record in read_records(source.folder, source.files, self.settings, self.recognises):
             yield from self.parse(record)
 
     def parse(self, record: RawRecord) -> list[Question]:
@@ -105,7 +105,8 @@ class QuestionReader:
             raise BadRow("the conversation has no user's turn, so there is nothing to answer")
         return dataclasses.replace(row, turns=turns).with_system(self.settings.system_prompt)
 
-    def _recognises(self, columns: Columns, optional: Columns) -> bool:
+    def recognises(self, columns: Columns, optional: Columns) -> bool:
+        """Return whether a record with some columns has a prompt."""
         return isinstance(self._layout(columns, optional), Layout)
 
     def _find_layout(self, columns: Columns, optional: Columns) -> Layout | str:

@@ -15,7 +15,7 @@ from kfp_finetune.data.held_out_format import (
 )
 from kfp_finetune.data.prepare import RECIPE, TokenizerFiles
 from kfp_finetune.data.rows import Row
-from kfp_finetune.data.shards import ShardWriter
+from kfp_finetune.data.shards import ShardWriter, schema_for
 from kfp_finetune.data.split import Counts
 from kfp_finetune.data.tokenizer import load_tokenizer, tokenizer_fingerprint
 from kfp_finetune.errors import DataError
@@ -55,7 +55,8 @@ def render_again(folder: Path, model: Path, settings: DataSettings, store: Store
         maker = BlockMaker(tokenizer, files.stop_ids, settings, limit)
         counts = Counts(settings)
         remaining = read_rows(folder / ROWS_FILE)
-        with ShardWriter(entry / "eval") as shards, RowsWriter(entry) as texts:
+        schema = schema_for(original.objective, is_held_out=True)
+        with ShardWriter(entry / "eval", schema) as shards, RowsWriter(entry) as texts:
             while stored := list(itertools.islice(remaining, BLOCK_RECORDS)):
                 rows = [(index, _row(each, settings)) for index, each in enumerate(stored)]
                 block = maker.tokenise(rows, BlockStats(number=0, rows_read=len(rows)), [])
@@ -73,6 +74,7 @@ def render_again(folder: Path, model: Path, settings: DataSettings, store: Store
             **counts.for_report(),
             train_rows=0,
             eval_rows=shards.rows,
+            objective=original.objective,
             shared_rows=0,
             train_tokens=0,
             learned_tokens=0,

@@ -14,7 +14,6 @@ from typing import Any
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import feedback
 from kfp_finetune.data.column_names import usual_form
-from kfp_finetune.data.columns import find_layout
 from kfp_finetune.data.conversations import Conversation, require_something_to_learn
 from kfp_finetune.data.files import read_records
 from kfp_finetune.data.files.source import (
@@ -24,14 +23,15 @@ from kfp_finetune.data.files.source import (
     RawRecord,
     WrongColumns,
 )
-from kfp_finetune.data.layouts import Layout
+from kfp_finetune.data.held_out_format import json_value
+from kfp_finetune.data.parsing import RecordParser
 from kfp_finetune.data.prompts import prompts_of
 from kfp_finetune.errors import DataError
 from kfp_finetune.settings import DataSettings
+from kfp_finetune.settings.objectives import PREFERENCES
 from kfp_finetune.storage import Source
 
 _MAX_CAUSES = 20
-_MAX_LOGGED_LAYOUTS = 5
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Row:
     """A hash of the content, in [0, 1), which the split compares with ``eval_fraction``."""
     prompts: dict[int, bool]
     """The ids of its prompts, in order, and whether an answer to each is learned."""
+    columns: str | None = None
+    """For GRPO's grader, the columns of its record as JSON."""
 
     def as_json(self) -> dict[str, Any]:
         """Return the row as ``kfp-finetune data show`` prints it."""
@@ -122,10 +124,7 @@ class RowReader(RowCounter):
         quiet: bool = False,
     ) -> None:
         super().__init__(settings, on_skip)
-        self._quiet = quiet
-        self._logged_layouts: set[Layout] = set()
-        self._layout = functools.lru_cache(256)(self._find_layout)
-        self._recognises = functools.lru_cache(256)(self._is_layout)
+        self._parser = RecordParser(settings, quiet=quiet)
 
     def rows(self, source: Source) -> Iterator[Row]:
         """Yield the usable rows of every file, in path order."""
@@ -157,16 +156,22 @@ class RowReader(RowCounter):
             yield record
 
     def _read_files(self, source: Source) -> Iterator[RawRecord]:
-        return read_records(source.folder, source.files, self._settings, self._recognises)
+        return read_records(source.folder, source.files, self._settings, self._parser.recognises)
 
     def _class_names(self, first: RawRecord, source: Source) -> tuple[str, frozenset[str]]:
         """Return a column such as ``label``, and its values that only look like a thumbs-down.
 
         One row cannot show that, so the dataset is read ahead for as long as there is doubt.
         """
-        if isinstance(first.cells, BadRow) or "feedback" in self._settings.extra_columns:
+        settings = self._settings
+        is_settled = "feedback" in settings.extra_columns or settings.good_label
+        has_one_answer = settings.training_objective not in PREFERENCES
+        has_answer = settings.response_column or settings.response_template
+        if isinstance(first.cells, BadRow) or is_settled or not has_one_answer:
             return "", frozenset()
-        layout = self._try_layout(tuple(first.cells), tuple(first.partition))
+        if settings.names_columns and not has_answer:
+            return "", frozenset()
+        layout = self._parser.layout(tuple(first.cells), tuple(first.partition))
         if isinstance(layout, str):
             return "", frozenset()
         columns = [c for c in layout.feedback if usual_form(c) in feedback.AMBIGUOUS_COLUMNS]
@@ -196,33 +201,12 @@ class RowReader(RowCounter):
             raise record.cells
         if all(map(_is_blank, record.cells.values())):
             return []
-        layout = self._layout(tuple(record.cells), tuple(record.partition))
-        if isinstance(layout, str):
-            raise WrongColumns(layout)
-        return [
-            self._row(record.where, each) for each in layout.read(record.partition | record.cells)
-        ]
-
-    def _find_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> Layout | str:
-        layout = self._try_layout(columns, optional)
-        if isinstance(layout, str) or layout in self._logged_layouts:
-            return layout
-        if len(self._logged_layouts) < _MAX_LOGGED_LAYOUTS and not self._quiet:
-            self._logged_layouts.add(layout)
-            log.info("Reading %s", layout)
-            for warning in layout.warnings:
-                log.warning("%s", warning)
-        return layout
-
-    def _try_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> Layout | str:
-        """Return the layout, or else the error message, so that either can be cached."""
-        try:
-            return find_layout(columns, self._settings, optional)
-        except WrongColumns as cause:
-            return str(cause)
-
-    def _is_layout(self, columns: tuple[str, ...], optional: tuple[str, ...]) -> bool:
-        return isinstance(self._try_layout(columns, optional), Layout)
+        contents = self._parser.contents(record, record.cells)
+        rows = [self._row(record.where, each) for each in contents]
+        if self._settings.training_objective != "grpo":
+            return rows
+        columns = json.dumps(json_value(record.partition | record.cells))
+        return [replace(row, columns=columns) for row in rows]
 
     def _row(self, where: str, content: Conversation | str) -> Row:
         if not isinstance(content, str) and self._settings.row_system_prompt == "drop":
@@ -246,6 +230,11 @@ class RowReader(RowCounter):
 
 def split_hash(content: Conversation | str) -> float:
     """Hash a row to a number in [0, 1). No release may change it, or rows would change sides."""
+    if not isinstance(content, str) and content.rejected:
+        # A pair goes to the side of its chosen answer, so that a supervised training on those
+        # answers holds out the same prompts. The last bits tell it from other such pairs.
+        chosen, rejected = (split_hash(Conversation(t)) for t in (content.turns, content.rejected))
+        return (int(chosen * 2**32) + int(rejected * 2**16) / 2**16) / 2**32
     turns = content if isinstance(content, str) else [turn.as_json() for turn in content.turns]
     identity = json.dumps(turns)
     if len(identity) > 6 * MAX_ROW_CHARACTERS:  # A JSON escape has six characters.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kfp_finetune.errors import DataError
 from kfp_finetune.records import DataReport
+from kfp_finetune.settings.objectives import PAIRED
 
 SCHEMA = pa.schema(
     [
@@ -25,7 +26,15 @@ SCHEMA = pa.schema(
     ],
     metadata={"format_version": "1"},
 )
-_COLUMNS = SCHEMA.names
+EXTRAS = pa.schema(
+    [
+        ("rejected_ids", pa.list_(pa.int32())),
+        ("rejected_learned", pa.list_(pa.bool_())),
+        ("is_good", pa.bool_()),
+        ("columns", pa.large_string()),
+    ]
+)
+"""Shards of format 2 also have those of these columns that their objective needs."""
 BATCH_TOKENS = 1 << 20
 SHARD_BATCHES = 64
 _SMALLEST_COLUMN = pa.ipc.IpcReadOptions(included_fields=[SCHEMA.get_field_index("answer_start")])
@@ -41,26 +50,53 @@ class TokenRow:
     """[tokens]: the loss mask, true where a token is a target. The first token never is."""
     answer: tuple[int, int] | None = None
     """The token range of the last answer and its end-of-turn token, unless it was cut off."""
+    rejected: "TokenRow | None" = None
+    """In a pair, the same prompt with the rejected answer."""
+    is_good: bool | None = None
+    """The label of an unpaired answer."""
+    columns: str | None = None
+    """For GRPO's grader, the columns of the row's record as JSON."""
+
+    @property
+    def prompt(self) -> NDArray[np.int32]:
+        """The tokens before the first one that is learned."""
+        return self.ids[: self.learned.argmax()]
+
+
+def schema_for(objective: str, *, is_held_out: bool = False) -> pa.Schema:
+    """Return the schema of one side's shards. Held-out rows have their columns in another file."""
+    names = {"kto": ["is_good"], "grpo": [] if is_held_out else ["columns"]}.get(objective, [])
+    if objective in PAIRED:
+        names = ["rejected_ids", "rejected_learned"]
+    if not names:
+        return SCHEMA
+    return pa.schema([*SCHEMA, *map(EXTRAS.field, names)], metadata={"format_version": "2"})
 
 
 def to_batch(rows: Sequence[TokenRow]) -> pa.RecordBatch:
-    """Convert rows to an Arrow batch with the shards' :data:`SCHEMA`."""
+    """Convert rows to an Arrow batch with the columns of :data:`SCHEMA` and :data:`EXTRAS`."""
+    schema = pa.schema([*SCHEMA, *EXTRAS])
     if not rows:
-        return pa.RecordBatch.from_pylist([], SCHEMA)
+        return pa.RecordBatch.from_pylist([], schema)
     offsets = pa.array(np.cumsum([0, *(len(row.ids) for row in rows)]), pa.int32())
     columns = [
         pa.ListArray.from_arrays(offsets, np.concatenate([row.ids for row in rows])),
         pa.ListArray.from_arrays(offsets, np.concatenate([row.learned for row in rows])),
         *(pa.array([row.answer and row.answer[i] for row in rows], pa.int32()) for i in (0, 1)),
+        [row.rejected and row.rejected.ids for row in rows],
+        [row.rejected and row.rejected.learned for row in rows],
+        [row.is_good for row in rows],
+        [row.columns for row in rows],
     ]
-    return pa.record_batch(columns, schema=SCHEMA)
+    return pa.record_batch(columns, schema=schema)
 
 
 class ShardWriter:
     """Appends rows to numbered files in a folder, holding one batch in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self.rows = self.tokens = self.learned_tokens = self.highest_id = 0
+    def __init__(self, folder: Path, schema: pa.Schema = SCHEMA) -> None:
+        self.rows = self.good_rows = self.tokens = self.learned_tokens = self.highest_id = 0
+        self._schema = schema
         self._folder = folder
         self._batches = self._flushed_tokens = 0
         self.lengths: Counter[int] = Counter()
@@ -77,16 +113,20 @@ class ShardWriter:
             self._file.close()
 
     def extend(self, rows: pa.RecordBatch) -> None:
-        """Append a batch of rows."""
+        """Append a batch of rows. Both answers of a pair count as tokens."""
         if not len(rows):
             return
-        ids = rows["input_ids"].flatten().to_numpy()
-        self._pending.append(rows)
+        names = self._schema.names
+        self._pending.append(rows.select(names))
         self.rows += len(rows)
-        self.tokens += len(ids)
-        self.learned_tokens += rows["learned"].flatten().true_count
-        self.highest_id = max(self.highest_id, int(ids.max()))
-        self.lengths.update(np.diff(rows["input_ids"].offsets).tolist())
+        self.good_rows += rows["is_good"].true_count if "is_good" in names else 0
+        for tokens, mask in (("input_ids", "learned"), ("rejected_ids", "rejected_learned")):
+            if tokens in names:
+                ids = rows[tokens].flatten().to_numpy()
+                self.tokens += len(ids)
+                self.learned_tokens += rows[mask].flatten().true_count
+                self.highest_id = max(self.highest_id, int(ids.max()))
+                self.lengths.update(np.diff(rows[tokens].offsets).tolist())
         if self.tokens - self._flushed_tokens >= BATCH_TOKENS:
             self._flush()
 
@@ -99,7 +139,7 @@ class ShardWriter:
             if self._file:
                 self._file.close()
             path = self._folder / f"{self._batches // SHARD_BATCHES:05}.arrow"
-            self._file = pa.ipc.new_file(str(path), SCHEMA)
+            self._file = pa.ipc.new_file(str(path), self._schema)
         self._file.write_batch(pa.concat_batches(pending))
         self._batches += 1
 
@@ -155,11 +195,23 @@ class TokenRows(Sequence[TokenRow]):
 
 def row_of(batch: pa.RecordBatch, index: int) -> TokenRow:
     """Read one row of a batch that has the shards' columns."""
-    ids, learned, start, end = (batch[name][index] for name in _COLUMNS)
+    cells = {
+        name: column[index] for name, column in zip(batch.schema.names, batch.columns, strict=True)
+    }
+    cells = {name: cell for name, cell in cells.items() if cell.is_valid}
+
+    def tokens(ids: str, learned: str) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        return cells[ids].values.to_numpy(), cells[learned].values.to_numpy(zero_copy_only=False)
+
+    def value(name: str) -> Any:
+        return cells[name].as_py() if name in cells else None
+
     return TokenRow(
-        ids.values.to_numpy(),
-        learned.values.to_numpy(zero_copy_only=False),
-        (start.as_py(), end.as_py()) if start.is_valid else None,
+        *tokens("input_ids", "learned"),
+        (value("answer_start"), value("answer_end")) if "answer_start" in cells else None,
+        TokenRow(*tokens("rejected_ids", "rejected_learned")) if "rejected_ids" in cells else None,
+        value("is_good"),
+        value("columns"),
     )
 
 

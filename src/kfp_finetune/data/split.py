@@ -19,7 +19,7 @@ from kfp_finetune.data.held_out_format import RowsWriter, trained_prompts_file
 from kfp_finetune.data.inputs import Input
 from kfp_finetune.data.prompts import RowHashes
 from kfp_finetune.data.rows import Row, RowCounter, RowReader
-from kfp_finetune.data.shards import ShardWriter, TokenRows, mixed_held_out
+from kfp_finetune.data.shards import ShardWriter, TokenRows, mixed_held_out, schema_for
 from kfp_finetune.data.sides import SAME_PROMPT, SAME_ROW, TOO_COMMON, Sides, Splitter
 from kfp_finetune.data.tokenizer import Tokenizer, tokenizer_fingerprint
 from kfp_finetune.errors import DataError, SourceError
@@ -28,7 +28,14 @@ from kfp_finetune.settings import DataSettings
 from kfp_finetune.settings.keys import data_key
 
 REJECTS_FILE = "rejects.jsonl"
-_SUMMED = ("cut_rows", "control_token_rows", "rewritten_rows", "reasoning_rows", "unrolled_rows")
+_SUMMED = (
+    "cut_rows",
+    "control_token_rows",
+    "rewritten_rows",
+    "reasoning_rows",
+    "unrolled_rows",
+    "unanswered_rows",
+)
 
 
 class Counts(RowCounter):
@@ -40,7 +47,7 @@ class Counts(RowCounter):
 
         super().__init__(settings, reject if rejects else None)
         self.totals = dict.fromkeys(_SUMMED, 0)
-        self.too_long_rows = 0
+        self.too_long_rows = self.pairs = self.single_answers = 0
         self.file_rows: Counter[str] = Counter()
         self.end_of_turn_ids: set[int] = set()
 
@@ -63,7 +70,21 @@ class Counts(RowCounter):
                 self.refuse(row.where, row.error)
         for name in _SUMMED:
             self.totals[name] += getattr(stats, name)
+        self.pairs += stats.pairs
+        self.single_answers += stats.single_answers
         self.end_of_turn_ids |= stats.end_of_turn_ids
+
+    def objective(self) -> str:
+        """Return ``training_objective``, with ``auto`` resolved by what the rows are."""
+        if self.pairs and self.single_answers:
+            raise DataError(
+                f"{self.pairs:,} rows are pairs of a chosen and a rejected answer, and "
+                f"{self.single_answers:,} are not. Train on one kind at a time, or set "
+                "training_objective=sft to imitate the chosen answers."
+            )
+        if self._settings.training_objective != "auto":
+            return self._settings.training_objective
+        return "dpo" if self.pairs else "sft"
 
     def for_report(self) -> dict[str, Any]:
         """Return the fields of a ``DataReport`` that these counts decide."""
@@ -129,7 +150,12 @@ class Split:
         with (folder / REJECTS_FILE).open("w", encoding="utf-8") as rejects:
             counts = Counts(self.settings, rejects)
             sides, facts = self._assign(folder, counts)
-        with ShardWriter(folder / "train") as train, ShardWriter(folder / "eval") as held_out:
+        objective = counts.objective()
+        for_eval = schema_for(objective, is_held_out=True)
+        with (
+            ShardWriter(folder / "train", schema_for(objective)) as train,
+            ShardWriter(folder / "eval", for_eval) as held_out,
+        ):
             with RowsWriter(folder) as texts:
                 for given in filter(None, [self.eval_dataset, *self.datasets[:1]]):
                     text = _HeldOutText(given, texts)
@@ -137,11 +163,13 @@ class Split:
             shares = [_share(given, train, held_out, []) for given in self.datasets[:1]]
             writers = [train, held_out]
             for number, mixed in enumerate(self.datasets[1:], 1):
-                with ShardWriter(mixed_held_out(folder, number)) as own:
+                with ShardWriter(mixed_held_out(folder, number), for_eval) as own:
                     self._route(mixed, sides[mixed.name], train, own, None)
                 shares.append(_share(mixed, train, own, shares))
                 writers.append(own)
         self._require_rows(shares, held_out.rows, counts)
+        if objective == "kto":
+            _require_both_labels(train, held_out)
         longest = max(length for each in writers for length in [0, *each.lengths])
         rows = TokenRows(folder / "train")
         origins = [each.source.origin for each in filter(None, [*self.datasets, self.eval_dataset])]
@@ -150,6 +178,8 @@ class Split:
             **facts,
             train_rows=train.rows,
             eval_rows=held_out.rows,
+            objective=objective,
+            good_rows=train.good_rows,
             shared_rows=0,
             length_histogram=profile.length_histogram(train.lengths) if rows else {},
             prefix_share=profile.prefix_share(rows) if rows else 0.0,
@@ -249,6 +279,20 @@ class Split:
             f"{self.datasets[0].source.origin.uri} has only one distinct row, so there is nothing "
             f"{side} once the rows are split. Add rows, or give an eval_dataset."
         )
+
+
+def _require_both_labels(train: ShardWriter, held_out: ShardWriter) -> None:
+    sides = (
+        (train, "training", "Check the labels and good_label; only good answers need no kto"),
+        (held_out, "held-out", "Raise eval_fraction, or give an eval_dataset with both"),
+    )
+    for side, name, advice in sides:
+        if side.rows and side.good_rows in (0, side.rows):
+            label = "up" if side.good_rows else "down"
+            raise DataError(
+                f"All {side.rows:,} {name} rows have a thumbs-{label}, "
+                f"and kto needs both kinds. {advice}."
+            )
 
 
 def _files(given: Input, rows: Counter[str]) -> Iterator[DataFile]:

@@ -45,11 +45,14 @@ def estimate_run(
     *,
     locally: bool,
     adapter: Path | None = None,
+    new_tokens: int | None = None,
 ) -> Sizing:
     """Estimate a run's memory from a network without weights, and refuse one that cannot fit."""
     from kfp_finetune.worker.sizing import size_run
 
-    return size_run(model, data, settings, launch, locally=locally, adapter=adapter)
+    return size_run(
+        model, data, settings, launch, locally=locally, adapter=adapter, new_tokens=new_tokens
+    )
 
 
 def load_generator(

@@ -16,13 +16,23 @@ from torch import Tensor
 from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import Ids, Indices, build_trie
 from kfp_finetune.engine.attention.base import TrieAttention, to_device
-from kfp_finetune.engine.loss import score_tokens, weighted_cross_entropy
+from kfp_finetune.engine.loss import Teacher, score_tokens, weighted_cross_entropy
 from kfp_finetune.engine.passes import Pass, input_ids
 from kfp_finetune.engine.router_loss import count_choices, router_loss
 from kfp_finetune.models.network import AttentionSpec, HeadFn, LMHead
 
 ForwardFn = Callable[..., Tensor]
 """A network, or a wrapper such as DDP that takes the arguments of ``Network.forward``."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedRow(TokenRow):
+    """A row whose part in a step's loss is not just its cross-entropy."""
+
+    weight: float = 1.0
+    """Multiplies the cross-entropy of each learned token."""
+    teacher: NDArray[np.float32] | None = None
+    """A summary for each learned token, from which the divergence is added to the loss."""
 
 
 class ModelInput:
@@ -111,19 +121,26 @@ class MicroBatch:
         rows = [input_ids(row)[start : plan.stop] if attention else row.ids for row in plan.rows]
         self._input = ModelInput(rows, device, attention, start)
         # A token at which rows branch has several targets, and a token that rows share may have the
-        # same target several times. So count the distinct (index, target) pairs, each as one int64.
+        # same target several times. So find the distinct (index, target) pairs, each as one int64.
         pairs = []
         self._places: list[tuple[TokenRow, Indices]] = []
         for row, path in zip(plan.rows, self._input.paths, strict=True):
             predicting = np.flatnonzero(row.learned[start + 1 : start + 1 + len(path)])
             pairs.append(path[predicting] << 32 | row.ids[start + 1 + predicting])
             self._places.append((row, start + 1 + predicting))
-        distinct, self._pair_of_place, counts = np.unique(
-            np.concatenate(pairs), return_inverse=True, return_counts=True
+        distinct, first, self._pair_of_place, counts = np.unique(
+            np.concatenate(pairs), return_index=True, return_inverse=True, return_counts=True
         )
+        weights = [row.weight if isinstance(row, WeightedRow) else 1.0 for row in plan.rows]
+        of_places = np.repeat(weights, [len(each) for each in pairs])
         self._keep = to_device(distinct >> 32, device)
         self._targets = to_device(distinct & 0xFFFFFFFF, device)
-        self._counts = to_device(counts.astype(np.float32), device)
+        summed = np.bincount(self._pair_of_place, of_places)
+        self._weights = to_device(summed.astype(np.float32), device)
+        self._teacher = None
+        if summaries := list(self._summaries()):
+            taught = np.concatenate(summaries)[first], counts.astype(np.float32)
+            self._teacher = Teacher(*(to_device(each, device) for each in taught))
         self.size = (self._input.ids.numel(), len(distinct))
 
     def loss(
@@ -132,6 +149,7 @@ class MicroBatch:
         held: list[PrefixKV],
         weight: float = 1.0,
         router_weights: Tensor | None = None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """Return the loss, summed over the learned tokens and multiplied by ``weight``.
 
@@ -140,7 +158,16 @@ class MicroBatch:
         """
 
         def head_fn(hidden: Tensor, head: LMHead) -> Tensor:
-            loss = weighted_cross_entropy(hidden, head, self._targets, self._counts * weight)
+            teacher = self._teacher and self._teacher._replace(
+                weights=self._teacher.weights * weight
+            )
+            loss = weighted_cross_entropy(
+                hidden,
+                head.at_temperature(temperature),
+                self._targets,
+                self._weights * weight,
+                teacher,
+            )
             if router_weights is None:
                 return loss
             return loss + router_loss(head.router_logits, self._repeats(), router_weights)
@@ -157,14 +184,22 @@ class MicroBatch:
         return self._run(network, held, self._keep[:0], head_fn)
 
     def token_scores(
-        self, network: ForwardFn, held: list[PrefixKV]
+        self, network: ForwardFn, held: list[PrefixKV], head_fn: HeadFn | None = None
     ) -> Iterator[tuple[TokenRow, Indices, NDArray[np.float32]]]:
         """Yield each row, the positions of its learned tokens in this pass, and their scores."""
-        head_fn = functools.partial(score_tokens, targets=self._targets)
+        head_fn = head_fn or functools.partial(
+            score_tokens, targets=self._targets, teacher=self._teacher
+        )
         scores = self._run(network, held, self._keep, head_fn).cpu().numpy()[self._pair_of_place]
         ends = np.cumsum([len(positions) for _, positions in self._places])
         for (row, positions), own in zip(self._places, np.split(scores, ends[:-1]), strict=True):
             yield row, positions, own
+
+    def _summaries(self) -> Iterator[NDArray[np.float32]]:
+        """Yield the teacher's summaries of the tokens that each row learns in this pass."""
+        for row, positions in self._places:
+            if isinstance(row, WeightedRow) and row.teacher is not None:
+                yield row.teacher[np.flatnonzero(row.learned).searchsorted(positions)]
 
     def _repeats(self) -> Tensor:
         """Return ``[tokens]``: how many rows have each token. Padding belongs to none."""

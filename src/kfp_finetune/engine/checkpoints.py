@@ -28,7 +28,7 @@ from kfp_finetune.engine.stopping import EarlyStopper
 from kfp_finetune.errors import CheckpointError, FinetuneError, TransferError
 from kfp_finetune.models.network import local_shard
 from kfp_finetune.planning.limits import CHECKPOINTS_KEPT, MAX_STAGED_BYTES
-from kfp_finetune.records import Record
+from kfp_finetune.records import Record, RewardLog
 from kfp_finetune.storage.places import Folder, Place
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -53,6 +53,7 @@ class LoopState(Record):
     selection: list[int] | None = None
     """The held-out sequences that the evaluations are on, or None for all."""
     loss_scale: float | None = None
+    rewards: RewardLog | None = None
     files: dict[str, str] = {}  # noqa: RUF012
     """The SHA-256 of each of the checkpoint's other files."""
 

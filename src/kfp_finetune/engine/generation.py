@@ -1,4 +1,4 @@
-"""Batched greedy generation with a key-value cache.
+"""Batched generation with a key-value cache.
 
 The prompts are prefilled as a trie, as in training. The cache then holds the prefix that all of
 them share once, and the rest of each row separately.
@@ -14,14 +14,20 @@ from kfp_finetune.data.trie import Ids, Trie, build_trie, group_rows, share_rows
 from kfp_finetune.engine.attention.base import TrieAttention
 from kfp_finetune.engine.batch import ModelInput
 from kfp_finetune.engine.replica import Replica
+from kfp_finetune.engine.sampling import Sampling, draw
 from kfp_finetune.models.network import AttentionSpec, LMHead, apply_softcap
 from kfp_finetune.planning.limits import CACHE_FACTOR, MAX_BATCH_ROWS
 
 
 def generate(
-    replica: Replica, prompts: Sequence[Ids], *, max_new_tokens: int, stop_tokens: Collection[int]
+    replica: Replica,
+    prompts: Sequence[Ids],
+    *,
+    max_new_tokens: int,
+    stop_tokens: Collection[int],
+    sampling: Sampling | None = None,
 ) -> list[list[int]]:
-    """Return every prompt's answer, on every rank.
+    """Return every prompt's answer, on every rank. It is the greedy one unless it is sampled.
 
     An answer ends with a stop token, unless it reached ``max_new_tokens`` or the context length.
     """
@@ -41,7 +47,9 @@ def generate(
                 chosen = [remaining[i] for i in group[start : start + size]]
                 rows = [prompts[i] for i in chosen]
                 limits = [min(max_new_tokens, network.context_length - len(row)) for row in rows]
-                generated = generate_batch(replica, rows, limits, stop_tokens)
+                generated = generate_batch(
+                    replica, rows, limits, stop_tokens, _Chooser(sampling, chosen)
+                )
                 answers.update(zip(chosen, generated, strict=True))
 
     with replica.inference():
@@ -50,32 +58,52 @@ def generate(
     return [answers[index] for index in range(len(prompts))]
 
 
-def _greedy(hidden: Tensor, head: LMHead) -> Tensor:
-    return head(hidden).argmax(-1)
+class _Chooser:
+    """Chooses the next token of each row that is still active in a batch."""
+
+    def __init__(self, sampling: Sampling | None, prompts: list[int]) -> None:
+        self.sampling = sampling
+        self.active = list(range(len(prompts)))
+        seeds = [sampling.seeds[index] for index in prompts] if sampling else []
+        self._generators = list(map(np.random.default_rng, seeds))
+
+    def __call__(self, hidden: Tensor, head: LMHead) -> Tensor:
+        if not self.sampling:
+            return head(hidden).argmax(-1)
+        generators = [self._generators[row] for row in self.active]
+        return draw(hidden, head, self.sampling.temperature, generators)
 
 
 def _generate_alone(
-    replica: Replica, prompts: list[Ids], limits: list[int], stop_tokens: Collection[int]
+    replica: Replica,
+    prompts: list[Ids],
+    limits: list[int],
+    stop_tokens: Collection[int],
+    choose: _Chooser,
 ) -> list[list[int]]:
     """Answer a single prompt on the padded path."""
     (prompt,) = prompts
     limit = max(1, *limits)
     network = replica.network
-    if not replica.is_sharded:
+    if not (replica.is_sharded or choose.sampling):
         replica.poll(is_busy=True)
         ids = torch.tensor(prompt, dtype=torch.int64, device=network.device)
         return [network.generate(ids, limit, list(stop_tokens))]
-    # Under FSDP every pass must go through the replica, to keep the ranks in step. That rules out
-    # the model's own cache, so the whole row is run again for each new token.
+    # Under FSDP every pass must go through the replica, to keep the ranks in step, and sampling
+    # needs our head. Both rule out the model's own cache, so the row is run again for each token.
     answer: list[int] = []
     while len(answer) < limit and not (answer and answer[-1] in stop_tokens):
         inputs = ModelInput([np.array([*prompt, *answer])], network.device, None)
-        answer += inputs.run(replica, inputs.paths[0][-1:], _greedy).tolist()
+        answer += inputs.run(replica, inputs.paths[0][-1:], choose).tolist()
     return [answer]
 
 
 def _generate_packed(
-    replica: Replica, prompts: list[Ids], limits: list[int], stop_tokens: Collection[int]
+    replica: Replica,
+    prompts: list[Ids],
+    limits: list[int],
+    stop_tokens: Collection[int],
+    choose: _Chooser,
 ) -> list[list[int]]:
     """Answer a batch of prompts, and drop each row from the batch when it has finished."""
     device = replica.network.device
@@ -86,9 +114,9 @@ def _generate_packed(
     trie = build_trie(prompts)
     cache = _KVCache(trie, max(1, *limits), replica.attention(trie, device))
     last = tensor([path[-1] for path in trie.paths])
-    tokens = replica(tensor(trie.tokens), tensor(trie.positions), cache.prefill, last, _greedy)
+    tokens = replica(tensor(trie.tokens), tensor(trie.positions), cache.prefill, last, choose)
     answers: list[list[int]] = [[] for _ in prompts]
-    active = list(range(len(prompts)))
+    active = choose.active
     while True:
         for row, token in zip(active, tokens.tolist(), strict=True):
             answers[row].append(token)
@@ -101,7 +129,7 @@ def _generate_packed(
             return answers
         if len(unfinished) < len(active):
             cache.keep_rows(tensor(unfinished))
-            active = [active[index] for index in unfinished]
+            choose.active = active = [active[index] for index in unfinished]
         positions = tensor([len(prompts[row]) + len(answers[row]) - 1 for row in active])
         cache.advance(positions)
         tokens = replica(
@@ -109,7 +137,7 @@ def _generate_packed(
             positions,
             cache.decode,
             tensor(range(len(active))),
-            _greedy,
+            choose,
         )
 
 

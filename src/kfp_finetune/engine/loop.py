@@ -11,8 +11,8 @@ from typing import Protocol
 import torch
 
 from kfp_finetune.core.logs import log
-from kfp_finetune.data import PreparedData, TokenRow
 from kfp_finetune.engine.checkpoints import Checkpoints, LoopState
+from kfp_finetune.engine.objective import Objective
 from kfp_finetune.engine.optimizer import Optimizer
 from kfp_finetune.engine.progress import Progress
 from kfp_finetune.engine.replica import Replica
@@ -29,8 +29,6 @@ _LOSS_SCALE_STEPS = 200
 _MAX_LOSS_SCALE = 2.0**24
 _MEMORISED_LOSS = 0.1
 """A zero gradient is normal for memorised rows. Above this loss, it may mean a collapsed model."""
-_COLLAPSE_CHECK_ROWS = 8
-"""A model that seems to have collapsed is checked for a gradient on this many held-out rows."""
 
 
 class DivergedError(TrainingError):
@@ -38,9 +36,7 @@ class DivergedError(TrainingError):
 
 
 class StopMetric(Protocol):
-    """What early stopping follows in place of the loss."""
-
-    name: str
+    """A metric of generated answers, which early stopping follows in place of the loss."""
 
     def score(self, replica: Replica) -> float:
         """Return the same figure on every rank."""
@@ -52,7 +48,7 @@ class Loop:
 
     replica: Replica
     optimizer: Optimizer
-    data: PreparedData
+    objective: Objective
     schedule: Schedule
     stopper: EarlyStopper
     progress: Progress
@@ -61,7 +57,10 @@ class Loop:
     dtype: str
     selection: list[int] | None = None
     """The held-out sequences that choose the checkpoint, or None for all."""
+    follows: str = "loss"
+    """The name of the figure that chooses the checkpoint."""
     stop_metric: StopMetric | None = None
+    """Gives that figure, unless the objective does."""
     step: int = 0
     evaluated_step: int = -1
     base_loss: float = math.nan
@@ -76,7 +75,6 @@ class Loop:
     def __post_init__(self) -> None:
         self._started = self._saved_at = time.monotonic()
         self._saved = (0, 0)  # The step and the evaluated step of the last checkpoint.
-        self._next_rows: list[TokenRow] = []
 
     @property
     def seconds(self) -> float:
@@ -95,6 +93,7 @@ class Loop:
                 elif self.checkpoint_steps and self.step % self.checkpoint_steps == 0:
                     self._save()
                 if self._has_ended:
+                    self.objective.require_signal()
                     return
                 slowness = max(1, self.checkpoints.seconds_to_write / _SLOW_SAVE_SECONDS)
                 overdue = time.monotonic() - self._saved_at > CHECKPOINT_SECONDS * slowness
@@ -122,15 +121,14 @@ class Loop:
 
     def _train(self) -> None:
         started = time.perf_counter()
-        self.step += 1
+        step = self.step + 1
         # Seeding dropout from the step means that a checkpoint need not store a generator.
         torch.manual_seed(
-            zlib.crc32(b"%d %d %d" % (self.schedule.seed, self.step, self.replica.ranks.rank))
+            zlib.crc32(b"%d %d %d" % (self.schedule.seed, step, self.replica.ranks.rank))
         )
-        rows = self._next_rows or self._rows(self.step)
-        self._next_rows = self._rows(self.step + 1)
-        loss = self.replica.backward(rows, self._next_rows)
-        computed = self.replica.step_size
+        figures = self.objective.backward(self.replica, step)
+        self.step = step  # Not before: a stop request may end an objective's own forward passes.
+        loss, computed = figures.loss, self.replica.step_size
         grad_norm = self.replica.clip_gradients(self.optimizer.max_grad_norm)
         self._require_finite("training loss", loss, updates=self.step - 1)
         self._require_finite("gradient norm", grad_norm, updates=self.step - 1)
@@ -143,34 +141,34 @@ class Loop:
             self.step,
             loss=loss,
             grad_norm=grad_norm,
-            tokens=sum(len(row.ids) for row in rows),
+            metrics=figures.metrics,
+            tokens=figures.tokens,
             computed=computed,
             seconds=time.perf_counter() - started,
         )
 
-    def _rows(self, step: int) -> list[TokenRow]:
-        return [self.data.train[index] for index in self.schedule.row_indices(step)]
-
-    def held_out_loss(self) -> float:
-        """Return the loss of the present weights on the rows that choose the checkpoint."""
-        rows = self.data.eval
-        return self.replica.mean_loss([rows[i] for i in self.selection] if self.selection else rows)
+    def held_out_figures(self) -> dict[str, float]:
+        """Measure the present weights on the rows that choose the checkpoint."""
+        rows = self.selection or range(len(self.objective.data.eval))
+        return self.objective.evaluate(self.replica, self.step, rows)
 
     def _evaluate(self) -> None:
         started = time.perf_counter()
-        loss = self.held_out_loss()
+        figures = self.held_out_figures()
+        loss = figures["loss"]
         self._require_finite("held-out loss", loss, updates=self.step)
         if self.step == 0:
             self.base_loss = loss
         elif math.isclose(loss, math.log(self.replica.network.vocab_size), rel_tol=1e-4):
             # This is the loss of uniform guessing, which logits that are all 0 would have.
             self._require_gradient(updates=self.step)
-        metric = self.stop_metric
-        scores = {metric.name: metric.score(self.replica)} if metric else {}
-        is_best = self.stopper.record(self.step, loss, *scores.values())
+        if self.stop_metric:
+            figures[self.follows] = self.stop_metric.score(self.replica)
+        score = None if self.follows == "loss" else figures.get(self.follows)
+        is_best = self.stopper.record(self.step, loss, score)
         self.evaluated_step = self.step
         seconds = time.perf_counter() - started
-        self.progress.evaluation(self.step, loss, scores, is_best=is_best, seconds=seconds)
+        self.progress.evaluation(self.step, figures, is_best=is_best, seconds=seconds)
         self.is_pruned = bool(self.step and self.should_prune and self.should_prune(self, loss))
 
     def _save(self) -> None:
@@ -186,6 +184,7 @@ class Loop:
             dtype=self.dtype,
             selection=self.selection,
             loss_scale=self.replica.loss_scale,
+            rewards=self.objective.rewards,
         )
         self.checkpoints.save(state, self.optimizer.tensors())
         self._saved = (self.step, self.evaluated_step)
@@ -205,7 +204,7 @@ class Loop:
             log.info(
                 "%d of the %d held-out rows choose the checkpoint, and the gate has the others.",
                 len(self.selection),
-                len(self.data.eval),
+                len(self.objective.data.eval),
             )
 
     def _restore(self, state: LoopState) -> None:
@@ -217,6 +216,7 @@ class Loop:
         self.stopper = state.stopper
         self.base_loss = state.base_loss
         self.replica.loss_scale = state.loss_scale
+        self.objective.rewards = state.rewards
         self.resumed_from_step = state.step
         self._started -= state.seconds
         log.info("Resuming from the checkpoint of step %d.", state.step)
@@ -242,7 +242,9 @@ class Loop:
         healthy model may have no gradient on particular rows too, so held-out rows decide. Their
         gradient is discarded, and updates no weight.
         """
-        loss = self.replica.backward(self.data.eval[:_COLLAPSE_CHECK_ROWS])
+        if not (rows := self.objective.rows_with_gradient()):
+            return
+        loss = self.replica.backward(rows)
         grad_norm = self.replica.clip_gradients(math.inf)
         self.replica.network.zero_grad()
         self._require_finite("gradient norm", grad_norm, updates=updates)

@@ -6,39 +6,79 @@ the forward pass, and its logits are never kept.
 """
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kfp_finetune.engine import distillation
 from kfp_finetune.models import compiler, matmul
 from kfp_finetune.models.network import LMHead, apply_softcap
 from kfp_finetune.planning.limits import CHUNK_LOGITS, GPU_CHUNK_FACTOR
 
 
+class Teacher(NamedTuple):
+    """What a teacher predicts at each position, and the weight of the divergence from it."""
+
+    summaries: Tensor
+    """``[positions, 2 k + 1]``, as ``engine.distillation`` describes."""
+    weights: Tensor
+    """``[positions]``."""
+
+
 def weighted_cross_entropy(
-    hidden: Tensor, head: LMHead, targets: Tensor, weights: Tensor
+    hidden: Tensor, head: LMHead, targets: Tensor, weights: Tensor, teacher: Teacher | None = None
 ) -> Tensor:
     """Return the sum over positions of each one's cross-entropy times its weight.
 
     ``hidden`` is ``[positions, hidden_size]``; ``targets`` and ``weights`` are ``[positions]``.
+    With a ``teacher``, the weighted divergence from it is added.
     """
     token_rows = head.token_rows[1] if head.token_rows else None
     loss: Tensor = _FusedHeadLoss.apply(  # type: ignore[no-untyped-call]
-        hidden, head.weight, head.bias, token_rows, head, targets, weights, torch.is_grad_enabled()
+        hidden,
+        head.weight,
+        head.bias,
+        token_rows,
+        head,
+        targets,
+        weights,
+        teacher,
+        torch.is_grad_enabled(),
     )
     return loss
 
 
-def score_tokens(hidden: Tensor, head: LMHead, targets: Tensor) -> Tensor:
-    """Return ``[positions, 2]``: the cross-entropy, and 1 if the target is the likeliest token."""
-    size = _chunk_size(hidden, hidden.shape[1] if head.weight is None else len(head.weight))
+def score_tokens(
+    hidden: Tensor, head: LMHead, targets: Tensor, teacher: Teacher | None = None
+) -> Tensor:
+    """Return ``[positions, 2]``: the cross-entropy, and 1 if the target is the likeliest token.
+
+    With a ``teacher``, a third column has the divergence from it.
+    """
     scores = []
-    for chunk, wanted in zip(hidden.split(size), targets.split(size), strict=True):
-        logits = head(chunk)
-        losses = torch.nn.functional.cross_entropy(logits, wanted, reduction="none")
-        scores.append(torch.stack([losses, (logits.argmax(-1) == wanted).float()], 1))
+    for rows, logits in _chunks_of_logits(hidden, head):
+        losses = torch.nn.functional.cross_entropy(logits, targets[rows], reduction="none")
+        columns = [losses, (logits.argmax(-1) == targets[rows]).float()]
+        if teacher:
+            columns.append(distillation.divergence(logits, teacher.summaries[rows]))
+        scores.append(torch.stack(columns, 1))
     return torch.cat(scores)
+
+
+def summarise_tokens(hidden: Tensor, head: LMHead, top_k: int, vocab_size: int) -> Tensor:
+    """Return a teacher's summaries ``[positions, 2 k + 1]``, over a student's vocabulary."""
+    chunks = _chunks_of_logits(hidden, head)
+    return torch.cat([distillation.summarise(x[:, :vocab_size], top_k) for _, x in chunks])
+
+
+def _chunks_of_logits(hidden: Tensor, head: LMHead) -> Iterator[tuple[slice, Tensor]]:
+    """Yield ranges of positions with their logits. Without positions there is one empty chunk."""
+    size = _chunk_size(hidden, hidden.shape[1] if head.weight is None else len(head.weight))
+    for start in range(0, max(1, len(hidden)), size):
+        rows = slice(start, start + size)
+        yield rows, head(hidden[rows])
 
 
 def _loss_and_gradient(
@@ -48,6 +88,7 @@ def _loss_and_gradient(
     scale: float,
     softcap: float | None,
     train: bool,
+    teacher: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return a chunk's loss, and its gradient with respect to the head's ``output``.
 
@@ -55,12 +96,17 @@ def _loss_and_gradient(
     """
     logits = apply_softcap(output.float() if scale == 1 else output.float() * scale, softcap)
     softcap_slope = 1 - (logits / softcap).square() if softcap and train else None
-    target_logits = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
-    exp_sums = logits.exp_().sum(-1, keepdim=True)
-    loss = ((exp_sums.log() - target_logits) * weights).sum()
-    if not train:
-        return loss, None
-    gradient = logits.mul_(scale * weights / exp_sums).scatter_add_(1, targets, -scale * weights)
+    if teacher:
+        loss, gradient = distillation.loss_and_gradient(logits, targets, weights, *teacher)
+        gradient = gradient if scale == 1 else gradient.mul_(scale)
+    else:
+        target_logits = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
+        exp_sums = logits.exp_().sum(-1, keepdim=True)
+        loss = ((exp_sums.log() - target_logits) * weights).sum()
+        if not train:
+            return loss, None
+        gradient = logits.mul_(scale * weights / exp_sums)
+        gradient.scatter_add_(1, targets, -scale * weights)
     if softcap_slope is not None:
         gradient.mul_(softcap_slope)
     return loss, gradient.to(output.dtype)
@@ -93,6 +139,7 @@ class _FusedHeadLoss(torch.autograd.Function):
         head: LMHead,
         targets: Tensor,
         weights: Tensor,
+        teacher: Teacher | None,
         train: bool,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
@@ -108,8 +155,15 @@ class _FusedHeadLoss(torch.autograd.Function):
             rows = slice(start, start + size)
             chunk = hidden[rows]
             output = chunk.clone() if weight is None else head.project(chunk, weight)
+            taught = (teacher.summaries[rows], teacher.weights[rows, None]) if teacher else None
             loss, grad = kernel(
-                output, targets[rows, None], weights[rows, None], head.scale, head.softcap, train
+                output,
+                targets[rows, None],
+                weights[rows, None],
+                head.scale,
+                head.softcap,
+                train,
+                taught,
             )
             total += loss
             if grad_hidden is not None and grad is not None:
@@ -131,4 +185,4 @@ class _FusedHeadLoss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         scaled = [x if x is None else x.contiguous().mul_(grad_loss) for x in ctx.gradients]
         ctx.gradients = None
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None

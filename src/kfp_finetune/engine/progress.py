@@ -7,15 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from kfp_finetune.core.logs import duration, gigabytes, log
 from kfp_finetune.engine.devices import peak_memory
 from kfp_finetune.engine.meter import Meter
 from kfp_finetune.planning.schedule import Schedule
 from kfp_finetune.records import Speed
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, REWARD
 from kfp_finetune.storage.places import Place
 
 SECONDS_BETWEEN_LINES = 10
+_LOGGED = ("loss", PREFERENCE_ACCURACY, REWARD)
 
 
 class Progress:
@@ -73,18 +76,21 @@ class Progress:
         *,
         loss: float,
         grad_norm: float,
+        metrics: Mapping[str, float],
         tokens: int,
         computed: tuple[float, float],
         seconds: float,
     ) -> None:
         """Record an optimiser step.
 
-        ``tokens`` counts every row in full, and ``computed`` is ``Replica.step_size``.
+        ``metrics`` are the objective's figures beside its loss. ``tokens`` counts every row in
+        full, and ``computed`` is ``Replica.step_size``.
         """
         schedule = self._schedule
         record = {
             "step": step,
             "loss": loss,
+            **metrics,
             "learning_rate": schedule.learning_rate(step),
             "grad_norm": grad_norm,
             "epoch": schedule.epoch(step),
@@ -113,10 +119,9 @@ class Progress:
         )
 
     def evaluation(
-        self, step: int, loss: float, scores: Mapping[str, float], *, is_best: bool, seconds: float
+        self, step: int, figures: Mapping[str, float], *, is_best: bool, seconds: float
     ) -> None:
-        """Record an evaluation, with the figures of any metrics of its answers."""
-        figures = {"loss": loss, **scores}
+        """Record an evaluation: its loss, and any other figures."""
         named = {f"eval_{name}": value for name, value in figures.items()}
         self._append({"step": step, **named, "seconds": seconds})
         self._eval_seconds = seconds
@@ -126,18 +131,19 @@ class Progress:
 
     def _report(self, step: int) -> None:
         """Log one line that sums up the steps since the previous line."""
-        loss, tokens, at_peak, seconds = (
-            sum(record[name] for record in self._unreported)
-            for name in ("loss", "tokens", "at_peak", "seconds")
+        records = self._unreported
+        tokens, at_peak, seconds = (
+            sum(record[name] for record in records) for name in ("tokens", "at_peak", "seconds")
         )
+        shown = {name: [each[name] for each in records if name in each] for name in _LOGGED}
         schedule = self._schedule
         all_evaluations = math.ceil(schedule.steps / schedule.eval_steps)
         evaluations_left = all_evaluations - (step - 1) // schedule.eval_steps
         left = (schedule.steps - step) * self._step_seconds / self._steps
         log.info(
-            "%s  loss %.4f  %s tokens/s  %s of peak  %s  %s left",
+            "%s  %s  %s tokens/s  %s of peak  %s  %s left",
             self._label(step),
-            loss / len(self._unreported),
+            "  ".join(f"{name} {fmean(values):.4f}" for name, values in shown.items() if values),
             f"{tokens / seconds:,.0f}",
             f"{at_peak / seconds:.0%}",
             gigabytes(peak_memory(self._meter.device)),

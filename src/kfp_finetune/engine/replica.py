@@ -31,7 +31,7 @@ from kfp_finetune.engine.passes import Pass, input_ids, padded_passes, trie_pass
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.engine.router_loss import probability_weights
 from kfp_finetune.engine.sharding import Sharding
-from kfp_finetune.models.network import Network, RouterLoss, local_shard
+from kfp_finetune.models.network import HeadFn, Network, RouterLoss, local_shard
 
 # The argument that replaces it is missing from the older versions of torch that we support.
 warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -98,14 +98,33 @@ class Replica:
         """Whether the network is under FSDP."""
         return self.sharding is not None
 
-    def backward(self, rows: Sequence[TokenRow], next_rows: Sequence[TokenRow] = ()) -> float:
-        """Give the weights the gradient of the rows' mean loss per token, and return that loss.
+    def backward(
+        self,
+        rows: Sequence[TokenRow],
+        next_rows: Sequence[TokenRow] = (),
+        *,
+        divisor: float | None = None,
+        temperature: float = 1.0,
+    ) -> float:
+        """Give the weights the gradient of the rows' loss, and return that loss.
 
-        The micro-batches of ``next_rows`` are prepared while the device is still working. If a
-        gradient overflows fp16, the step is not skipped, but done again with half the loss scale.
+        If a gradient overflows fp16, the step is not skipped, but done again with half the loss
+        scale.
+
+        Args:
+            rows: Plain or weighted rows. Without any, there is no gradient.
+            next_rows: Their micro-batches are prepared while the device is still working.
+            divisor: Divides the sum over all learned tokens. By default it is their number.
+            temperature: Divides the logits.
         """
+        if not rows:
+            self.step_size = (0.0, 0.0)
+            return 0.0
+        run = functools.partial(
+            self._forward_backward, rows, divisor or count_learned(rows), temperature
+        )
         while True:
-            total, size = self.retry_on_oom(lambda: self._forward_backward(rows))
+            total, size = self.retry_on_oom(run)
             if next_rows:
                 self._prefetched = self._prepare_step(next_rows)
             scale = self.loss_scale or 1.0
@@ -135,14 +154,16 @@ class Replica:
             for start in range(0, len(rows), size):
                 mine = self._split_among_ranks(rows[start : start + size])[self.ranks.rank]
                 total += self.retry_on_oom(functools.partial(self._summed_loss, mine))
-                learned += _count_learned(mine)
+                learned += count_learned(mine)
         total, count = self.ranks.sum(total, learned)
         return total / count
 
-    def token_scores(self, rows: Sequence[TokenRow]) -> Iterator[NDArray[np.float32]]:
-        """Yield, on every rank, each row's ``[tokens, 2]``, which is 0 where nothing is learned.
+    def token_scores(
+        self, rows: Sequence[TokenRow], head_fn: HeadFn | None = None
+    ) -> Iterator[NDArray[np.float32]]:
+        """Yield, on every rank, each row's ``[tokens, scores]``, with 0 where nothing is learned.
 
-        A token has its loss, and then 1 if greedy decoding would give it.
+        The scores are those of ``head_fn``, or by default of ``engine.loss.score_tokens``.
         """
         size = _EVAL_ROWS_PER_RANK * self.ranks.size
         for start in range(0, len(rows), size):
@@ -150,7 +171,7 @@ class Replica:
             mine = share_rows([input_ids(row) for row in some], self.ranks.size)[self.ranks.rank]
             with self.inference():
                 own = self.retry_on_oom(
-                    functools.partial(self._token_scores, [some[index] for index in mine])
+                    functools.partial(self._token_scores, [some[index] for index in mine], head_fn)
                 )
             scores = self.ranks.merge(dict(zip(mine, own, strict=True)))
             yield from (scores[index] for index in range(len(some)))
@@ -226,13 +247,15 @@ class Replica:
         for gradient in self._gradients():
             gradient.mul_(factor)
 
-    def _forward_backward(self, rows: Sequence[TokenRow]) -> tuple[Tensor, NDArray[np.float64]]:
+    def _forward_backward(
+        self, rows: Sequence[TokenRow], divisor: float, temperature: float
+    ) -> tuple[Tensor, NDArray[np.float64]]:
         """Return this rank's part of the scaled loss, and of :attr:`step_size`."""
         step, self._prefetched = self._prefetched, None
         if not (step and step.rows is rows and step.micro_batch_tokens == self.micro_batch_tokens):
             step = self._prepare_step(rows)
         scale = self.ranks.size * (self.loss_scale or 1)  # DDP and FSDP average over the ranks.
-        token_weight = scale / _count_learned(rows)
+        token_weight = scale / divisor
         module: nn.Module = self._ddp or self.network
         if not self.network.training:
             self.network.train()
@@ -252,7 +275,7 @@ class Replica:
                     if op.is_dummy:
                         loss = batch.loss(module, [], weight=0.0)
                     else:
-                        loss = batch.loss(module, held, token_weight, router_weights)
+                        loss = batch.loss(module, held, token_weight, router_weights, temperature)
                         size += batch.size
                 pending.append((lambda: held.pop().backward()) if batch.is_held else loss.backward)
                 total += loss.detach()
@@ -270,13 +293,10 @@ class Replica:
         mine = passes[self.ranks.rank]
         # FSDP needs equally many passes on all ranks, and a rank without rows needs the shape.
         dummies = (max(map(len, passes)) if self.is_sharded else max(1, len(mine))) - len(mine)
-        held: list[PrefixKV] = []
-        counts = []
-        for plan in [*mine, *[_DUMMY] * dummies]:
-            batch = self._micro_batch(plan)
-            choices = batch.expert_choices(self.network, held, spec.top_k)
-            counts.append(choices * (plan is not _DUMMY))
-            del held[len(held) - batch.releases :]
+        counts = [
+            batch.expert_choices(self.network, held, spec.top_k) * (index < len(mine))
+            for index, (batch, held) in enumerate(self._in_turn([*mine, *[_DUMMY] * dummies]))
+        ]
         totals = self.ranks.sum(*torch.stack(counts).sum(0).tolist())
         return torch.tensor(totals, dtype=torch.float32, device=self.network.device)
 
@@ -300,20 +320,27 @@ class Replica:
 
     def _summed_loss(self, rows: Sequence[TokenRow]) -> float:
         total = torch.zeros((), device=self.network.device)
-        held: list[PrefixKV] = []
-        for batch in map(self._micro_batch, self._passes(rows, training=False)):
+        for batch, held in self._in_turn(self._passes(rows, training=False)):
             total += batch.loss(self, held)
-            del held[len(held) - batch.releases :]
         return total.item()
 
-    def _token_scores(self, rows: Sequence[TokenRow]) -> list[NDArray[np.float32]]:
-        scores = {id(row): np.zeros((len(row.ids), 2), np.float32) for row in rows}
-        held: list[PrefixKV] = []
-        for batch in map(self._micro_batch, self._passes(rows, training=False)):
-            for row, positions, values in batch.token_scores(self, held):
+    def _token_scores(
+        self, rows: Sequence[TokenRow], head_fn: HeadFn | None
+    ) -> list[NDArray[np.float32]]:
+        scores: dict[int, NDArray[np.float32]] = {}
+        for batch, held in self._in_turn(self._passes(rows, training=False)):
+            for row, positions, values in batch.token_scores(self, held, head_fn):
+                if id(row) not in scores:
+                    scores[id(row)] = np.zeros((len(row.ids), values.shape[1]), np.float32)
                 scores[id(row)][positions] = values
-            del held[len(held) - batch.releases :]
         return [scores[id(row)] for row in rows]
+
+    def _in_turn(self, passes: Sequence[Pass]) -> Iterator[tuple[MicroBatch, list[PrefixKV]]]:
+        """Yield each pass that needs no gradient, with the stack of prefixes that it continues."""
+        held: list[PrefixKV] = []
+        for batch in map(self._micro_batch, passes):
+            yield batch, held
+            del held[len(held) - batch.releases :]
 
     def _split_among_ranks(self, rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
         shares = share_rows([input_ids(row) for row in rows], self.ranks.size)
@@ -336,5 +363,6 @@ class Replica:
         return contextlib.nullcontext()
 
 
-def _count_learned(rows: Sequence[TokenRow]) -> int:
+def count_learned(rows: Sequence[TokenRow]) -> int:
+    """Count the learned tokens of some rows."""
     return sum(int(row.learned.sum()) for row in rows)

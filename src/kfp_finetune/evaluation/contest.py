@@ -24,9 +24,12 @@ from kfp_finetune.evaluation.judge import (
 )
 from kfp_finetune.evaluation.step import evaluate
 from kfp_finetune.evaluation.verdict import is_far_worse
+from kfp_finetune.metrics.preference import against_reference
 from kfp_finetune.records import Answer, Comparison, Scores
 from kfp_finetune.settings import DataSettings, EvaluationSettings, LaunchSettings
 from kfp_finetune.settings.inference import PROMPT_SETTINGS
+from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
+from kfp_finetune.settings.objectives import WITH_REFERENCE
 from kfp_finetune.storage import Store
 from kfp_finetune.training import TrainedModel
 
@@ -139,7 +142,7 @@ class Contest:
         return fair
 
     def _on_own_rows(self, other: Incumbent, rows: Path) -> list[Pair]:
-        generate = self.judge.deciding != "loss"
+        generate = self.judge.deciding not in WITHOUT_ANSWERS
         model, adapter = self.trained.model, None
         if not model:
             model, adapter = self.base, self.trained.adapter
@@ -186,7 +189,14 @@ class Contest:
     def _answers(
         self, model: Path, adapter: Path | None, rows: Path, *, generate: bool
     ) -> list[Answer]:
-        return read_answers(self._evaluate(model, adapter, rows, generate=generate)).tuned
+        answers = read_answers(self._evaluate(model, adapter, rows, generate=generate))
+        if answers.objective not in WITH_REFERENCE:
+            return answers.tuned
+        reference = self.judge.answers.base  # All margins are measured from this run's base model.
+        if rows != self.data.folder:
+            own = self._prompted(rows, self.base, settings_of(self.data.folder).model_dump())
+            reference = read_answers(self._evaluate(self.base, None, own)).tuned
+        return against_reference(answers.tuned, reference)
 
     def _evaluate(
         self,
@@ -220,7 +230,8 @@ def _outcome(comparison: Comparison) -> str:
 
 def _without_own_rows(today: Comparison, scores: Scores, other: Incumbent) -> Comparison:
     """Accept today's rows alone only if the incumbent does about as well on them as on its own."""
-    if not today.changes or other.loss is None or is_far_worse(scores.loss, other.loss, sign=1):
+    now, then = scores.loss, other.loss
+    if not today.changes or now is None or then is None or is_far_worse(now, then, sign=1):
         raise DataError(
             "The rows that it was judged by are gone, and nothing shows that today's rows are of "
             "the same task."

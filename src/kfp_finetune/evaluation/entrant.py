@@ -21,7 +21,7 @@ from kfp_finetune.storage.versions import HELD_OUT
 _COLUMNS = (
     "prompt_column", "response_column", "prompt_template", "response_template", "text_column",
 )  # fmt: skip
-_READING = (*_COLUMNS, "extra_columns", "row_system_prompt")
+_READING = (*_COLUMNS, "extra_columns", "row_system_prompt", "good_label", "training_objective")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ class Entrant:
         """Return the column settings to try in turn: the training's, and then none."""
         if not given.keys().isdisjoint(_COLUMNS):
             return [{}]
-        return [*filter(None, [self.trained_with.settings(_READING, given)]), {}]
+        learned = self.trained_with.settings(_READING, given)
+        if learned.get("training_objective") == "sft":  # That is what auto came to.
+            del learned["training_objective"]
+        return [*filter(None, [learned]), {}]
 
     def prepare(self, dataset: Source, values: Mapping[str, Any]) -> PreparedData:
         """Tokenise all the rows of a dataset for this model."""

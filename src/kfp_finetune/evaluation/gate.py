@@ -14,11 +14,13 @@ from kfp_finetune.evaluation.benchmarks import benchmark_errors, run_benchmarks,
 from kfp_finetune.evaluation.contest import Contest, Standing
 from kfp_finetune.evaluation.guard import prepare_guard
 from kfp_finetune.evaluation.incumbent import open_delivered, open_published, rows_of_parent
-from kfp_finetune.evaluation.judge import Judge, read_answers
+from kfp_finetune.evaluation.judge import Judge, read_answers, with_own_grader
 from kfp_finetune.evaluation.stakes import find_stakes
 from kfp_finetune.evaluation.verdict import gate_checks
 from kfp_finetune.records import Check, Evaluation, Gate
 from kfp_finetune.settings import EvaluationSettings, GateSettings, LaunchSettings
+from kfp_finetune.settings.base import AUTO
+from kfp_finetune.settings.objectives import TeacherSettings
 from kfp_finetune.settings.training import ComputeSettings, GenerationSettings
 from kfp_finetune.storage import Store, download_model, open_store
 from kfp_finetune.storage.output import PREDICTIONS_FILE, named_output
@@ -70,6 +72,7 @@ def gate(
     history, base = VersionHistory(name, store), download_model(model, store)
     folder = named_output(output, store) if output else None
     stakes = find_stakes(history, trained, prepared.folder, folder, is_release=is_release)
+    settings = with_own_grader(settings, trained.record)
     judge = Judge(
         read_answers(evaluation_folder),
         settings,
@@ -77,6 +80,8 @@ def gate(
         skips_selection=not trained.record.chose_on_all_rows,
         launch=launch,
     )
+    if settings.gate_metric == AUTO:
+        settings = settings.model_copy(update={"gate_metric": judge.deciding})
     contest = Contest(
         base=base.path,
         data=prepared,
@@ -186,7 +191,12 @@ def _evaluation_settings(
         values |= {n: safe for n, safe in _SAFE_FOR_ANY_MODEL.items() if recorded.get(n) == safe}
     if values.get("backend") == "torchtune":
         values["backend"] = "auto"  # This is torchtune too, for every model that it can build.
-    same = ("dtype", "trust_remote_code", *GenerationSettings.model_fields)
+    same = (
+        "dtype",
+        "trust_remote_code",
+        *GenerationSettings.model_fields,
+        *TeacherSettings.model_fields,
+    )
     values |= {name: recorded[name] for name in same if name in recorded}
     if evaluation.has_automatic_length:  # Other rows may have longer references.
         values["max_new_tokens"] = None

@@ -1,19 +1,33 @@
 """Applying a run's metrics to the answers of an evaluation."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kfp_finetune.core.json_lines import json_line
 from kfp_finetune.core.logs import log
 from kfp_finetune.errors import MetricError
 from kfp_finetune.metrics.metric import Metric
-from kfp_finetune.metrics.scoring import Scorer, scores_of
-from kfp_finetune.metrics.task import Task, class_scores
-from kfp_finetune.records import Answer, Answers, Assessment, Change, Comparison, Evaluation, Scores
+from kfp_finetune.metrics.scoring import Scorer, allowed_failures, scores_of
+from kfp_finetune.metrics.task import Task, class_scores, comparable_answers
+from kfp_finetune.records import (
+    Answer,
+    Answers,
+    Assessment,
+    Change,
+    Comparison,
+    Evaluation,
+    Scores,
+    Training,
+)
 from kfp_finetune.settings import LaunchSettings, MetricSettings
+from kfp_finetune.settings.metrics import REWARD
+from kfp_finetune.settings.objectives import GraderSettings
 from kfp_finetune.storage import Store
+
+Settings = TypeVar("Settings", bound=MetricSettings)
 
 BASE = "the base model"
 Pair = tuple[Answer, Answer]
@@ -34,16 +48,27 @@ class Judge:
     ) -> None:
         """With ``skips_selection``, comparisons leave out the rows that chose the checkpoint."""
         self.answers = answers
-        self.deciding = settings.deciding_metric
         self.task = Task.recognise(answers.tuned, answers.trained)
+        is_rewarded = answers.objective == "grpo" and bool(settings.grader)
+        self.own_metric = REWARD if is_rewarded else next(iter(self.task.own_metrics), "loss")
+        self.deciding = settings.deciding_metric(self.own_metric)
         self._confidence = settings.confidence
         self._skips_selection = skips_selection
         stall_minutes = (launch or LaunchSettings()).stall_minutes
-        fitting = {name: name for name in (self.deciding, "loss", *self.task.metrics)}
+        has_loss = any(each.tokens for each in answers.tuned)
+        fitting = {n: n for n in (self.deciding, *["loss"] * has_loss, *self.task.metrics)}
         self._scorers = {
             name: Scorer(Metric(spec, store), self.task, stall_minutes)
             for name, spec in (fitting | settings.named_metrics).items()
         }
+        self._loss = Scorer(Metric("loss", store), self.task)
+        if is_rewarded:  # A grader that may fail on some rows in training may do so here too.
+            self._scorers[REWARD] = replace(
+                self._scorers[REWARD],
+                stall_minutes=settings.grader_seconds / 60,
+                stall_setting="grader_seconds",
+                max_failures=allowed_failures(sum(a.answer is not None for a in answers.tuned)),
+            )
         self.errors: dict[str, str] = {}
         """Why a metric that is only reported is missing for some model."""
 
@@ -58,13 +83,23 @@ class Judge:
                 against=against, changes=self.changes(self.pairs(self.answers.base), against)
             ),
             metric_errors=self.errors,
+            own_metric=self.own_metric,
         )
 
     def scores(self, answers: Sequence[Answer], who: str, required: Collection[str] = ()) -> Scores:
         """Return the scores of the model that ``who`` names."""
         scores, errors = scores_of(answers, self._scorers)
         for name, error in errors.items():
-            self._note(name, error, who, is_fatal=name == self.deciding or name in required)
+            self._note(
+                name, error, who, is_fatal=name in (self.deciding, self.own_metric, *required)
+            )
+        if REWARD in self._scorers and (failures := self._scorers[REWARD].failures):
+            self._note(
+                REWARD,
+                MetricError(f"It leaves out some answers. {failures[0]}"),
+                who,
+                is_fatal=False,
+            )
         return scores
 
     @cached_property
@@ -73,7 +108,7 @@ class Judge:
         if "macro_f1" not in self._scorers:
             return {}
         label = self.task.label
-        answered = (each for each in self.answers.tuned if each.answer is not None)
+        answered = comparable_answers(self.answers.tuned)
         pairs = [(label(each.reference), label(each.answer or "")) for each in answered]
         return {each.label: each.f1 for each in class_scores(pairs)}
 
@@ -86,10 +121,9 @@ class Judge:
         """Return whether a metric has a figure for both models on some turns."""
         if name == "loss":
             pairs = with_comparable_losses(pairs)
-        else:
-            pairs = [pair for pair in pairs if None not in (pair[0].answer, pair[1].answer)]
+        pairs = [pair for pair in pairs if all(map(self._scorer(name).covers, pair))]
         sides = ([pair[side] for pair in pairs] for side in (0, 1))
-        return all(map(self._scorers[name].applies_to, sides))
+        return all(map(self._scorer(name).applies_to, sides))
 
     def changes(self, pairs: Sequence[Pair], who: str, names: Collection[str] = ()) -> list[Change]:
         """Compare by the named metrics, or else by all, the deciding one first."""
@@ -99,7 +133,7 @@ class Judge:
             if not usable:
                 continue
             try:
-                change = self._scorers[name].compare(usable, self._confidence)
+                change = self._scorer(name).compare(usable, self._confidence)
             except MetricError as error:
                 self._note(name, error, who, is_fatal=name == self.deciding)
             else:
@@ -114,7 +148,10 @@ class Judge:
             if not tuned.row:
                 continue
             line = tuned.model_dump(include={"row", "turn", "prompt", "reference"})
-            if self.task.label_field and tuned.answer is not None:
+            line |= tuned.model_dump(include={"rejected", "is_good"}, exclude_none=True)
+            if not tuned.has_reference:
+                line["reference"] = None
+            elif self.task.label_field and tuned.answer is not None:
                 line["reference_label"] = self.task.label(tuned.reference)
                 line["answer_label"] = self.task.label(tuned.answer)
             sides = {"": tuned, "base_": base if with_base else None}
@@ -124,6 +161,10 @@ class Judge:
             line |= {"tokens": tuned.tokens, "format_version": 1}
             lines.append(json_line(line))
         return "".join(f"{line}\n" for line in lines).encode()
+
+    def _scorer(self, name: str) -> Scorer:
+        """Other rows may have a loss, even if today's are only prompts."""
+        return self._loss if name == "loss" else self._scorers[name]
 
     def _prediction(self, prefix: str, answer: Answer) -> dict[str, Any]:
         scores = {}
@@ -135,6 +176,7 @@ class Judge:
         return {
             f"{prefix}answer": answer.answer,
             f"{prefix}loss": answer.loss / answer.tokens if answer.tokens else None,
+            **({} if answer.margin is None else {f"{prefix}margin": answer.margin}),
             f"{prefix}scores": {name: score for name, score in scores.items() if score is not None},
         }
 
@@ -145,6 +187,15 @@ class Judge:
         if name not in self.errors:
             log.warning("%s", message)
             self.errors[name] = message
+
+
+def with_own_grader(settings: Settings, training: Training) -> Settings:
+    """Give settings that name no grader the one that a GRPO training has maximised."""
+    if settings.grader or training.data.objective != "grpo":
+        return settings
+    return settings.model_copy(
+        update={n: training.settings[n] for n in GraderSettings.model_fields}
+    )
 
 
 def paired(other: Iterable[Answer], new: Iterable[Answer]) -> list[Pair]:

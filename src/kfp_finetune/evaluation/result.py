@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kfp_finetune.core.version import __version__
 from kfp_finetune.errors import SourceError
-from kfp_finetune.evaluation.judge import Judge, read_answers
+from kfp_finetune.evaluation.judge import Judge, read_answers, with_own_grader
 from kfp_finetune.evaluation.step import open_tuned
 from kfp_finetune.evaluation.verdict import Measurements, Verdict, decide
 from kfp_finetune.records import (
@@ -68,7 +68,8 @@ class Findings:
             assessment, predictions = Assessment.read(gate), (gate / PREDICTIONS_FILE).read_bytes()
         else:
             skips = not trained.record.chose_on_all_rows
-            judge = Judge(read_answers(evaluation), MetricSettings(), store, skips_selection=skips)
+            settings = with_own_grader(MetricSettings(), trained.record)
+            judge = Judge(read_answers(evaluation), settings, store, skips_selection=skips)
             assessment, predictions = judge.assess(), judge.predictions()
         return cls(
             inputs=inputs,
@@ -117,7 +118,8 @@ class Findings:
         measured = Measurements(
             assessment=self.assessment,
             best_step=training.best_step,
-            initial_loss=training.base_loss or self.evaluation.base.loss,
+            initial_loss=training.base_loss or self.evaluation.base.loss or 0.0,
+            rewards=training.rewards,
             initial_score=None if score is None else (metric_name(metric), score),
             init_adapter=parent.uri if parent else training.settings.get("init_adapter", ""),
             location=self.store.address(self.trained.tuned) if self.trained.tuned else "",

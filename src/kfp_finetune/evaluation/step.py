@@ -19,6 +19,7 @@ from kfp_finetune.storage.sources.published import open_version
 from kfp_finetune.storage.sources.source import describe, require_unchanged
 from kfp_finetune.storage.tuned import require_own_base
 from kfp_finetune.tasks.specs import EvaluateTask
+from kfp_finetune.training.scores import teacher_scores
 
 RECIPE = 2
 """Part of the store key: raise it when the same inputs would give other figures."""
@@ -61,6 +62,9 @@ def evaluate(
     tuned = None if adapter else source
     if adapter:
         require_own_base(adapter, base, store)
+    teacher = None
+    if settings.teacher and prepared.report.objective == "distill":
+        teacher = teacher_scores(base, prepared, settings, launch, store, run_id)
 
     def build(folder: Path) -> None:
         if tuned:
@@ -78,6 +82,7 @@ def evaluate(
             ),
             settings=settings,
             scores_base=scores_base,
+            teacher_scores=teacher,
         )
         run_task(task, folder, launch, store, run_id)
         require_unchanged([base, source], store, discard=folder)
@@ -89,11 +94,13 @@ def evaluate(
         "rows": digest([row.row_id for row in held_out_rows(prepared)]),
         "settings": evaluation_key(settings, launch),
         "scores_base": scores_base,
+        **({"teacher": teacher.name} if teacher else {}),
     }
-    needs = [base.path, source.path if source else None, prepared.folder]
+    needs = [base.path, source.path if source else None, prepared.folder, teacher]
     folder = store.entry("evaluations", key, build, resume=True, needs=needs)
     found = Evaluation.read(folder)
-    if source and scores_base and prepared.train:  # Any other rows are those of a side check.
+    is_side_check = not (source and scores_base and prepared.train)
+    if not is_side_check and prepared.report.objective == "sft":
         log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
     return folder
 

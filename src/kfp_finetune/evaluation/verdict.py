@@ -1,5 +1,6 @@
 """The rules that accept, keep or reject. They take plain values, and read no file."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,16 @@ from kfp_finetune.records import (
     Check,
     Comparison,
     Gate,
+    RewardLog,
     Scores,
     Status,
 )
 from kfp_finetune.settings import GateSettings, VerdictSettings
-from kfp_finetune.settings.metrics import Floor
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, Floor
 
 _FAR_RELATIVE, _FAR_ABSOLUTE = 0.25, 0.05
+_COLLAPSE = 2.0
+"""After this rise in loss, a good answer's tokens are on average seven times less likely."""
 _OVERRIDE = "If the change is meant, set compare_published=false for one run."
 
 
@@ -44,6 +48,7 @@ class Measurements:
     dropped_rows: int = 0
     """Rows that were bad or too long."""
     cut_rows: int = 0
+    rewards: RewardLog | None = None
     gate: Gate | None = None
 
 
@@ -62,7 +67,11 @@ def decide(measured: Measurements, settings: VerdictSettings) -> Verdict:
     if measured.best_step == 0:
         checks = [_no_checkpoint(measured)]
     else:
-        checks = [*_recorded_checks(gate), _base_check(measured.assessment, settings)]
+        checks = [
+            *_recorded_checks(gate),
+            *_collapse_checks(measured.assessment),
+            _base_check(measured.assessment, settings),
+        ]
     warnings = list(_warnings(measured))
     for outcome, status in (("failed", "rejected"), ("undecided", "kept")):
         if found := [check for check in checks if check.outcome == outcome]:
@@ -103,7 +112,7 @@ def gate_checks(
         elif each.changes:
             checks.append(_incumbent_check(each))
     checks += floor_checks(settings.floors, assessment.tuned, class_f1)
-    if settings.gate_metric != "loss":
+    if settings.deciding_metric(assessment.own_metric) != assessment.own_metric:
         change = assessment.comparison.changes[0]
         checks.append(
             Check(
@@ -177,18 +186,22 @@ def _no_checkpoint(measured: Measurements) -> Check:
 
 
 def _base_check(assessment: Assessment, settings: VerdictSettings) -> Check:
-    base, tuned = assessment.base.loss, assessment.tuned.loss
-    change = next(each for each in assessment.comparison.changes if each.metric == "loss")
-    drop = (base - tuned) / base if base else 0.0
-    verb = "fell" if drop >= 0 else "rose"
-    finding = f"Held-out loss {verb} by {abs(drop):.1%} from the base's {base:.4f} to {tuned:.4f}"
+    """Judge by the metric that fits the objective, whatever the gate compares by."""
+    name = assessment.own_metric
+    base, tuned = (side.figure(name) or 0.0 for side in (assessment.base, assessment.tuned))
+    change = next(each for each in assessment.comparison.changes if each.metric == name)
+    gain = MetricSpec(name).sign * (base - tuned)
+    gain = gain / abs(base) if base else math.copysign(math.inf, gain) if gain else 0.0
+    by = f" by {abs(gain):.1%}" if math.isfinite(gain) and name != PREFERENCE_ACCURACY else ""
+    verb = "fell" if tuned <= base else "rose"
+    finding = f"Held-out {name} {verb}{by} from the base's {base:.4f} to {tuned:.4f}"
     advice, has_failed = "", True
     if change.outcome == "worse":
         advice = (
             "The export is worse than its base. Train for longer, or use dtype=fp32 and no 4-bit "
             "method, so that nothing is rounded."
         )
-    elif settings.min_improvement and drop < settings.min_improvement:
+    elif settings.min_improvement and gain < settings.min_improvement:
         finding += f", short of the {settings.min_improvement:.1%} that min_improvement demands"
     else:
         has_failed = False
@@ -200,6 +213,20 @@ def _base_check(assessment: Assessment, settings: VerdictSettings) -> Check:
         finding=f"{finding}.",
         advice=advice,
     )
+
+
+def _collapse_checks(assessment: Assessment) -> Iterator[Check]:
+    """A model can learn to rank answers by making all of them unlikely, and then writes neither."""
+    base, tuned = assessment.base.loss, assessment.tuned.loss
+    if assessment.own_metric == PREFERENCE_ACCURACY and base is not None and tuned is not None:
+        has_collapsed = tuned > base + _COLLAPSE
+        yield Check(
+            name="Still writes good answers",
+            outcome="failed" if has_collapsed else "passed",
+            finding=f"Its loss on the good answers is {tuned:.4f}, against the base's {base:.4f}; "
+            f"it may rise by {_COLLAPSE:g} at most.",
+            advice="Lower learning_rate, raise beta, or set sft_weight=0.2." * has_collapsed,
+        )
 
 
 def _not_comparable(comparison: Comparison) -> Check:
@@ -269,6 +296,8 @@ def _warnings(measured: Measurements) -> Iterator[str]:
     yield from weaknesses(measured.assessment.breakdown) if measured.best_step else ()
     if names := ", ".join(measured.assessment.metric_errors):
         yield f"Beware: {names} could not be computed for every model; see metric_errors."
+    if measured.rewards and (failed := measured.rewards.failed_groups):
+        yield f"Beware: in training, the grader failed on {failed:,} prompts, which were left out."
     if measured.leaked_rows:
         yield f"Beware: {measured.leaked_rows} of the evaluation rows were also trained on."
     if measured.is_split_by_answer:

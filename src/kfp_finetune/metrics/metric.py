@@ -16,7 +16,7 @@ from kfp_finetune.core.hashing import digest, sha256_of
 from kfp_finetune.core.watchdog import stall_limit
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import LaunchSettings
-from kfp_finetune.settings.metrics import metric_name
+from kfp_finetune.settings.metrics import TEACHER_KL, metric_name
 from kfp_finetune.storage import Store
 
 _GRADER_ARGUMENTS = dict.fromkeys(("prompt", "answer", "reference", "row"))
@@ -36,7 +36,7 @@ class MetricSpec:
     @property
     def sign(self) -> int:
         """1 if lower is better and -1 if higher is, so that ``sign * value`` is to be minimised."""
-        return 1 if self.spec == "loss" or self.spec.startswith("min:") else -1
+        return 1 if self.spec in ("loss", TEACHER_KL) or self.spec.startswith("min:") else -1
 
     @property
     def is_custom(self) -> bool:

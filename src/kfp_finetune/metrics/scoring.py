@@ -14,11 +14,18 @@ from kfp_finetune.errors import MetricError, StalledError
 from kfp_finetune.metrics.built_in import ROW_SCORES
 from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.metrics.paired import Formula, Terms, compare_terms, ratio
+from kfp_finetune.metrics.preference import accuracies_of
 from kfp_finetune.metrics.task import Task
 from kfp_finetune.records import Answer, Change, Scores
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, TEACHER_KL, WITHOUT_ANSWERS
 
 _JACKKNIFE_GROUPS = 10
 """A function of whole lists may be slow or paid for, so resampling calls it only this often."""
+_NEEDS = {
+    "loss": "rows that have a reference. For prompts alone, set grader",
+    PREFERENCE_ACCURACY: "held-out pairs, or good and bad answers under training_objective=kto",
+    TEACHER_KL: "a teacher, and training_objective=distill",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class Scorer:
     """The time that one call of the user's function may take. A rank has a limit already."""
     after_call: Callable[[], None] | None = None
     """Reports the progress, so that many slow calls are no stall."""
+    stall_setting: str = "stall_minutes"
+    """The setting that the time comes from."""
+    max_failures: int = 0
+    """The number of answers that are left out, and not an error, if a grader fails on them."""
+    failures: list[str] = field(default_factory=list)
     _stalls: list[str] = field(default_factory=list)
     _known: dict[object, float] = field(default_factory=dict)
     """What the user's function has returned, by the answers that it was given."""
@@ -38,15 +50,28 @@ class Scorer:
     def row_score(self, answer: Answer) -> float | None:
         """Return an answer's own score, or None if the metric has none for it."""
         spec = self.metric.spec
-        if answer.answer is None or spec in ("loss", "macro_f1") or self.metric.takes_lists:
+        if spec in ("loss", "macro_f1") or self.metric.takes_lists or not self.covers(answer):
             return None
+        if spec == PREFERENCE_ACCURACY:  # An unpaired answer has a rank only among the others.
+            return None if answer.is_good is not None else float(accuracies_of([answer])[0])
+        if spec == TEACHER_KL:
+            return (answer.teacher_kl or 0) / answer.tokens
         if not self.metric.is_custom:
             score = ROW_SCORES[spec](answer, self.task)
             return None if score is None else float(score)
-        given = {"prompt": answer.prompt, "answer": answer.answer, "reference": answer.reference}
-        return self._call(
-            [answer], lambda: self.metric.function(**given, row=copy.deepcopy(answer.columns))
-        )
+        reference = answer.reference if answer.has_reference else None
+        given = {"prompt": answer.prompt, "answer": answer.answer, "reference": reference}
+        try:
+            score = self._call(
+                [answer], lambda: self.metric.function(**given, row=copy.deepcopy(answer.columns))
+            )
+        except MetricError as error:
+            if len(self.failures) >= self.max_failures:
+                raise
+            self.failures.append(str(error))
+            self._stalls.clear()
+            score = self._known[_identity([answer])] = math.nan
+        return None if math.isnan(score) else score
 
     def value(self, answers: Sequence[Answer]) -> float:
         """Return the metric of a model's answers.
@@ -54,7 +79,7 @@ class Scorer:
         Raises:
             MetricError: if the user's function fails, or the metric applies to no answer.
         """
-        answers = [each for each in answers if self._covers(each)]
+        answers = [each for each in answers if self.covers(each)]
         if answers and self.metric.takes_lists:
             return self._call(answers, lambda: self._of_lists(answers))
         value = math.nan
@@ -75,7 +100,7 @@ class Scorer:
 
     def compare(self, pairs: Sequence[tuple[Answer, Answer]], confidence: float) -> Change:
         """Compare two models by their answers to the same turns, the new model's second."""
-        pairs = [pair for pair in pairs if all(map(self._covers, pair))]
+        pairs = [pair for pair in pairs if all(map(self.covers, pair))]
         sides = [[pair[side] for pair in pairs] for side in (0, 1)]
         values = list(map(self.value, sides))
         _, prompts = np.unique([new.prompt_id for _, new in pairs], return_inverse=True)
@@ -99,13 +124,24 @@ class Scorer:
             needed += -needed % 10 ** max(0, len(str(needed)) - 2)
         return change.model_copy(update={"prompts": count, "prompts_needed": needed})
 
-    def _covers(self, answer: Answer) -> bool:
-        return answer.tokens > 0 if self.metric.spec == "loss" else answer.answer is not None
+    def covers(self, answer: Answer) -> bool:
+        """Return whether a turn has what the metric is computed from."""
+        spec = self.metric.spec
+        if spec in WITHOUT_ANSWERS:
+            known = {PREFERENCE_ACCURACY: answer.margin, TEACHER_KL: answer.teacher_kl}
+            return answer.tokens > 0 if spec == "loss" else known[spec] is not None
+        needs_reference = not self.metric.is_custom and spec != "json_valid"
+        return answer.answer is not None and (answer.has_reference or not needs_reference)
 
     def _terms(self, answers: Sequence[Answer]) -> tuple[Terms, Formula]:
         """Return ``[answers, terms]``, and the metric as a function of their sums."""
         if self.metric.spec == "loss":
             return np.array([(each.loss, each.tokens) for each in answers], float), ratio
+        if self.metric.spec == TEACHER_KL:
+            return np.array([(each.teacher_kl, each.tokens) for each in answers], float), ratio
+        if self.metric.spec == PREFERENCE_ACCURACY:
+            right = accuracies_of(answers)
+            return np.stack([right, np.ones(len(right))], 1), ratio
         if self.metric.spec != "macro_f1":
             scores = map(self.row_score, answers)
             return np.array([(each or 0, each is not None) for each in scores], float), ratio
@@ -153,8 +189,7 @@ class Scorer:
         return answers[0] if answers else None
 
     def _call(self, answers: Sequence[Answer], function: Callable[[], Any]) -> float:
-        key = tuple((each.row, each.turn, each.answer) for each in answers)
-        if key in self._known:
+        if (key := _identity(answers)) in self._known:
             return self._known[key]
         try:
             value = float(self._within_limit(function))
@@ -167,7 +202,11 @@ class Scorer:
                 return self._known.setdefault(key, value)
             cause = f"returned {value}"
         culprit = self._culprit(answers)
-        where = f" on turn {culprit.turn + 1} of the held-out row {culprit.row}" if culprit else ""
+        where = (
+            f" on turn {culprit.turn + 1} of the held-out row {culprit.row}"
+            if culprit and culprit.row
+            else ""
+        )
         given = "three lists of text (prompts, answers, references)"
         raise MetricError(
             f"The metric {self.metric.spec} {cause}{where}. It gets "
@@ -181,7 +220,11 @@ class Scorer:
             raise StalledError(self._stalls[0])
         minutes, what = self.stall_minutes, f"The metric {self.metric.spec}"
         try:
-            with stall_limit(minutes, what) if minutes else contextlib.nullcontext():
+            with (
+                stall_limit(minutes, what, self.stall_setting)
+                if minutes
+                else contextlib.nullcontext()
+            ):
                 return function()
         except StalledError as error:
             self._stalls.append(str(error))
@@ -191,6 +234,8 @@ class Scorer:
                 self.after_call()
 
     def _nothing_to_score(self, *, has_answers: bool) -> MetricError:
+        if needed := _NEEDS.get(self.metric.spec):
+            return MetricError(f"The metric {self.metric.name} needs {needed}.")
         if has_answers:
             return MetricError(
                 f"The metric {self.metric.name} fits none of the references. Choose another."
@@ -201,11 +246,17 @@ class Scorer:
         )
 
 
+def allowed_failures(rows: int) -> int:
+    """Return how many of some rows GRPO's grader may fail on before that ends the run."""
+    return max(5, rows // 10)
+
+
 def scores_of(
     answers: Sequence[Answer], scorers: Mapping[str, Scorer]
 ) -> tuple[Scores, dict[str, MetricError]]:
     """Return a model's loss and metrics, and the errors of the metrics that are left out."""
-    loss = sum(each.loss for each in answers) / sum(each.tokens for each in answers)
+    tokens = sum(each.tokens for each in answers)
+    loss = sum(each.loss for each in answers) / tokens if tokens else None
     values, errors = {}, {}
     for name, scorer in scorers.items():
         try:
@@ -213,9 +264,13 @@ def scores_of(
         except MetricError as error:
             errors[name] = error
     values.pop("loss", None)
-    perplexity = math.exp(min(loss, 700))  # A larger exponent would overflow.
+    perplexity = None if loss is None else math.exp(min(loss, 700))  # More would overflow.
     exact_match = values.get("exact_match")
     return Scores(loss=loss, perplexity=perplexity, exact_match=exact_match, metrics=values), errors
+
+
+def _identity(answers: Sequence[Answer]) -> object:
+    return tuple((each.row, each.turn, each.answer) for each in answers)
 
 
 def _macro_f1(sums: Terms) -> Terms:

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kfp_finetune.metrics.structured import canonical, json_fields, read_json
 from kfp_finetune.records import Answer, Breakdown, ClassScore, Confusion, ToolScore
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, TEACHER_KL
 
 NO_LABEL = "(no label)"
 MAX_LABELS = 1000
@@ -22,6 +23,9 @@ class Task:
     """What kind of answers the references are."""
 
     has_answers: bool = True
+    """Whether some turns that have a reference were answered."""
+    own_metrics: tuple[str, ...] = ()
+    """Those that the objective's scores of the turns allow."""
     has_json: bool = False
     has_calls: bool = False
     labels: frozenset[str] = frozenset()
@@ -32,8 +36,16 @@ class Task:
     @classmethod
     def recognise(cls, answers: Sequence[Answer], trained: Mapping[str, int]) -> "Task":
         """Look at the references. ``trained`` counts the training rows' answers, if they repeat."""
-        answered = [each for each in answers if each.answer is not None]
-        if not answered:
+        measured = {
+            PREFERENCE_ACCURACY: any(each.margin is not None for each in answers),
+            TEACHER_KL: any(each.teacher_kl is not None for each in answers),
+        }
+        task = cls._of_references(answers, trained)
+        return replace(task, own_metrics=tuple(filter(measured.get, measured)))
+
+    @classmethod
+    def _of_references(cls, answers: Sequence[Answer], trained: Mapping[str, int]) -> "Task":
+        if not (answered := comparable_answers(answers)):
             return cls(has_answers=False)
         has_calls = any(each.reference_calls for each in answered)
         texts = Counter(each.reference for each in answered if not each.reference_calls)
@@ -58,7 +70,8 @@ class Task:
             *(("json_valid", "json_fields") if self.has_json else ()),
             *(("tool_call", "tool_name") if self.has_calls else ()),
         ]
-        return ["exact_match", *(fitting or ["chrf"])] if self.has_answers else []
+        of_answers = ["exact_match", *(fitting or ["chrf"])] if self.has_answers else []
+        return [*self.own_metrics, *of_answers]
 
     def label(self, text: str) -> str:
         """Return the label that a reference or an answer gives."""
@@ -69,7 +82,7 @@ class Task:
 
     def breakdown(self, answers: Sequence[Answer]) -> Breakdown:
         """Score a model's answers by class, by field and by tool."""
-        answered = [each for each in answers if each.answer is not None]
+        answered = comparable_answers(answers)
         pairs = [(self.label(each.reference), self.label(each.answer or "")) for each in answered]
         wrong = Counter(pair for pair in pairs if pair[0] != pair[1] and self.labels)
         invented = Counter(
@@ -88,6 +101,11 @@ class Task:
             tools=_tool_scores(answered),
             unwanted_calls=sum(bool(each.calls and not each.reference_calls) for each in answered),
         )
+
+
+def comparable_answers(answers: Sequence[Answer]) -> list[Answer]:
+    """Keep the turns that have both an answer and a reference."""
+    return [each for each in answers if each.answer is not None and each.has_reference]
 
 
 def class_scores(pairs: Sequence[tuple[str, str]]) -> list[ClassScore]:

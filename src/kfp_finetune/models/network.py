@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,11 @@ class LMHead:
             hidden = self.project(hidden, self.weight.to(hidden.dtype))
         logits = hidden.float() if self.scale == 1 else hidden.float() * self.scale
         return apply_softcap(logits, self.softcap)
+
+    def at_temperature(self, temperature: float) -> "LMHead":
+        """Return a head whose logits are this one's divided by a temperature."""
+        softcap = self.softcap and self.softcap / temperature
+        return replace(self, scale=self.scale / temperature, softcap=softcap)
 
     def project(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """Apply the linear layer alone. ``weight`` is the head's, in the dtype of ``hidden``."""

@@ -15,6 +15,7 @@ from kfp_finetune.planning.limits import (
     MAX_STAGED_BYTES,
 )
 from kfp_finetune.records import DataReport
+from kfp_finetune.settings.training import GRPO_NEW_TOKENS, TrainingSettings
 
 _PROCESS_BYTES = 0.55e9
 """The size of a Python process that has imported torch and torchtune."""
@@ -80,13 +81,24 @@ class Workload:
     """The rows that all ranks together generate answers to."""
 
 
-def estimate_step_tokens(data: DataReport, batch_size: int, ranks: int) -> float:
-    """Estimate :attr:`Workload.step_tokens` from the lengths of the training rows."""
-    rows = min(batch_size, data.train_rows)
-    per_row = data.train_tokens / data.train_rows * (1 - data.prefix_share)
+def estimate_step(
+    data: DataReport, settings: TrainingSettings, ranks: int, new_tokens: int | None = None
+) -> tuple[int, float]:
+    """Estimate :attr:`Workload.longest_row` and ``step_tokens`` from the training rows' lengths.
+
+    ``new_tokens`` is the length that the answers which GRPO samples may have, if that is known.
+    """
+    rows = min(settings.rows_per_step(), data.train_rows)
+    longest, per_row = (
+        data.longest_row,
+        data.train_tokens / data.train_rows * (1 - data.prefix_share),
+    )
+    if data.objective == "grpo":
+        longest += new_tokens or GRPO_NEW_TOKENS
+        per_row += settings.group_size * (new_tokens or GRPO_NEW_TOKENS)
     # The square root allows for longer rows than usual. Each further rank computes a shared prefix
     # again, which is at most as long as the longest row.
-    return per_row * (rows + math.sqrt(rows)) + data.longest_row * (ranks - 1)
+    return longest, per_row * (rows + math.sqrt(rows)) + longest * (ranks - 1)
 
 
 def trained_parameters(network: Footprint, work: Workload) -> int:

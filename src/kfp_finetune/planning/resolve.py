@@ -9,12 +9,23 @@ from kfp_finetune.model_info.method import Method
 from kfp_finetune.planning.schedule import steps_per_epoch
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.settings.objectives import PREFERENCES
+
+_LEARNING_RATES = {
+    **dict.fromkeys(("sft", "distill"), (2e-4, 2e-5)),
+    **dict.fromkeys(PREFERENCES, (2e-5, 1e-6)),
+    "orpo": (1e-4, 8e-6),
+    "grpo": (1e-4, 5e-6),
+}
+"""For an adapter and for a full fine-tune, by objective."""
+_BETAS = dict.fromkeys(PREFERENCES, 0.1) | {"simpo": 2.0}
 
 
 def resolve(
     settings: TrainingSettings, data: DataReport, adapter: Path | None = None, *, gpus: int = 0
 ) -> TrainingSettings:
     """Work out the settings that follow from the method, the data, an adapter and the GPUs."""
+    settings = _with_objective(settings, data)
     if adapter and settings.method != "full":
         settings = _with_adapter_shape(settings, adapter)
     batch_size = settings.rows_per_step(gpus)
@@ -32,11 +43,23 @@ def resolve(
         "batch_size": batch_size,
         "max_steps": steps,
         "eval_steps": math.ceil(steps / evaluations),
-        "learning_rate": 2e-4 if is_lora else 2e-5,
+        "learning_rate": _LEARNING_RATES[data.objective][0 if is_lora else 1],
+        "beta": _BETAS.get(data.objective),
         "lora_alpha": 2.0 * settings.lora_rank if is_lora else None,
     }
     given = settings.model_dump()
     return settings.model_copy(update={k: v for k, v in automatic.items() if given[k] is None})
+
+
+def _with_objective(settings: TrainingSettings, data: DataReport) -> TrainingSettings:
+    """Take the objective that the data was prepared for, and refuse settings that do not fit it."""
+    if (wanted := settings.training_objective) not in ("auto", data.objective):
+        raise SettingsError(
+            f"training_objective is {wanted}, but the data was prepared for {data.objective}. "
+            "Give prepare_dataset the same training_objective."
+        )
+    settings.require_fit(data.objective)
+    return settings.model_copy(update={"training_objective": data.objective})
 
 
 def _with_adapter_shape(settings: TrainingSettings, adapter: Path) -> TrainingSettings:

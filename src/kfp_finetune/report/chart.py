@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, REWARD
+
 Point = tuple[float, float]
 
 WIDTH, HEIGHT = 880, 300
 LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 24, 16, HEIGHT - 40
 _MAX_POINTS = 300
+_CURVES = ("loss", PREFERENCE_ACCURACY, REWARD, "answer_tokens")
 
 
 @dataclass(frozen=True)
@@ -25,26 +28,36 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def loss_chart(metrics: Sequence[dict[str, Any]], best_step: int) -> Chart | None:
-    """Lay out the records of ``metrics.jsonl``. A long run's steps are averaged in groups.
+def curves(metrics: Sequence[dict[str, Any]], best_step: int) -> dict[str, Chart]:
+    """Lay out each figure of ``metrics.jsonl`` that the page shows, by its name."""
+    charts = {name: curve(metrics, best_step, name) for name in _CURVES}
+    if charts[REWARD]:  # The loss is then only the reward negated.
+        del charts["loss"]
+    return {name: each for name, each in charts.items() if each}
 
-    An outside trainer may have logged either loss, or neither.
+
+def curve(metrics: Sequence[dict[str, Any]], best_step: int, name: str = "loss") -> Chart | None:
+    """Lay out one figure. A long run's steps are averaged in groups.
+
+    An outside trainer may have logged the training's loss, the held-out one, or neither.
     """
-    steps = [(record["step"], record["loss"]) for record in metrics if "loss" in record]
-    held_out = {record["step"]: record["eval_loss"] for record in metrics if "eval_loss" in record}
+    steps = [(record["step"], record[name]) for record in metrics if name in record]
+    held_out = {each["step"]: each[f"eval_{name}"] for each in metrics if f"eval_{name}" in each}
     size = math.ceil(len(steps) / _MAX_POINTS) or 1
     groups = [steps[start : start + size] for start in range(0, len(steps), size)]
     training = [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
     if not (last := max([0, *held_out, *(step for step, _ in steps)])):
         return None
-    highest = max(0, *held_out.values(), *(y for _, y in training)) or 1.0
-    x_unit, y_unit = max(1, round(_tick_spacing(last / 8))), _tick_spacing(highest / 5)
-    lines = math.ceil(highest / y_unit)
+    values = [0, *held_out.values(), *(y for _, y in training)]
+    x_unit = max(1, round(_tick_spacing(last / 8)))
+    y_unit = _tick_spacing((max(values) - min(values) or 1.0) / 5)
+    first = math.floor(min(values) / y_unit)
+    lines = max(1, math.ceil(max(values) / y_unit) - first)
 
-    def place(step: float, loss: float) -> Point:
+    def place(step: float, value: float) -> Point:
         x = LEFT + (RIGHT - LEFT) * step / last
-        return round(x, 1), round(BOTTOM - (BOTTOM - TOP) * loss / (lines * y_unit), 1)
+        return round(x, 1), round(BOTTOM - (BOTTOM - TOP) * (value / y_unit - first) / lines, 1)
 
     return Chart(
         training=[place(*point) for point in training],
@@ -52,7 +65,9 @@ def loss_chart(metrics: Sequence[dict[str, Any]], best_step: int) -> Chart | Non
         best=place(best_step, held_out[best_step]) if best_step in held_out else None,
         steps_per_point=size,
         x_ticks=[(place(step, 0)[0], f"{step:,}") for step in range(0, last + 1, x_unit)],
-        y_ticks=[(place(0, i * y_unit)[1], f"{i * y_unit:g}") for i in range(lines + 1)],
+        y_ticks=[
+            (place(0, i * y_unit)[1], f"{i * y_unit:g}") for i in range(first, first + lines + 1)
+        ],
     )
 
 

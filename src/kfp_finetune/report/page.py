@@ -29,7 +29,7 @@ def render(
         result: What the page is about.
         predictions: The content of ``predictions.jsonl``.
         training: How the model was trained. Without it, the page is that of an evaluation.
-        metrics: The records of ``metrics.jsonl``, for the loss curve.
+        metrics: The records of ``metrics.jsonl``, for the curves.
         search: The trials that the training was chosen from.
         shows_rows: If false, the page has the figures, and none of the user's text or locations.
     """
@@ -49,7 +49,7 @@ def render(
         shows_rows=shows_rows,
         training=training,
         files=_files(training.data.files, result.data_changes) if training else [],
-        chart=chart.loss_chart(metrics, result.best_step) if metrics else None,
+        charts=chart.curves(metrics, result.best_step),
         search=search,
         trials=trials,
         frame=chart,

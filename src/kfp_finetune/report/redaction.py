@@ -58,8 +58,9 @@ def of_rows(rows: Rows) -> Rows:
 def of_training(training: Training) -> Training:
     """Return the record without sample rows, files, or causes that may name a column."""
     dropped = sum(training.data.dropped.values())
+    training = training.without_rows()
     data = training.data.model_copy(
-        update={"examples": [], "files": [], "dropped": {"any cause": dropped} if dropped else {}}
+        update={"files": [], "dropped": {"any cause": dropped} if dropped else {}}
     )
     adapter = training.init_adapter and _origin(training.init_adapter, is_model=True)
     return training.model_copy(update={"data": data, "init_adapter": adapter})

@@ -44,7 +44,7 @@ class Row:
     @property
     def wrong_fields(self) -> list[str]:
         """The fields of a JSON reference that a valid answer lacks, or has another value for."""
-        if not self.line["scores"].get("json_valid"):
+        if not self.line["scores"].get("json_valid") or self.line["reference"] is None:
             return []
         texts = {name: self.line[name] for name in ("row", "turn", "prompt", "reference", "answer")}
         fields = right_fields(Answer(**texts, prompt_id=0, tokens=0))
@@ -132,7 +132,7 @@ def _mean(line: Line, prefix: str, metrics: list[str]) -> float | None:
 def _is_wrong(line: Line, strict: list[str]) -> bool:
     if strict:
         return any(line["scores"].get(name, 1) < 1 for name in strict)
-    return not line["scores"].get("exact_match")
+    return line["reference"] is not None and not line["scores"].get("exact_match")
 
 
 def _extremes(rows: list[Row], weak_classes: Iterable[str]) -> list[Row]:

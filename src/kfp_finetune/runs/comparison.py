@@ -16,7 +16,7 @@ from kfp_finetune.metrics.metric import load_metrics
 from kfp_finetune.records import Answer, Answers, Comparison, Evaluation, Result
 from kfp_finetune.report.page import render
 from kfp_finetune.settings import LaunchSettings
-from kfp_finetune.settings.base import unknown_setting
+from kfp_finetune.settings.base import AUTO, unknown_setting
 from kfp_finetune.settings.comparison import COMPARISON_SETTINGS, ComparisonSettings
 from kfp_finetune.storage import Store, fetch_dataset, open_store
 from kfp_finetune.storage.output import (
@@ -101,10 +101,12 @@ def evaluate_model(
         base=[other for other, _ in pairs],
         tuned=[own for _, own in pairs],
         trained=_known_labels(entrants[0]),
+        objective=rows[0].report.objective,
     )
     seen = set[int]().union(*map(Entrant.seen, entrants, rows))
     judge = Judge(answers, settings, store, launch=launch)
     data, evaluation = rows[0].report, Evaluation.read(evaluations[0])
+    deciding = {"gate_metric": judge.deciding} if settings.gate_metric == AUTO else {}
     origins = zip(("model", "against"), (each.export.origin for each in entrants), strict=False)
     result = Result(
         **_findings(judge, benchmarks, settings, seen, has_other=bool(against)),
@@ -120,7 +122,9 @@ def evaluate_model(
         inputs={**dict(origins), "dataset": source.origin},
         settings={
             name: value
-            for name, value in (settings.model_dump() | data.settings | evaluation.settings).items()
+            for name, value in (
+                settings.model_dump() | data.settings | evaluation.settings | deciding
+            ).items()
             if name in COMPARISON_SETTINGS
         },
         version=__version__,
@@ -169,8 +173,7 @@ def _findings(
         if not with_comparable_losses(judge.pairs(judge.answers.base)):
             sentences.append("Beware: their tokens differ, so their losses do not compare.")
     else:
-        figure = tuned.figure(settings.deciding_metric)
-        sentences.append(f"Its {settings.deciding_metric} is {figure:.4g}.")
+        sentences.append(f"Its {judge.deciding} is {tuned.figure(judge.deciding):.4g}.")
     base, tuned = with_benchmarks(base, tuned, benchmarks, settings.required_benchmarks)
     checks = floor_checks(settings.floors, tuned, judge.class_f1)
     failed = [check.finding for check in checks if check.outcome == "failed"]

@@ -87,10 +87,11 @@ def check_run(settings: Settings, store: Store) -> None:
         )
     open_trainer(settings, settings, store)  # This refuses what an outside trainer cannot do.
     _check_launch(settings, store)
-    if open_version(settings.model, "model", store):
-        download_model(settings.model, store, weights=False)
-    elif model := _local_location(settings.model, "model"):
-        existing_path(model, store, "model")
+    for name in ("model", "teacher") if settings.teacher else ("model",):
+        if open_version(uri := getattr(settings, name), name, store):
+            download_model(uri, store, weights=False)
+        elif model := _local_location(uri, name):
+            existing_path(model, store, name)
     for name in ("dataset", "eval_dataset"):
         if _local_location(uri := getattr(settings, name), name):
             next(RowReader(settings, quiet=True).rows(fetch_dataset(uri, store)))
@@ -126,7 +127,13 @@ def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
     # A plan for GPUs or several nodes is about another machine than this one.
     is_here = settings.num_nodes == 1 and settings.job_kind in ("auto", "local")
     return estimate_run(
-        base.path, data.report, resolved, settings, locally=is_here, adapter=adapter
+        base.path,
+        data.report,
+        resolved,
+        settings,
+        locally=is_here,
+        adapter=adapter,
+        new_tokens=settings.max_new_tokens,
     )
 
 

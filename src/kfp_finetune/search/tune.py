@@ -12,6 +12,8 @@ from kfp_finetune.data.prepare import settings_of
 from kfp_finetune.errors import SettingsError, TrainingError
 from kfp_finetune.launch import runs_locally
 from kfp_finetune.metrics.metric import Metric
+from kfp_finetune.model_info.method import Method
+from kfp_finetune.planning.resolve import resolve
 from kfp_finetune.records import Search
 from kfp_finetune.search.advice import log_advice
 from kfp_finetune.search.keys import complete_key, earlier_trials, key_to_use, published_search
@@ -26,14 +28,17 @@ from kfp_finetune.settings import (
 )
 from kfp_finetune.settings.groups import check_space
 from kfp_finetune.settings.keys import answering_key, search_key, training_key
+from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
+from kfp_finetune.settings.objectives import USED_BY, WITH_REFERENCE
 from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store, open_store
-from kfp_finetune.tasks.specs import CHECKPOINTS
+from kfp_finetune.tasks.specs import CHECKPOINTS, TrainTask
 from kfp_finetune.tasks.trials import SearchPlan, Trials, data_variant
 from kfp_finetune.training import TrainedModel, train
 from kfp_finetune.training.corrections import key_corrections
 from kfp_finetune.training.inputs import InitialWeights
-from kfp_finetune.training.keys import Key, stop_metric_key
+from kfp_finetune.training.keys import Key, objective_key, stop_metric_key
+from kfp_finetune.training.scores import scores_for
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ def tune(
             "search is empty. Name what to vary, as in learning_rate=log(1e-5,1e-3)."
         )
     check_space(search, settings.model_dump() | settings_of(prepared.folder).model_dump())
+    _check_objective(search, settings, prepared.report.objective)
     initial = InitialWeights.download(model, settings, store)
     base = initial.base
     varied = prepare_variants(search, prepared, base.path, dataset, eval_dataset, store)
@@ -118,12 +124,18 @@ def tune(
             start_from=start_from,
         )
 
+    def task_on(data: PreparedData) -> TrainTask:
+        task = initial.task(data, settings, answering)
+        if data.report.objective == "sft":  # Only a trial's own values may make its settings fit.
+            return task
+        resolved = resolve(settings, data.report, initial.adapter_path, gpus=launch.gpus)
+        scores = scores_for(task.model_copy(update={"settings": resolved}), launch, store, run_id)
+        return task.model_copy(update={"scores": scores})
+
     def build(folder: Path) -> None:
         plan = SearchPlan(
             folder=store.trials_path(folder),
-            tasks={
-                name: initial.task(each, settings, answering) for name, each in variants.items()
-            },
+            tasks={name: task_on(each) for name, each in variants.items()},
             scored_data=scored,
             search=search,
             extra_metrics=extras,
@@ -131,6 +143,7 @@ def tune(
             launch=launch,
             storage=store.settings,
         )
+        store.note_use(folder.with_suffix(""), [*needs, *(t.scores for t in plan.tasks.values())])
         trials = Trials(plan.folder, search.objective, store)
         trials.adopt(earlier_trials(key, metrics, store), plan)
         # Trials can be compared only on the same rows.
@@ -155,7 +168,7 @@ def tune(
         record.write(folder)
 
     metrics = [Metric(spec, store) for spec in (search.objective, *extras)]
-    needs_answers = any(metric.spec != "loss" for metric in metrics)
+    needs_answers = any(metric.spec not in WITHOUT_ANSWERS for metric in metrics)
     key: Key = {
         "model": base.origin.identity(),
         "data": [data_hashes(each, store) for each in variants.values()],
@@ -167,6 +180,7 @@ def tune(
     }
     if scored:  # The first release scored each trial on its own cut rows.
         key["scored_on_uncut_rows"] = True
+    key["settings"] |= objective_key(settings, answering, prepared, store)
     with stall_limit(launch.stall_minutes, "Loading the metrics"):
         key["settings"] |= stop_metric_key(settings.stop_metric, answering, prepared, store)
         key = complete_key(key, metrics)
@@ -178,6 +192,25 @@ def tune(
     values, trained = record.trials[record.best].values, train_best(record)
     log_advice(search, values)
     return Tuned(folder, record, trained, variants[data_variant(values)].folder)
+
+
+def _check_objective(search: SearchSettings, settings: TrainingSettings, objective: str) -> None:
+    """Refuse a search whose trials could not share their held-out rows or their reference."""
+    varied = search.space
+    settings.require_fit(objective)
+    for name in varied.keys() & USED_BY.keys():
+        if objective not in USED_BY[name]:
+            raise SettingsError(
+                f"search has {name}, which has no effect under training_objective={objective}."
+            )
+    if objective != "sft" and "max_length" in varied:
+        raise SettingsError(f"search cannot vary max_length under training_objective={objective}.")
+    methods = (settings.method, *(search.space["method"].choices if "method" in varied else ()))
+    if objective in WITH_REFERENCE and len({Method(each).is_quantized for each in methods}) > 1:
+        raise SettingsError(
+            f"The trials of {objective} share one reference model, so method and all its values in "
+            "search must be 4-bit methods, or none of them."
+        )
 
 
 def _run_trials(plan: SearchPlan, trials: Trials, seed: int, store: Store, run_id: str) -> str:

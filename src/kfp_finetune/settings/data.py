@@ -15,7 +15,16 @@ PLACEHOLDER = re.compile(r"""({{|}}|{[^{}"':\n]+})""")
 """Matches a doubled brace or a ``{column}`` in a template. It does not match JSON objects."""
 ALPACA_TEMPLATE = "alpaca"
 """As ``prompt_template``, this word stands for Alpaca's prompt, which has two forms."""
-_EXTRA_ROLES = {"system", "context", "history", "tools", "reasoning", "feedback", "media"}
+_EXTRA_ROLES = {
+    "system",
+    "context",
+    "history",
+    "tools",
+    "reasoning",
+    "feedback",
+    "media",
+    "rejected",
+}
 # A step gets all its parameters in one command-line argument, which Linux caps at 128 KiB.
 _MAX_SYSTEM_PROMPT_BYTES = 60_000
 
@@ -108,7 +117,9 @@ class RowSettings(SettingsGroup):
         description="The column with the user's message. Empty: recognise the usual names.",
     )
     response_column: str = Field(
-        default="", description="The column with the answer to learn. Goes with prompt_column."
+        default="",
+        description="The column with the answer to learn, or the chosen one. Goes with "
+        "prompt_column.",
     )
     prompt_template: str = Field(
         default="",
@@ -124,7 +135,13 @@ class RowSettings(SettingsGroup):
     extra_columns: dict[str, str] = Field(
         default={},
         description="Columns in other roles, as system=persona,reasoning=notes. The roles are "
-        "system, context, history, tools, reasoning, feedback and media. feedback= means none.",
+        "system, context, history, tools, reasoning, feedback, rejected and media. "
+        "feedback= means none.",
+    )
+    good_label: str = Field(
+        default="",
+        description="The value of the feedback column that marks a good answer. Any other marks "
+        "a bad one. Empty: recognise the usual words, such as true and false.",
     )
     system_prompt: str = Field(
         default="",
@@ -182,15 +199,7 @@ class RowSettings(SettingsGroup):
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:
-        prompt, response = (
-            self.prompt_column or self.prompt_template,
-            self.response_column or self.response_template,
-        )
-        if bool(prompt) != bool(response):
-            raise SettingsError(
-                "prompt_column and response_column, or their templates, go together, and only one "
-                "is set. Give both (--prompt-column X --response-column Y) or neither."
-            )
+        prompt = self.prompt_column or self.prompt_template
         if self.text_column and any(self.extra_columns.values()):
             raise SettingsError(
                 "Plain text has no place for extra_columns; remove it or text_column."

@@ -24,6 +24,11 @@ EVALUATION_FIELDS = (
     "model", "dataset", "prompt_column", "response_column", "require", "output", "gpus_per_node",
     "image",
 )  # fmt: skip
+OBJECTIVE_FIELDS = {
+    "dpo": ("training_objective", "beta"),
+    "distill": ("teacher",),
+    "grpo": ("grader", "max_new_tokens"),
+}
 SEARCH_FIELDS = ("search", "objective", "max_trials")
 ALL = "all"
 
@@ -47,6 +52,8 @@ def chosen_fields(fields: Iterable[str]) -> list[str]:
 def site_defaults(values: Mapping[str, Any]) -> dict[str, object]:
     """Check the defaults that are to be compiled in, and keep those that differ from ours."""
     stand_ins = {"model": "hf://any/model", "dataset": "hf://any/dataset", "search": "seed=0,1"}
+    needed = {"distill": {"teacher": "hf://any/teacher"}, "grpo": {"grader": "exact_match"}}
+    stand_ins |= needed.get(values.get("training_objective", ""), {})
     settings = Settings(**{**stand_ins, **values})
     return {name: getattr(settings, name) for name in values if not settings.is_default(name)}
 

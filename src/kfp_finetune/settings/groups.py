@@ -30,7 +30,14 @@ from kfp_finetune.settings.jobs import (
     ScaleSettings,
     SupervisionSettings,
 )
-from kfp_finetune.settings.metrics import REWARD, metric_name
+from kfp_finetune.settings.metrics import REWARD, WITHOUT_ANSWERS, metric_name
+from kfp_finetune.settings.objectives import (
+    SHAPE_THE_LOSS,
+    GraderSettings,
+    LossSettings,
+    ObjectiveSettings,
+    TeacherSettings,
+)
 from kfp_finetune.settings.places import (
     ModelSettings,
     OutputSettings,
@@ -41,9 +48,9 @@ from kfp_finetune.settings.preparation import DataSettings, MixSettings
 from kfp_finetune.settings.publishing import (
     GateRuleSettings,
     GateSettings,
-    MetricSettings,
     NameSettings,
     PublishSettings,
+    ReportedSettings,
     ServeSettings,
     TrackingSettings,
     VerdictSettings,
@@ -100,7 +107,9 @@ class Settings(
             self.require_held_out_rows()
         if self.guard_dataset:
             parse_location(self.guard_dataset, "guard_dataset")
-        if self.generate_samples == 0 and (generated := set(self.metrics) - {"loss"}):
+        is_auto = self.training_objective == "auto"
+        self.require_fit(*(("sft", "dpo") if is_auto else (self.training_objective,)))
+        if self.generate_samples == 0 and (generated := set(self.metrics) - set(WITHOUT_ANSWERS)):
             raise SettingsError(
                 f"The metric {min(generated)} needs answers, and generate_samples is 0."
             )
@@ -126,7 +135,7 @@ class Settings(
     def input_locations(self) -> dict[str, str]:
         """The location of every input, by setting, but for published versions."""
         datasets = ("dataset", "eval_dataset", "guard_dataset")
-        names = ("model", "init_adapter", *datasets, "trainer_script")
+        names = ("model", "init_adapter", "teacher", *datasets, "trainer_script")
         mixed = {f"mix[{n}].dataset": each["dataset"] for n, each in enumerate(self.mix)}
         given = {name: getattr(self, name) for name in names} | mixed
         if self.init_adapter == OWN_VERSION:
@@ -189,6 +198,8 @@ def check_space(search: SearchSettings, fixed_values: Mapping[str, object]) -> N
     """
     shared_by_trials = {"init_adapter", "export", "trust_remote_code", "eval_fraction"}
     shared_by_trials |= {"mix", "template_args", "stop_metric", *TrainerSettings.model_fields}
+    for shared in (ObjectiveSettings, TeacherSettings, GraderSettings):
+        shared_by_trials.update(shared.model_fields)
     varied = search.space.get("backend")
     backends = (fixed_values.get("backend"), *(varied.choices or () if varied else ()))
     if search.space and (outside := [each for each in backends if each in OUTSIDE_TRAINERS]):
@@ -203,6 +214,11 @@ def check_space(search: SearchSettings, fixed_values: Mapping[str, object]) -> N
                 f"search has {name}, which is no setting that shapes the data or the training, "
                 "or is one that all trials must share."
                 f"{suggestion(name, varying)}"
+            )
+        if name in SHAPE_THE_LOSS and search.objective == "loss":
+            raise SettingsError(
+                f"search varies {name}, which is a part of the loss, so the trials' losses cannot "
+                "be compared. Choose another objective: preference_accuracy, teacher_kl or reward."
             )
         overruled_by = {
             "max_steps": name == "epochs" and fixed_values.get("max_steps"),
@@ -239,6 +255,10 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     FileSettings,
     MixSettings,
     ShardSettings,
+    ObjectiveSettings,
+    LossSettings,
+    TeacherSettings,
+    GraderSettings,
     MethodSettings,
     ScheduleSettings,
     OptimizerSettings,
@@ -248,7 +268,7 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     GenerationSettings,
     SearchSettings,
     NameSettings,
-    MetricSettings,
+    ReportedSettings,
     VerdictSettings,
     GateRuleSettings,
     PublishSettings,

@@ -40,11 +40,12 @@ NEVER_IN_KEYS = frozenset({
     "activation_checkpointing", "cpu_offload", "checkpoint_steps",
     "parallel_trials", "max_failed_trials", "search_engine", "retrain",
     "trainer_script", "trainer_image", "trainer_python",
+    "teacher", "grader", "grader_seconds",
 })  # fmt: skip
 """These decide how a result is computed, not what it is. They may change when a run resumes.
 
 An outside trainer gives other weights, so ``training_key`` counts those values of ``backend``.
-A script counts by its content, which ``train`` adds.
+A script, a teacher and GRPO's grader count by their content, which the steps add.
 """
 
 
@@ -57,6 +58,7 @@ def training_key(settings: TrainingSettings, launch: LaunchSettings) -> dict[str
     """Give the settings that name a training."""
     rows = {"batch_size": settings.rows_per_step(launch.gpus)}
     key = _counted(settings, TrainingSettings.model_fields) | _dtype(settings, launch) | rows
+    key.pop("training_objective", None)  # The data decides it, so ``train`` adds it.
     if settings.backend in OUTSIDE_TRAINERS:
         # Only our own loop is known to give the same weights on any number of ranks.
         key |= {"backend": settings.backend, "ranks": launch.num_nodes * launch.processes}
@@ -73,6 +75,11 @@ def answering_key(settings: EvaluationSettings, launch: LaunchSettings) -> dict[
     key = evaluation_key(settings, launch)
     spelled = {None: 32, 32: "exactly 32"}.get(settings.generate_samples, settings.generate_samples)
     return key | {"generate_samples": spelled}
+
+
+def scoring_key(settings: ComputeSettings, launch: LaunchSettings) -> dict[str, Any]:
+    """Give the settings that shape the probabilities which a model gives to some rows."""
+    return _counted(settings, ComputeSettings.model_fields) | _dtype(settings, launch)
 
 
 def search_key(settings: SearchSettings) -> dict[str, Any]:

@@ -11,7 +11,11 @@ ROW_METRICS = (
     "tool_name", "chrf", "rouge_l",
 )  # fmt: skip
 """The built-in metrics that score a single answer, and so can be a ``grader``."""
-BUILT_IN = ("loss", *ROW_METRICS, "macro_f1")
+PREFERENCE_ACCURACY = "preference_accuracy"
+TEACHER_KL = "teacher_kl"
+WITHOUT_ANSWERS = ("loss", PREFERENCE_ACCURACY, TEACHER_KL)
+"""These follow from the probabilities that a model gives to the rows, so nothing is generated."""
+BUILT_IN = ("loss", *ROW_METRICS, "macro_f1", PREFERENCE_ACCURACY, TEACHER_KL)
 REWARD = "reward"
 """The name under which results list the ``grader``."""
 METRIC_FORMS = f"{', '.join(BUILT_IN)}, or module:function (min:module:function if lower is better)"

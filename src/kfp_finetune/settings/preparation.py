@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings.base import SettingsGroup, read_pairs, read_structure
 from kfp_finetune.settings.data import DatasetSettings, FileSettings, RowSettings
+from kfp_finetune.settings.objectives import PAIRED, PREFERENCES, ObjectiveSettings
 
 _SHARED = frozenset(
     {
@@ -18,13 +19,40 @@ _SHARED = frozenset(
         "on_bad_row",
         "max_length",
         "eval_fraction",
+        "training_objective",
     }
 )
 """These are the same for all the datasets of a run. Each has its own columns and system prompt."""
 _LOCATION = ("dataset", "dataset_subset", "dataset_split")
 
 
-class MixedDataset(FileSettings, RowSettings, DatasetSettings):
+class _ReadingSettings(FileSettings, RowSettings, ObjectiveSettings):
+    """How one dataset is read."""
+
+    @model_validator(mode="after")
+    def _check_reading(self) -> Self:
+        objective = self.training_objective
+        has_prompt = bool(self.prompt_column or self.prompt_template)
+        has_response = bool(self.response_column or self.response_template)
+        needs_no_response = objective in (*PAIRED, "grpo")
+        if has_prompt != has_response and not (has_prompt and needs_no_response):
+            raise SettingsError(
+                "prompt_column and response_column, or their templates, go together, and only one "
+                "is set. Give both (--prompt-column X --response-column Y) or neither."
+            )
+        if self.extra_columns.get("rejected") and objective not in PAIRED:
+            raise SettingsError(
+                f"extra_columns names a rejected answer, which training_objective={objective} "
+                "does not read. Set training_objective=dpo."
+            )
+        unusable = ["response_template", "good_label"] if objective in PAIRED else []
+        unusable += ["text_column", "train_on_input"] if objective in (*PREFERENCES, "grpo") else []
+        for name in (name for name in unusable if not self.is_default(name)):
+            raise SettingsError(f"training_objective={objective} cannot use {name}. Remove it.")
+        return self
+
+
+class MixedDataset(_ReadingSettings, DatasetSettings):
     """One entry of ``mix``."""
 
     weight: float = Field(default=1, gt=0, le=100, description="How often an epoch has each row.")
@@ -45,8 +73,17 @@ class MixSettings(SettingsGroup):
         return [_read_entry(entry, number) for number, entry in enumerate(_entries(value), 1)]
 
 
-class DataSettings(MixSettings, FileSettings, RowSettings):
+class DataSettings(MixSettings, _ReadingSettings):
     """All the settings that affect the prepared tokens."""
+
+    @model_validator(mode="after")
+    def _check_mix(self) -> Self:
+        if self.mix and self.training_objective in ("kto", "grpo"):
+            raise SettingsError(
+                f"training_objective={self.training_objective} cannot use mix. Put all the rows "
+                "into one folder, and give that as dataset."
+            )
+        return self
 
     @property
     def mixed_datasets(self) -> list[MixedDataset]:

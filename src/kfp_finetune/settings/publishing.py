@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.core.locations import HubLocation, S3Location, parse_location
 from kfp_finetune.errors import SettingsError, suggestion
-from kfp_finetune.settings.base import SettingsGroup, check_url
+from kfp_finetune.settings.base import AUTO, SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
     check_quantity,
     kubernetes_name,
@@ -17,11 +17,11 @@ from kfp_finetune.settings.metrics import (
     METRIC_FORMS,
     REWARD,
     Floor,
-    check_grader,
     check_metric,
     metric_name,
     read_floors,
 )
+from kfp_finetune.settings.objectives import GraderSettings
 
 
 class NameSettings(SettingsGroup):
@@ -42,18 +42,13 @@ class NameSettings(SettingsGroup):
         return value
 
 
-class MetricSettings(SettingsGroup):
+class ReportedSettings(SettingsGroup):
     """Metrics"""
 
     extra_metrics: list[str] = Field(
         default=[],
         description="Metrics to report for the run and its trials, beside those that fit the "
         f"references: {METRIC_FORMS}.",
-    )
-    grader: str = Field(
-        default="",
-        description="Scores each answer, and is reported as reward: a built-in metric of one "
-        "answer, or module:function, called with prompt, answer, reference and row.",
     )
     benchmarks: list[str] = Field(
         default=[],
@@ -65,8 +60,6 @@ class MetricSettings(SettingsGroup):
         description="How sure it must be that a model is better or worse: 0.5 to 0.999. "
         "0: compare the bare figures.",
     )
-
-    _check_grader = field_validator("grader")(check_grader)
 
     @field_validator("extra_metrics")
     @classmethod
@@ -80,10 +73,13 @@ class MetricSettings(SettingsGroup):
             raise ValueError("it must be from 0.5 to 0.999, or 0")
         return value
 
-    @property
-    def deciding_metric(self) -> str:
-        """The name of the metric by which models are compared."""
-        return "loss"
+
+class MetricSettings(ReportedSettings, GraderSettings):
+    """The settings that say what is measured."""
+
+    def deciding_metric(self, own: str) -> str:
+        """Name the metric by which models are compared. ``own`` is that of the objective."""
+        return own
 
     @property
     def named_metrics(self) -> dict[str, str]:
@@ -105,8 +101,9 @@ class GateRuleSettings(SettingsGroup):
         description="Replace a model only by one that is shown to be better: true or false.",
     )
     gate_metric: str = Field(
-        default="loss",
-        description="What that comparison is by: a metric as in extra_metrics, or reward.",
+        default=AUTO,
+        description="What that comparison is by: a metric as in extra_metrics, or reward. "
+        "auto: loss, or the objective's own, which is preference_accuracy, teacher_kl or reward.",
     )
     require: str = Field(
         default="",
@@ -123,7 +120,10 @@ class GateRuleSettings(SettingsGroup):
         description="Relative rise in loss on guard_dataset, over the base's, that is tolerated.",
     )
 
-    _check_gate_metric = field_validator("gate_metric")(check_metric)
+    @field_validator("gate_metric")
+    @classmethod
+    def _check_gate_metric(cls, value: str) -> str:
+        return value if value == AUTO else check_metric(value)
 
     @field_validator("require")
     @classmethod
@@ -160,18 +160,17 @@ class GateSettings(GateRuleSettings, MetricSettings):
         """The figures of ``benchmarks`` that have a floor, which are named ``TASK/METRIC``."""
         return [each.name for each in self.floors if "/" in each.name and each.label is None]
 
-    @property
-    def deciding_metric(self) -> str:
-        return metric_name(self.gate_metric)
+    def deciding_metric(self, own: str) -> str:
+        return own if self.gate_metric == AUTO else metric_name(self.gate_metric)
 
     @property
     def named_metrics(self) -> dict[str, str]:
         required = ["macro_f1" if each.label is not None else each.name for each in self.floors]
         built_in = [name for name in required if name in (*BUILT_IN, REWARD)]
         # A user's own function wins over the built-in metric of its name.
-        own = {metric_name(spec) for spec in (self.gate_metric, *self.extra_metrics)}
-        specs = [self.gate_metric, *self.extra_metrics, *(n for n in built_in if n not in own)]
-        return self._by_name(specs)
+        specs = [spec for spec in (self.gate_metric, *self.extra_metrics) if spec != AUTO]
+        own = set(map(metric_name, specs))
+        return self._by_name([*specs, *(name for name in built_in if name not in own)])
 
 
 class PublishSettings(SettingsGroup):
@@ -274,7 +273,8 @@ class VerdictSettings(SettingsGroup):
         default=0.0,
         ge=0,
         lt=1,
-        description="Relative drop in held-out loss below which the run is rejected "
+        description="Relative gain in held-out loss, or in the objective's own metric, below "
+        "which the run is rejected "
         "(0.05 is 5 percent). 0: the model must only not be worse than its base.",
     )
     share_rows: bool = Field(

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings.base import SettingsGroup, read_structure
 from kfp_finetune.settings.metrics import METRIC_FORMS, check_metric
+from kfp_finetune.settings.objectives import SHAPE_THE_LOSS
 
 MAX_GRID = 10**6
 _FORMS = "log(low,high), uniform(low,high), int(low,high), or values with commas between"
@@ -135,6 +136,11 @@ class SearchSettings(SettingsGroup):
     def shortened(self) -> dict[str, int]:
         """The settings that make a trial shorter than a whole run."""
         return {"max_steps": self.trial_steps} if self.trial_steps else {}
+
+    @property
+    def prunes(self) -> bool:
+        """Whether a trial may be stopped by its loss, which must then mean the same in all."""
+        return self.stop_trials and self.search.keys().isdisjoint(SHAPE_THE_LOSS)
 
     @property
     def trains_anew(self) -> bool:

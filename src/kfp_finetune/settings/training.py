@@ -9,7 +9,21 @@ from pydantic import Field, field_validator, model_validator
 from kfp_finetune.core.locations import OWN_VERSION, parse_model_location
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings.base import SettingsGroup
-from kfp_finetune.settings.metrics import REWARD, check_metric, metric_name
+from kfp_finetune.settings.metrics import (
+    PREFERENCE_ACCURACY,
+    REWARD,
+    TEACHER_KL,
+    check_metric,
+    metric_name,
+)
+from kfp_finetune.settings.objectives import (
+    PREFERENCES,
+    USED_BY,
+    GraderSettings,
+    LossSettings,
+    ObjectiveSettings,
+    TeacherSettings,
+)
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 _OTHER_LAYERS = (
@@ -18,6 +32,8 @@ _OTHER_LAYERS = (
 _Backend = Literal["auto", "torchtune", "transformers", "nemo", "torchtune_recipe", "script"]
 OUTSIDE_TRAINERS = ("nemo", "torchtune_recipe", "script")
 """The values of ``backend`` under which another program than our loop does the training."""
+MIN_NEW_TOKENS, GRPO_NEW_TOKENS = 32, 256
+"""The least that ``max_new_tokens=auto`` comes to, in general and under ``grpo``."""
 
 
 class MethodSettings(SettingsGroup):
@@ -115,7 +131,8 @@ class ScheduleSettings(SettingsGroup):
     learning_rate: float | None = Field(
         default=None,
         gt=0,
-        description="Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.",
+        description="Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full, "
+        "or less where the objective needs that.",
     )
     epochs: int = Field(default=3, ge=1, description="Passes over the training rows.")
     max_steps: int | None = Field(
@@ -194,7 +211,7 @@ class StoppingSettings(SettingsGroup):
     stop_metric: str = Field(
         default="loss",
         description="What chooses the best checkpoint and counts as progress: loss, a metric as "
-        "in extra_metrics, or reward. Any but loss generates answers at every evaluation.",
+        "in extra_metrics, or reward. Most metrics generate answers at every evaluation.",
     )
     patience: int = Field(
         default=3,
@@ -328,7 +345,7 @@ class GenerationSettings(SettingsGroup):
         default=None,
         ge=1,
         description="Most tokens in a generated answer. "
-        "auto: a quarter more than the longest reference, and at least 32.",
+        "auto: a quarter more than the longest reference, and at least 32, or 256 for grpo.",
     )
 
     @field_validator("generate_samples", mode="before")
@@ -338,14 +355,45 @@ class GenerationSettings(SettingsGroup):
 
 
 class TrainingSettings(
+    GraderSettings,
+    TeacherSettings,
+    LossSettings,
     TrainerSettings,
     ComputeSettings,
     StoppingSettings,
     OptimizerSettings,
     ScheduleSettings,
     MethodSettings,
+    ObjectiveSettings,
 ):
     """The settings that ``train`` takes."""
+
+    def require_fit(self, *objectives: str) -> None:
+        """Refuse settings that fit none of some objectives. Data decides what ``auto`` is."""
+        objective = f"training_objective={objectives[0]}"
+        users = USED_BY | {PREFERENCE_ACCURACY: PREFERENCES, TEACHER_KL: ("distill",)}
+        for name in [*(each for each in USED_BY if not self.is_default(each)), self.stop_metric]:
+            if name in users and not set(objectives).intersection(users[name]):
+                raise SettingsError(
+                    f"{name} is given, but {objective} does not use it. "
+                    f"Remove it, or set training_objective to {' or '.join(users[name])}."
+                )
+        if "sft" in objectives:
+            return
+        for name in (
+            n for n, user in (("teacher", "distill"), ("grader", "grpo")) if user in objectives
+        ):
+            if not getattr(self, name):
+                raise SettingsError(f"{objective} learns from a {name}. Set {name}.")
+        if self.backend in OUTSIDE_TRAINERS:
+            raise SettingsError(
+                f"backend={self.backend} only imitates answers. {objective} needs backend=auto."
+            )
+        if self.lora_dropout and objectives[0] in PREFERENCES:
+            raise SettingsError(
+                f"{objective} compares the probabilities of answers, which dropout would disturb. "
+                "Remove lora_dropout."
+            )
 
     @model_validator(mode="after")
     def _check_trainer(self) -> Self:
@@ -361,7 +409,7 @@ class TrainingSettings(
         return self
 
 
-class EvaluationSettings(ComputeSettings, GenerationSettings):
+class EvaluationSettings(TeacherSettings, ComputeSettings, GenerationSettings):
     """The settings that ``evaluate`` takes."""
 
 

@@ -8,7 +8,16 @@ from pydantic import Field
 
 from kfp_finetune.data.tokenizer import TokenFacts
 from kfp_finetune.data.trie import Ids
-from kfp_finetune.records import BenchmarkRun, Evaluation, Origin, Record, Subjects, Training, Value
+from kfp_finetune.records import (
+    BenchmarkRun,
+    Evaluation,
+    Origin,
+    Record,
+    StoredScores,
+    Subjects,
+    Training,
+    Value,
+)
 from kfp_finetune.settings import (
     EvaluationSettings,
     StorageSettings,
@@ -51,11 +60,42 @@ class TrainTask(Value):
     """How held-out rows are answered, for ``stop_metric``."""
     chooses_on_all_rows: bool = False
     """Whether to set no held-out rows aside for the gate, even if there are enough."""
+    scores: Path | None = None
+    """The entry with the scores of the reference model or of the teacher, if one is needed."""
 
     @property
     def inputs(self) -> list[Path]:
         """The folders that the ranks read."""
-        return list(filter(None, (self.base.path, self.adapter, self.data)))
+        return list(filter(None, (self.base.path, self.adapter, self.data, self.scores)))
+
+
+class ReferenceTask(Value):
+    """Store the log-probabilities of a training's rows under the weights that it starts from."""
+
+    kind: Literal["reference"] = "reference"
+    training: TrainTask
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return self.training.inputs
+
+
+class TeacherTask(Value):
+    """Store a teacher's likeliest tokens at each learned token of ``data``."""
+
+    kind: Literal["teacher"] = "teacher"
+    teacher: Path
+    data: Path
+    top_k: int
+    vocab_size: int
+    """The student's. A teacher's embeddings may be padded to another size."""
+    settings: ComputeSettings
+
+    @property
+    def inputs(self) -> list[Path]:
+        """The folders that the ranks read."""
+        return [self.teacher, self.data]
 
 
 class ExportTask(Value):
@@ -108,11 +148,14 @@ class EvaluateTask(Value):
     settings: EvaluationSettings
     scores_base: bool = True
     """If false, the tuned model stands on both sides."""
+    teacher_scores: Path | None = None
 
     @property
     def inputs(self) -> list[Path]:
         """The folders that the ranks read."""
-        return list(filter(None, (self.base, self.tuned, self.adapter, self.data)))
+        return list(
+            filter(None, (self.base, self.tuned, self.adapter, self.data, self.teacher_scores))
+        )
 
 
 class BenchmarkTask(Value):
@@ -133,7 +176,15 @@ class BenchmarkTask(Value):
         return list(filter(None, (self.model, self.adapter)))
 
 
-Task = TrainTask | ExportTask | TrialTask | EvaluateTask | BenchmarkTask
+Task = (
+    TrainTask | ReferenceTask | TeacherTask | ExportTask | TrialTask | EvaluateTask | BenchmarkTask
+)
+_RESULTS: dict[str, type[Record]] = {
+    "benchmark": BenchmarkRun,
+    "evaluate": Evaluation,
+    "reference": StoredScores,
+    "teacher": StoredScores,
+}
 
 
 class Assignment(Record):
@@ -164,6 +215,4 @@ class Assignment(Record):
             return self.folder / TRIAL_DONE
         if not self.shares_disk:
             return self.folder / Uploads.file_name
-        if self.task.kind == "benchmark":
-            return self.folder / BenchmarkRun.file_name
-        return self.folder / (Evaluation if self.task.kind == "evaluate" else Training).file_name
+        return self.folder / _RESULTS.get(self.task.kind, Training).file_name

@@ -89,7 +89,7 @@ class SearchPlan(Record):
             training=task.model_copy(update={"settings": settings}),
             metrics=[self.search.objective, *self.extra_metrics],
             answering=self.answering,
-            stops_itself=stops_itself and self.search.stop_trials,
+            stops_itself=stops_itself and self.search.prunes,
             scored_data=self.scored_data.get(data_variant(values)),
         )
 

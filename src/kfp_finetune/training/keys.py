@@ -17,8 +17,10 @@ from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
 from kfp_finetune.settings.base import choices
 from kfp_finetune.settings.keys import training_key
+from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
 from kfp_finetune.settings.training import GenerationSettings
 from kfp_finetune.storage import Store
+from kfp_finetune.training.scores import download_teacher
 
 Key = dict[str, Any]
 
@@ -33,7 +35,7 @@ def stop_metric_key(
     spec: str, answering: GenerationSettings, data: PreparedData, store: Store
 ) -> Key:
     """Give what stands for ``stop_metric`` among a key's settings: all that its figure follows."""
-    if spec == "loss":
+    if spec in WITHOUT_ANSWERS:
         return {}
     metric = Metric(spec, store)
     given = answering.values_of(GenerationSettings)
@@ -42,6 +44,19 @@ def stop_metric_key(
     if metric.is_custom:  # It may read columns that shape no token.
         identity["rows"] = digest([[row.row_id, row.columns] for row in held_out_rows(data)])
     return {"stop_metric": identity}
+
+
+def objective_key(
+    settings: TrainingSettings, answering: GenerationSettings, data: PreparedData, store: Store
+) -> Key:
+    """Give what stands for the objective among a key's settings. That of ``sft`` is nothing."""
+    objective = data.report.objective
+    key: Key = {} if objective == "sft" else {"training_objective": objective}
+    if objective == "distill":
+        key["teacher"] = download_teacher(settings, store).origin.fingerprint
+    if objective == "grpo":
+        key["grader"] = stop_metric_key(settings.grader, answering, data, store)
+    return key
 
 
 def with_each_export(key: Key) -> Iterator[Key]:

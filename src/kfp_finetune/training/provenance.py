@@ -60,11 +60,9 @@ def provenances(start: NamedVersion | None, store: Store) -> Iterator[tuple[int,
 def _read_entries(training: Path, search: Path | None) -> Provenance | None:
     if not (training / Manifest.file_name).is_file():
         return None
-    record = Training.read(training)
-    without_rows = record.data.model_copy(update={"examples": []})
     return Provenance(
         training_key=Manifest.read(training).key,
-        training=record.model_copy(update={"data": without_rows}),
+        training=Training.read(training).without_rows(),
         search_key=Manifest.read(search).key if search else None,
         search=Search.read(search) if search else None,
     )

@@ -31,6 +31,7 @@ from kfp_finetune.training.keys import (
     EXPORT_SETTINGS,
     RECIPE,
     Key,
+    objective_key,
     stop_metric_key,
     weights_identity,
     with_each_export,
@@ -38,6 +39,7 @@ from kfp_finetune.training.keys import (
 )
 from kfp_finetune.training.outside import train_outside
 from kfp_finetune.training.provenance import provenances, versions_to_match
+from kfp_finetune.training.scores import scores_for
 from kfp_finetune.training.tracking import follow
 from kfp_finetune.training.trained import TrainedModel
 
@@ -67,7 +69,7 @@ def train(
         model: Any model location.
         data: The folder that ``prepare_dataset`` wrote.
         settings: How to train.
-        answering: How held-out rows are answered, if ``stop_metric`` is not the loss.
+        answering: How answers are generated, for ``stop_metric`` and for GRPO.
         output: A run's output folder, to append ``metrics.jsonl`` to while training.
         launch: Where to train, and on how many processes.
         tracking: Where the metrics go, beside ``output``.
@@ -115,16 +117,25 @@ def train(
         locally = runs_locally(launch)
         # A job's pods have the store, and no other volume.
         reachable = [path for path in live_metrics if locally or path.is_relative_to(store.root)]
-        task = initial.task(prepared, resolved, answering).model_copy(
-            update={"is_of_trial": bool(start_from), "live_metrics": reachable}
-        )
+        task = initial.task(prepared, resolved, answering)
         sizing = estimate_run(
-            base.path, prepared.report, resolved, launch, locally=locally, adapter=adapter
+            base.path,
+            prepared.report,
+            resolved,
+            launch,
+            locally=locally,
+            adapter=adapter,
+            new_tokens=answering.max_new_tokens,
         )
         if not locally:
             log.info("%s", sizing)
         if store.is_folder and not (folder / CHECKPOINTS).exists():
             sizing.require_space(folder)
+        scores = scores_for(task, launch, store, run_id)
+        store.note_use(folder.with_suffix(""), [*needs, scores])
+        task = task.model_copy(
+            update={"scores": scores, "is_of_trial": bool(start_from), "live_metrics": reachable}
+        )
         if start_from:
             names = store.place(start_from).names()
             kept = (name for name in names if name.startswith((CHECKPOINTS, METRICS_FILE)))
@@ -139,6 +150,7 @@ def train(
         "settings": training_key(resolved, launch) | (trainer.identity() if trainer else {}),
         **key_corrections(base, prepared, resolved, store),
     }
+    key["settings"] |= objective_key(resolved, answering, prepared, store)
     with stall_limit(launch.stall_minutes, "Loading stop_metric"):
         key["settings"] |= stop_metric_key(resolved.stop_metric, answering, prepared, store)
     if initial.adapter:  # It counts by its content, not by its location.

@@ -7,15 +7,18 @@ from pathlib import Path
 from kfp_finetune.core.logs import log
 from kfp_finetune.core.machine import return_freed_memory
 from kfp_finetune.data import PreparedData
+from kfp_finetune.data.stored_scores import RowScores
 from kfp_finetune.engine.loaded_model import load_model
 from kfp_finetune.engine.oom import advise_on_oom
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.errors import TrainingError
 from kfp_finetune.metrics.metric import Metric
+from kfp_finetune.metrics.preference import against_reference
 from kfp_finetune.metrics.scoring import Scorer, scores_of
 from kfp_finetune.metrics.task import Task
 from kfp_finetune.records import Answer, Answers, Evaluation, Sample, Scores
 from kfp_finetune.settings import EvaluationSettings
+from kfp_finetune.settings.objectives import WITH_REFERENCE
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks.specs import CHECKPOINTS, EvaluateTask
 from kfp_finetune.worker.turns import HeldOutTurns
@@ -33,6 +36,7 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
     settings = task.settings
     data = PreparedData(task.data)
     oom_place = store.place(folder / CHECKPOINTS)
+    teacher = RowScores(task.teacher_scores, "eval") if task.teacher_scores else None
     with ranks.reporting_progress():
         turns = HeldOutTurns(task.base, data, settings, task.tokens)
 
@@ -50,15 +54,15 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
                 answered_rows=len(turns.prompts),
                 oom_place=oom_place,
             )
-            losses = turns.losses(loaded.replica)
-            if not math.isfinite(loss := sum(losses)):
+            scores = turns.scores(loaded.replica, teacher)
+            if not math.isfinite(loss := sum(sum(each.values()) for each in scores)):
                 raise TrainingError(
                     f"The held-out loss of {adapter or model} is {loss}: its weights hold NaN "
                     "or overflow. Check the checkpoint, and any step that altered it."
                 )
             mix = [loaded.replica.mean_loss(rows) if rows else None for rows in data.mixed_eval]
-            answers = zip(turns.answer(loaded.replica), losses, strict=True)
-        scored = [answer.model_copy(update={"loss": loss}) for answer, loss in answers]
+            answers = zip(turns.answer(loaded.replica), scores, strict=True)
+        scored = [answer.model_copy(update=own) for answer, own in answers]
         return _Outcome(scored, loaded.resolved_settings(), mix)
 
     has_two = task.scores_base and bool(task.tuned or task.adapter)
@@ -68,7 +72,10 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
     if not ranks.is_leader:
         return
     with ranks.reporting_progress():
-        answers = Answers(base=before.answers, tuned=after.answers, trained=turns.trained_answers())
+        old, new, objective = before.answers, after.answers, data.report.objective
+        if objective in WITH_REFERENCE and task.scores_base:
+            old, new = against_reference(old, old), against_reference(new, old)
+        answers = Answers(base=old, tuned=new, trained=turns.trained_answers(), objective=objective)
         base, tuned = _scores(answers, store)
     oom_place.remove()
     answers.write(folder)

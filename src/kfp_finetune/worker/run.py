@@ -5,7 +5,15 @@ import contextlib
 from kfp_finetune.core.processes import on_termination
 from kfp_finetune.launch.control import Control
 from kfp_finetune.storage.manifests import Uploads
-from kfp_finetune.tasks.specs import Assignment, BenchmarkTask, ExportTask, TrainTask, TrialTask
+from kfp_finetune.tasks.specs import (
+    Assignment,
+    BenchmarkTask,
+    ExportTask,
+    ReferenceTask,
+    TeacherTask,
+    TrainTask,
+    TrialTask,
+)
 
 
 def work(assignment: Assignment, control: Control | None = None) -> None:
@@ -16,6 +24,7 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
     from kfp_finetune.worker.benchmark import benchmark_model
     from kfp_finetune.worker.evaluate import evaluate_models
     from kfp_finetune.worker.export import export_again
+    from kfp_finetune.worker.scores import score_reference, score_teacher
     from kfp_finetune.worker.train import fine_tune
     from kfp_finetune.worker.trial import run_trial
 
@@ -45,6 +54,10 @@ def work(assignment: Assignment, control: Control | None = None) -> None:
         try:
             if isinstance(task, TrainTask):
                 fine_tune(task, folder, ranks, store)
+            elif isinstance(task, ReferenceTask):
+                score_reference(task, folder, ranks, store)
+            elif isinstance(task, TeacherTask):
+                score_teacher(task, folder, ranks, store)
             elif isinstance(task, ExportTask):
                 export_again(task, folder, ranks)
             elif isinstance(task, TrialTask):

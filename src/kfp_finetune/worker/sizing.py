@@ -35,6 +35,7 @@ def size_run(
     *,
     locally: bool,
     adapter: Path | None = None,
+    new_tokens: int | None = None,
 ) -> Sizing:
     """Estimate a run under resolved settings. The model's weights are not read.
 
@@ -55,7 +56,9 @@ def size_run(
     # An unknown GPU is taken to have bf16 or fp16, which need the same memory.
     automatic = devices.automatic_dtype(device) if is_here or not on_gpu else "bf16"
     dtype = devices.DTYPES[automatic if settings.dtype == "auto" else settings.dtype]
-    backend = backend_for(model, settings, data.longest_row)
+    ranks = launch.num_nodes * launch.processes
+    longest_row, step_tokens = memory.estimate_step(data, settings, ranks, new_tokens)
+    backend = backend_for(model, settings, longest_row)
     router_coefficient(read_model_config(model), settings.router_aux_loss_coef)
     network = build_network(model, backend, dtype)
     train = trainable_for(settings, adapter)
@@ -65,7 +68,7 @@ def size_run(
     scoring = memory.Workload(
         method=None,
         dtype_bytes=dtype.itemsize,
-        ranks=launch.num_nodes * launch.processes,
+        ranks=ranks,
         nodes=launch.num_nodes,
         on_gpu=on_gpu,
         longest_row=data.longest_row,
@@ -75,7 +78,8 @@ def size_run(
         scoring,
         method=train.method,
         moments=settings.moments,
-        step_tokens=memory.estimate_step_tokens(data, settings.rows_per_step(), scoring.ranks),
+        longest_row=longest_row,
+        step_tokens=step_tokens,
     )
     layout = choose_layout(settings, footprint, work, available)
     # Both models are scored unquantised, so a 4-bit method may need more for that than to train.
@@ -95,7 +99,7 @@ def size_run(
             f"A node needs about {gigabytes(node)} of main memory to {task}, and has "
             f"{gigabytes(node_memory)}. Give it more memory, or use more or larger GPUs."
         )
-    if on_gpu:
+    if on_gpu and data.objective != "grpo":  # Its rows are the answers that it has yet to sample.
         _warn_of_idle_gpus(data, settings.rows_per_step(), work.ranks)
     return Sizing(
         backend=backend,

@@ -12,7 +12,6 @@ class AnswerMetric:
     """A metric of a model's answers to some held-out turns."""
 
     def __init__(self, metric: Metric, turns: HeldOutTurns) -> None:
-        self.name = metric.name
         self._metric = metric
         self._turns = turns
         self._scorer: Scorer | None = None

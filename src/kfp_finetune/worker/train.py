@@ -20,14 +20,17 @@ from kfp_finetune.model_info.config import read_model_config
 from kfp_finetune.model_info.experts import router_coefficient
 from kfp_finetune.models.adapting import quantized_layers
 from kfp_finetune.models.network import LoraSpec
-from kfp_finetune.planning.memory import estimate_step_tokens
+from kfp_finetune.objectives.grpo import Grpo
+from kfp_finetune.planning.memory import estimate_step
 from kfp_finetune.planning.schedule import Schedule
 from kfp_finetune.records import Training
 from kfp_finetune.settings import TrainingSettings
+from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE
 from kfp_finetune.tasks.specs import CHECKPOINTS, EXPORT_RECIPE, TrainTask
 from kfp_finetune.worker.export import merge_checkpoint, write_export
+from kfp_finetune.worker.objective import objective_for
 from kfp_finetune.worker.stop_metric import AnswerMetric
 from kfp_finetune.worker.trainable import trainable_for
 from kfp_finetune.worker.turns import HeldOutTurns
@@ -46,7 +49,11 @@ def make_loop(
     train = trainable_for(settings, task.adapter, task.untrained_tokens)
     selection = None if task.chooses_on_all_rows else selection_sequences(data) or None
     metric, stop_metric = Metric(settings.stop_metric, store), None
-    if metric.spec != "loss":
+    with ranks.reporting_progress():
+        objective = objective_for(task, data, schedule, store)
+    new_tokens = objective.max_new_tokens if isinstance(objective, Grpo) else None
+    longest_row, step_tokens = estimate_step(data.report, settings, ranks.size, new_tokens)
+    if metric.spec not in WITHOUT_ANSWERS:
         metric.source_hash()  # Every rank fails alike on a function that cannot be loaded.
         with ranks.reporting_progress():
             turns = HeldOutTurns(
@@ -65,8 +72,8 @@ def make_loop(
             train=train,
             adapter=task.adapter,
             seed=settings.seed,
-            longest_row=data.report.longest_row,
-            step_tokens=estimate_step_tokens(data.report, schedule.batch_size, ranks.size),
+            longest_row=longest_row,
+            step_tokens=step_tokens,
             moments=settings.moments,
             router_coefficient=router_coefficient(config, settings.router_aux_loss_coef),
             oom_place=place,
@@ -76,7 +83,9 @@ def make_loop(
         "Training %s of %s parameters (%s, %s, %s). Steps between evaluations: %d.",
         f"{sum(weight.numel() for weight in replica.weights.values()):,}",
         f"{sum(shape.numel() for shape in model.base.shapes.values()):,}",
-        settings.method,
+        settings.method
+        if data.report.objective == "sft"
+        else f"{data.report.objective} with {settings.method}",
         model.dtype_name,
         ranks.device.type,
         schedule.eval_steps,
@@ -94,7 +103,7 @@ def make_loop(
     loop = Loop(
         replica=replica,
         optimizer=Optimizer(replica.weights, settings),
-        data=data,
+        objective=objective,
         schedule=schedule,
         stopper=EarlyStopper(
             patience=settings.patience,
@@ -107,6 +116,7 @@ def make_loop(
         checkpoint_steps=settings.checkpoint_steps,
         dtype=model.dtype_name,
         selection=selection,
+        follows=metric.name,
         stop_metric=stop_metric,
     )
     return loop, model
@@ -116,7 +126,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
     """Train, or go on training, and write the exports and records into a folder."""
     settings = task.settings
     loop, model = make_loop(task, folder, ranks, store)
-    diverged = None
+    report, diverged = loop.objective.data.report, None
     with advise_on_oom():
         try:
             loop.run()
@@ -137,7 +147,7 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
     if best_step:
         log.info("Exporting the best checkpoint, of step %d.", best_step)
         merged = merge_checkpoint(task, base, loop.checkpoints.weights(best_step), dtype, quantized)
-        write_export(task, merged, loop.data.report, folder, ranks)
+        write_export(task, merged, report, folder, ranks)
     if diverged:
         where = folder if store.is_folder else store.address(folder.with_suffix(""))
         best = f" The best checkpoint, of step {best_step}, is in {where}." if best_step else ""
@@ -159,11 +169,12 @@ def fine_tune(task: TrainTask, folder: Path, ranks: Ranks, store: Store) -> None
             ranks=ranks.size,
             model=task.base.origin,
             init_adapter=task.adapter_origin,
-            data=loop.data.report,
+            data=report,
             settings=settings.values_of(TrainingSettings) | resolved_settings,
             export_recipe=EXPORT_RECIPE,
             speed=speed,
             has_nf4_in_bytes=bool(quantized),
+            rewards=loop.objective.rewards,
         ).write(folder)
 
 

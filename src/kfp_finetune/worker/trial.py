@@ -21,6 +21,7 @@ from kfp_finetune.metrics.metric import Metric
 from kfp_finetune.metrics.scoring import Scorer
 from kfp_finetune.metrics.task import Task
 from kfp_finetune.records import Trial
+from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
 from kfp_finetune.storage import Store
 from kfp_finetune.tasks.specs import TrialTask
 from kfp_finetune.tasks.trials import (
@@ -80,7 +81,7 @@ def run_trial(task: TrialTask, folder: Path, ranks: Ranks, store: Store) -> None
             loop.run()
             if loop.is_pruned:
                 return update(status="stopped", crashes=0)
-            figures = {"loss": _final_loss(task, loop)} | _answer_metrics(task, loop, store)
+            figures = {"loss": _final_loss(task, loop)} | _other_metrics(task, loop, store)
     except (OutOfRoomError, CheckpointError, SourceError):
         raise  # The trial can go on with less memory, or when the store is in order again.
     except (InputError, TrainingError) as error:
@@ -103,12 +104,17 @@ def _final_loss(task: TrialTask, loop: Loop) -> float:
     """Return the best checkpoint's loss, and leave the loop with the rows that it was scored on."""
     if not task.scored_data:
         return loop.stopper.best_loss
+    _load_best(loop)
+    loop.objective.data = data = PreparedData(task.scored_data)
+    loop.selection = loop.selection and selection_sequences(data)
+    return loop.held_out_figures()["loss"]
+
+
+def _load_best(loop: Loop) -> None:
+    """Go back to the best checkpoint, if any was better than the start."""
     if loop.stopper.best_step:
         best = {f"weight/{name}": weight.detach() for name, weight in loop.replica.weights.items()}
         loop.checkpoints.load(loop.stopper.best_step, best)
-    loop.data = PreparedData(task.scored_data)
-    loop.selection = loop.selection and selection_sequences(loop.data)
-    return loop.held_out_loss()
 
 
 def behind_the_median(best: float, progress: float, others: list[Trial]) -> bool:
@@ -122,25 +128,25 @@ def behind_the_median(best: float, progress: float, others: list[Trial]) -> bool
     return len(their_best) >= MIN_COMPLETED_TRIALS and best > statistics.median(their_best)
 
 
-def _answer_metrics(task: TrialTask, loop: Loop, store: Store) -> dict[str, float]:
-    """Compute the metrics that need generated answers, with the best checkpoint's weights."""
-    metrics = [Metric(spec, store) for spec in task.metrics if spec != "loss"]
-    if not metrics:
+def _other_metrics(task: TrialTask, loop: Loop, store: Store) -> dict[str, float]:
+    """Compute the metrics other than the loss, with the best checkpoint's weights."""
+    if not (wanted := [spec for spec in task.metrics if spec != "loss"]):
         return {}
-    if loop.stopper.best_step:
-        best = {f"weight/{name}": weight.detach() for name, weight in loop.replica.weights.items()}
-        loop.checkpoints.load(loop.stopper.best_step, best)
+    _load_best(loop)
+    own = loop.held_out_figures() if set(wanted).intersection(WITHOUT_ANSWERS) else {}
+    figures = {spec: own[spec] for spec in wanted if spec in own and spec in WITHOUT_ANSWERS}
+    if not (metrics := [Metric(spec, store) for spec in wanted if spec not in figures]):
+        return figures
     training = task.training
     turns = HeldOutTurns(
         training.base.path,
-        loop.data,
+        loop.objective.data,
         task.answering,
         training.tokens,
         only_selection=bool(loop.selection),
     )
     answers = turns.answer(loop.replica)
     recognised = Task.recognise(answers, turns.trained_answers())
-    figures = {}
     for metric in metrics:
         try:
             scorer = Scorer(metric, recognised, after_call=loop.replica.ranks.note_progress)

@@ -1,27 +1,30 @@
 """The assistant turns of the held-out rows, for a model to answer and to be scored on."""
 
 import itertools
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kfp_finetune.core.hashing import digest
-from kfp_finetune.data import PreparedData
-from kfp_finetune.data.chat_template import ChatTemplate
+from kfp_finetune.data import PreparedData, TokenRow
+from kfp_finetune.data.conversations import NO_REFERENCE
 from kfp_finetune.data.held_out import HeldOutRow, held_out_rows, selection_sequences
-from kfp_finetune.data.tokenizer import TokenFacts, load_tokenizer
+from kfp_finetune.data.stored_scores import RowScores
+from kfp_finetune.data.tokenizer import TokenFacts
 from kfp_finetune.data.trie import Ids
 from kfp_finetune.engine.generation import generate
 from kfp_finetune.engine.replica import Replica
-from kfp_finetune.metrics.structured import read_calls
 from kfp_finetune.metrics.task import MAX_LABELS
+from kfp_finetune.metrics.transcriber import Transcriber
+from kfp_finetune.objectives.distillation import taught
 from kfp_finetune.records import Answer
-from kfp_finetune.settings.training import GenerationSettings
+from kfp_finetune.settings.objectives import PAIRED, PREFERENCES
+from kfp_finetune.settings.training import MIN_NEW_TOKENS, GenerationSettings
 
-_UNFINISHED = "[unfinished reasoning]"
-_MIN_NEW_TOKENS = 32
 _MAX_LABEL_TOKENS = 128
 
 
@@ -52,21 +55,17 @@ class HeldOutTurns:
     ) -> None:
         """With ``only_selection``, leave out the rows that are set aside for the gate, if any."""
         self._data = data
-        self._tokenizer = load_tokenizer(model, data.report.chat_template)
-        self._stops = tokens.stops
-        arguments = data.report.settings.get("template_args", {})
-        self._template = ChatTemplate(self._tokenizer, arguments, tokens.stops)
+        self._transcriber = transcriber = Transcriber(model, data.report, tokens)
         self._selection = set(selection_sequences(data) or ())
         self._turns = [turn for row in held_out_rows(data) for turn in self._turns_of(row)]
         if only_selection and self._selection:
             self._turns = [turn for turn in self._turns if turn.sequence in self._selection]
         asked = self._within_budget(settings)
         self._prompt_ids = {index: self._before(self._turns[index]) for index in asked}
-        self.prompts = {index: self._text(ids) for index, ids in self._prompt_ids.items()}
+        self.prompts = {index: transcriber.text(ids) for index, ids in self._prompt_ids.items()}
         """The whole prompts of the turns that are answered, by their index among all turns."""
         longest = max((self._length(self._turns[index]) for index in asked), default=0)
-        automatic = max(_MIN_NEW_TOKENS, math.ceil(1.25 * longest))
-        self.max_new_tokens = settings.max_new_tokens or automatic
+        self.max_new_tokens = settings.max_new_tokens or transcriber.enough_new_tokens(longest)
         self._unanswered = list(map(self._describe, self._turns))
 
     def __len__(self) -> int:
@@ -78,39 +77,44 @@ class HeldOutTurns:
             replica,
             list(self._prompt_ids.values()),
             max_new_tokens=self.max_new_tokens,
-            stop_tokens=self._stops,
+            stop_tokens=self._transcriber.stops,
         )
-        answers, opening = list(self._unanswered), self._template.call_opening
+        answers = list(self._unanswered)
         for (index, prompt), ids in zip(self.prompts.items(), generated, strict=True):
-            reference, has_stopped = answers[index].reference, ids[-1] in self._stops
-            text = self._final_answer(prompt, ids[:-1] if has_stopped else ids)
-            found = {
-                "answer": text if has_stopped else f"{text} [...]",
-                "is_match": has_stopped and text == reference != _UNFINISHED,
-                "calls": read_calls(text, opening),
-                "reference_calls": read_calls(reference, opening),
-                "columns": self._turns[index].row.columns,
-            }
-            answers[index] = answers[index].model_copy(update=found)
+            turn = answers[index].model_copy(update={"columns": self._turns[index].row.columns})
+            answers[index] = self._transcriber.with_answer(turn, prompt, ids)
         return answers
 
-    def losses(self, replica: Replica) -> list[float]:
-        """Return each turn's summed loss."""
+    def scores(self, replica: Replica, teacher: RowScores | None = None) -> list[dict[str, float]]:
+        """Return the fields of each turn's ``Answer`` that follow from a model's probabilities."""
+        rows: Sequence[TokenRow] = self._data.eval
+        if teacher:
+            rows = [taught(row, teacher[index]) for index, row in enumerate(rows)]
+        is_paired = self._data.report.objective in PAIRED
+        if is_paired:  # Side by side, the two answers share their prompt.
+            rows = [side for row in rows for side in (row, row.rejected) if side]
         turns_of = defaultdict(list)
         for index, turn in enumerate(self._turns):
-            turns_of[turn.sequence].append((index, turn))
-        sums = [0.0] * len(self._turns)
-        for sequence, scores in enumerate(replica.token_scores(self._data.eval)):
-            for index, turn in turns_of[sequence]:
-                sums[index] = float(scores[turn.start : turn.end, 0].sum(dtype=float))
-        return sums
+            turns_of[turn.sequence].append(index)
+        found: list[dict[str, float]] = [{} for _ in self._turns]
+        scored = replica.token_scores(rows)
+        for sequence, scores in enumerate(scored):
+            for index in turns_of[sequence]:
+                turn = self._turns[index]
+                sums = scores[turn.start : turn.end].sum(0, dtype=float).tolist()
+                if self._unanswered[index].tokens:
+                    found[index] = {"loss": sums[0]} | ({"teacher_kl": sums[2]} if teacher else {})
+            if self._data.report.objective in PREFERENCES:
+                sides = [scores, next(scored)] if is_paired else [scores]
+                found[turns_of[sequence][0]] |= _preference(self._data.eval[sequence], sides)
+        return found
 
     def trained_answers(self) -> dict[str, int]:
         """Count the training rows' last answers, unless they are too many or long for labels."""
         counts = Counter[tuple[int, ...]]()
         prompts: dict[tuple[int, ...], Ids] = {}
         for row in self._data.train if self.prompts else ():
-            if row.answer:
+            if row.answer and row.is_good is not False:
                 start, end = row.answer
                 counts[answer := tuple(row.ids[start : end - 1].tolist())] += 1
                 prompts.setdefault(answer, row.ids[:start])
@@ -118,7 +122,9 @@ class HeldOutTurns:
                     return {}
         texts = Counter[str]()
         for answer, count in counts.items():
-            texts[self._final_answer(self._text(prompts[answer]), list(answer))] += count
+            prompt = self._transcriber.text(prompts[answer])
+            texts[self._transcriber.final_answer(prompt, answer)] += count
+        texts.pop(NO_REFERENCE, None)
         return dict(texts)
 
     def _turns_of(self, row: HeldOutRow) -> Iterator[_Turn]:
@@ -135,35 +141,43 @@ class HeldOutTurns:
         """Choose whole rows: first the gate's, in an order that any other run would take too."""
         rows = defaultdict(list)
         for index, turn in enumerate(self._turns):
-            if turn.answer_start is not None:
+            is_bad = self._data.eval[turn.sequence].is_good is False
+            if turn.answer_start is not None and not is_bad:
                 rows[turn.sequence in self._selection, digest(turn.row.row_id)].append(index)
         chosen: list[int] = []
         spent = 0
         for key in sorted(rows)[: settings.generate_samples]:
-            spent += sum(max(_MIN_NEW_TOKENS, self._length(self._turns[i])) for i in rows[key])
+            spent += sum(max(MIN_NEW_TOKENS, self._length(self._turns[i])) for i in rows[key])
             if chosen and settings.generate_samples is None and spent > settings.generate_tokens:
                 break
             chosen += rows[key]
         return sorted(chosen)
 
     def _describe(self, turn: _Turn) -> Answer:
-        sequence = self._data.eval[turn.sequence]
+        sequence, transcriber = self._data.eval[turn.sequence], self._transcriber
         ids, learned = sequence.ids[turn.start : turn.end], sequence.learned[turn.start : turn.end]
-        if turn.answer_start is None:
-            question, reference = "", self._text(ids[learned])
-        else:
-            prompt = self._text(self._before(turn))
-            question = self._template.last_question(prompt)
-            reference = self._final_answer(prompt, sequence.ids[turn.answer_start : turn.end - 1])
-        return Answer(
+        answer = Answer(
             row=turn.row.row_id,
             turn=turn.number,
             prompt_id=turn.row.prompt_id,
-            prompt=question,
-            reference=reference,
+            prompt="",
+            reference=transcriber.text(ids[learned]) if turn.answer_start is None else "",
             tokens=int(learned.sum()),
             is_selection=turn.sequence in self._selection,
+            is_good=sequence.is_good,
         )
+        if turn.answer_start is not None:
+            prompt = transcriber.text(self._before(turn))
+            reference = sequence.ids[turn.answer_start : turn.end - 1]
+            answer = transcriber.with_question(answer, prompt, reference)
+        if other := sequence.rejected:
+            prompt = transcriber.text(other.prompt)
+            rejected = transcriber.final_answer(prompt, other.ids[other.learned][:-1])
+            return answer.model_copy(update={"rejected": rejected})
+        if sequence.is_good is False:
+            unwanted = {"rejected": answer.reference, "reference": "", "has_reference": False}
+            return answer.model_copy(update=unwanted | {"tokens": 0})
+        return answer
 
     def _before(self, turn: _Turn) -> Ids:
         return self._data.eval[turn.sequence].ids[: turn.answer_start]
@@ -171,10 +185,13 @@ class HeldOutTurns:
     def _length(self, turn: _Turn) -> int:
         return turn.end - (turn.answer_start or 0)
 
-    def _final_answer(self, prompt: str, ids: Ids | list[int]) -> str:
-        """Leave the reasoning out. One that never ends leaves no answer to credit."""
-        answer = self._template.final_answer(prompt, self._text(ids))
-        return _UNFINISHED if answer is None else answer
 
-    def _text(self, ids: Ids | list[int]) -> str:
-        return str(self._tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False))
+def _preference(row: TokenRow, scores: list[NDArray[np.float32]]) -> dict[str, float]:
+    """Compare the tokens' scores of a pair's two answers, or sum up those of an unpaired one."""
+    log_odds = margin = 0.0
+    for side, own, sign in zip((row, row.rejected), scores, (1, -1), strict=False):
+        assert side
+        log_prob = -sign * float(own[:, 0].sum(dtype=float))
+        log_odds += log_prob
+        margin += log_prob / int(side.learned.sum())
+    return {"log_odds": log_odds, "margin": margin}

@@ -1,0 +1,151 @@
+"""Reading a record that has a chosen and a rejected answer.
+
+Datasets differ in where they keep the prompt: in columns of its own, or at the start of both
+answers. A record is first brought into the former shape, and then read by the usual layouts.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kfp_finetune.data import column_names as usual
+from kfp_finetune.data.cells import parse_cell
+from kfp_finetune.data.column_names import normalised, usual_form
+from kfp_finetune.data.columns import find_layout, named_column
+from kfp_finetune.data.conversations import is_turns
+from kfp_finetune.data.fields import Field, Template
+from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
+from kfp_finetune.data.layouts import Layout
+from kfp_finetune.settings import DataSettings
+
+Cells = dict[str, Any]
+
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+"""Starts a turn in the transcripts of Anthropic's HH dataset."""
+_HOLDS_TURNS = re.compile(r"""\[\s*\{|\{\s*["'](role|from|content|value|messages)["']""")
+_PROMPT_COLUMNS = frozenset({*usual.PROMPTS, *usual.CONVERSATIONS, *usual.OTHER_CONVERSATIONS})
+_ANSWERERS = ("assistant", "gpt", "model", "bot", "ai")
+
+
+def pair_columns(columns: tuple[str, ...], settings: DataSettings) -> tuple[str, str]:
+    """Return the columns of the chosen and of the rejected answer."""
+
+    def find(setting: str, given: str, names: Iterable[str]) -> str | None:
+        if given:
+            return named_column(columns, setting, given)
+        return next((c for name in names for c in columns if usual_form(c) == name), None)
+
+    chosen = find("response_column", settings.response_column, usual.CHOSEN)
+    rejected = find("extra_columns", settings.extra_columns.get("rejected", ""), usual.REJECTED)
+    if not chosen or not rejected or chosen == rejected:
+        raise WrongColumns(
+            "the row has no pair of a chosen and a rejected answer. Name them with "
+            "--prompt-column P --response-column CHOSEN --extra-columns rejected=REJECTED, or set "
+            "training_objective=kto for single answers with a label"
+        )
+    return chosen, rejected
+
+
+def with_separate_prompt(cells: Cells, pair: tuple[str, str], *, is_named: bool) -> Cells:
+    """Return a record whose two answers do not repeat the prompt. A named prompt stays as it is."""
+    cells = {
+        name: _structure(cell) if name in pair or usual_form(name) in _PROMPT_COLUMNS else cell
+        for name, cell in cells.items()
+    }
+    if isinstance(request := cells.get("input"), dict) and "messages" in request:  # OpenAI's form.
+        cells = {name: cell for name, cell in cells.items() if name != "input"} | request
+    chosen, rejected = (cells[name] for name in pair)
+    prompts = [name for name in cells if usual_form(name) in _PROMPT_COLUMNS and name not in pair]
+    if _has_prompt(chosen) and _has_prompt(rejected):
+        start = _first_difference(chosen, rejected)
+        prompt = {"messages": chosen[:start]}
+    elif isinstance(chosen, str) and isinstance(rejected, str) and not (prompts or is_named):
+        shared = re.match(r"(?s).*\s", os.path.commonprefix([chosen, rejected]))  # noqa: RUF071
+        if not shared:
+            raise WrongColumns(
+                "the row has no prompt, and its two answers do not start alike. Name the prompt "
+                "with --prompt-column"
+            )
+        start, prompt = shared.end(), {"prompt": shared[0].rstrip()}
+    else:
+        return cells
+    answers = dict(zip(pair, (chosen[start:], rejected[start:]), strict=True))
+    if is_named:
+        return cells | answers
+    return {name: cell for name, cell in cells.items() if name not in prompts} | prompt | answers
+
+
+def pair_layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
+    """Find the layout of a record that :func:`with_separate_prompt` has returned."""
+    pair = pair_columns(columns, settings)
+    # In such data, a label or a reasoning is that of the judge who chose.
+    extras = {"feedback": "", "reasoning": ""} | settings.extra_columns
+    extras.pop("rejected", None)
+    changes: dict[str, object] = {"extra_columns": extras}
+    unused = [c for c in columns if c not in pair and usual_form(c) in usual.ANSWERS]
+    if settings.names_columns:
+        changes["response_column"], unused = pair[0], []
+        names = tuple(column for column in columns if column != pair[1])
+    else:  # The usual names of prompts are recognised only beside that of an answer.
+        answer = "output" if "instruction" in map(normalised, columns) else "response"
+        names = (*(column for column in columns if column not in (*pair, *unused)), answer)
+    try:
+        layout = find_layout(names, settings.model_copy(update=changes))
+    except WrongColumns as cause:
+        if settings.names_columns:
+            raise
+        raise WrongColumns(
+            f"no column beside {pair[0]} and {pair[1]} is recognised as the prompt. Name it with "
+            "--prompt-column"
+        ) from cause
+    chosen, rejected = (Template((Field(column),)) for column in pair)
+    return dataclasses.replace(
+        layout,
+        messages=None,
+        answers=(),
+        prompt=layout.prompt or Template((Field(str(layout.messages)),)),
+        response=chosen,
+        rejected=rejected,
+        ignored=tuple(sorted([*layout.ignored, *unused])),
+    )
+
+
+def _structure(cell: Any) -> Any:
+    """Parse a text that holds turns, as JSON or as a transcript. Return any other cell as it is."""
+    if not isinstance(cell, str):
+        return cell
+    if _HOLDS_TURNS.match(cell):
+        with contextlib.suppress(BadRow):
+            parsed = parse_cell(cell)
+            is_request = isinstance(parsed, dict) and "messages" in parsed
+            if is_request or is_turns([parsed] if isinstance(parsed, dict) else parsed):
+                return parsed
+    if not (_SPEAKER.match(cell) and "\n\nAssistant:" in cell):
+        return cell
+    _, *parts = _SPEAKER.split(cell)
+    said = zip(parts[::2], parts[1::2], strict=True)
+    turns = [{"role": speaker.lower(), "content": text.strip()} for speaker, text in said]
+    return turns if turns[-1]["content"] else turns[:-1]  # A prompt ends on an open turn.
+
+
+def _has_prompt(answer: Any) -> bool:
+    return is_turns(answer) and any(_speaker(turn) in ("user", "human") for turn in answer)
+
+
+def _speaker(turn: Cells) -> str:
+    return str(turn.get("role") or turn.get("from")).lower()
+
+
+def _first_difference(chosen: list[Cells], rejected: list[Cells]) -> int:
+    """Return the index of the turn at which two conversations part."""
+    if chosen == rejected:
+        raise LeftOut("the chosen and the rejected answer are the same")
+    for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one != other:
+            if _speaker(one) not in _ANSWERERS or _speaker(other) not in _ANSWERERS:
+                raise BadRow("the chosen and the rejected answer have different prompts")
+            return index
+    raise BadRow("one side of the pair only continues the other, so it has no answer of its own")

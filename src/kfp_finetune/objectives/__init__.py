@@ -1,0 +1,1 @@
+"""The objectives beyond supervised fine-tuning. ``engine/objective.py`` has their interface."""
