@@ -11,6 +11,7 @@
 #    backend: str [Default: 'auto']
 #    batch_size: int [Default: -1.0]
 #    benchmarks: str [Default: '']
+#    beta: str [Default: 'auto']
 #    ca_bundle: str [Default: '']
 #    chat_template: str [Default: 'model']
 #    checkpoint_steps: str [Default: 'auto']
@@ -38,12 +39,15 @@
 #    extra_metrics: str [Default: '']
 #    extra_resources: str [Default: '']
 #    fs_group: str [Default: 'auto']
-#    gate_metric: str [Default: 'loss']
+#    gate_metric: str [Default: 'auto']
 #    generate_samples: int [Default: -1.0]
 #    generate_tokens: int [Default: 100000.0]
+#    good_label: str [Default: '']
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
 #    grader: str [Default: '']
+#    grader_seconds: float [Default: 60.0]
+#    group_size: int [Default: 8.0]
 #    guard_dataset: str [Default: '']
 #    header: str [Default: 'auto']
 #    hf_secret: str [Default: 'kfp-finetune-hf']
@@ -122,6 +126,7 @@
 #    serve_memory: str [Default: '24Gi']
 #    serve_minutes: float [Default: 30.0]
 #    service_account: str [Default: '']
+#    sft_weight: float [Default: 0.0]
 #    shard_count: int [Default: 1.0]
 #    share_rows: bool [Default: False]
 #    sheet: str [Default: '']
@@ -139,6 +144,9 @@
 #    stop_seconds: int [Default: 120.0]
 #    stop_trials: bool [Default: True]
 #    system_prompt: str [Default: '']
+#    teacher: str [Default: '']
+#    teacher_top_k: int [Default: 64.0]
+#    temperature: float [Default: 1.0]
 #    template_args: str [Default: '']
 #    text_column: str [Default: '']
 #    text_unit: str [Default: 'auto']
@@ -148,6 +156,7 @@
 #    trainer_image: str [Default: '']
 #    trainer_python: str [Default: '']
 #    trainer_script: str [Default: '']
+#    training_objective: str [Default: 'auto']
 #    training_runtime: str [Default: 'kfp-finetune']
 #    trial_steps: str [Default: 'auto']
 #    trust_remote_code: bool [Default: False]
@@ -214,6 +223,13 @@ components:
           description: 'lm-eval tasks to run on both models: names, or task YAML files
             or folders. Each figure is reported as TASK/METRIC. It needs the extra
             benchmarks.'
+          isOptional: true
+          parameterType: STRING
+        beta:
+          defaultValue: auto
+          description: 'A higher value keeps the model closer to where it started;
+            under orpo, it is the weight of the preference. auto: 2 for simpo, and
+            otherwise 0.1.'
           isOptional: true
           parameterType: STRING
         ca_bundle:
@@ -352,8 +368,8 @@ components:
         extra_columns:
           defaultValue: ''
           description: Columns in other roles, as system=persona,reasoning=notes.
-            The roles are system, context, history, tools, reasoning, feedback and
-            media. feedback= means none.
+            The roles are system, context, history, tools, reasoning, feedback, rejected
+            and media. feedback= means none.
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -361,7 +377,8 @@ components:
           description: 'Metrics to report for the run and its trials, beside those
             that fit the references: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         extra_resources:
@@ -376,9 +393,10 @@ components:
           isOptional: true
           parameterType: STRING
         gate_metric:
-          defaultValue: loss
+          defaultValue: auto
           description: 'What that comparison is by: a metric as in extra_metrics,
-            or reward.'
+            or reward. auto: loss, or the objective''s own, which is preference_accuracy,
+            teacher_kl or reward.'
           isOptional: true
           parameterType: STRING
         generate_samples:
@@ -393,6 +411,13 @@ components:
             A turn counts as at least 32.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        good_label:
+          defaultValue: ''
+          description: 'The value of the feedback column that marks a good answer.
+            Any other marks a bad one. Empty: recognise the usual words, such as true
+            and false.'
+          isOptional: true
+          parameterType: STRING
         gpu_resource:
           defaultValue: nvidia.com/gpu
           description: The resource name of a GPU.
@@ -406,11 +431,22 @@ components:
           parameterType: STRING
         grader:
           defaultValue: ''
-          description: 'Scores each answer, and is reported as reward: a built-in
-            metric of one answer, or module:function, called with prompt, answer,
-            reference and row.'
+          description: 'Scores each answer, and is reported as reward, which grpo
+            maximises: a built-in metric of one answer, or module:function, called
+            with prompt, answer, reference and row.'
           isOptional: true
           parameterType: STRING
+        grader_seconds:
+          defaultValue: 60.0
+          description: Under grpo, the time after which a call of the grader counts
+            as failed.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        group_size:
+          defaultValue: 8.0
+          description: Answers that grpo samples for each prompt.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         guard_dataset:
           defaultValue: ''
           description: Rows of other skills, which the model must not forget.
@@ -472,7 +508,8 @@ components:
           parameterType: STRING
         learning_rate:
           defaultValue: auto
-          description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+          description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for
+            full, or less where the objective needs that.'
           isOptional: true
           parameterType: STRING
         lora_alpha:
@@ -528,7 +565,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest reference, and at least 32, or 256 for grpo.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -577,8 +614,9 @@ components:
           parameterType: NUMBER_DOUBLE
         min_improvement:
           defaultValue: 0.0
-          description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5 percent). 0: the model must only not be worse than its base.'
+          description: 'Relative gain in held-out loss, or in the objective''s own
+            metric, below which the run is rejected (0.05 is 5 percent). 0: the model
+            must only not be worse than its base.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         mix:
@@ -648,7 +686,8 @@ components:
           defaultValue: loss
           description: 'What decides: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         on_bad_row:
@@ -756,7 +795,8 @@ components:
           parameterType: STRING
         response_column:
           defaultValue: ''
-          description: The column with the answer to learn. Goes with prompt_column.
+          description: The column with the answer to learn, or the chosen one. Goes
+            with prompt_column.
           isOptional: true
           parameterType: STRING
         response_template:
@@ -856,6 +896,12 @@ components:
             bucket.'
           isOptional: true
           parameterType: STRING
+        sft_weight:
+          defaultValue: 0.0
+          description: Weight of the supervised loss on the chosen answers, which
+            is added to that of a preference objective or of distill.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         shard_count:
           defaultValue: 1.0
           description: Steps that tokenise the data side by side. Each uses all of
@@ -935,7 +981,7 @@ components:
         stop_metric:
           defaultValue: loss
           description: 'What chooses the best checkpoint and counts as progress: loss,
-            a metric as in extra_metrics, or reward. Any but loss generates answers
+            a metric as in extra_metrics, or reward. Most metrics generate answers
             at every evaluation.'
           isOptional: true
           parameterType: STRING
@@ -956,6 +1002,23 @@ components:
             own.
           isOptional: true
           parameterType: STRING
+        teacher:
+          defaultValue: ''
+          description: The model that distill learns from, at any model location.
+            It needs the same tokenizer as model.
+          isOptional: true
+          parameterType: STRING
+        teacher_top_k:
+          defaultValue: 64.0
+          description: How many of the teacher's likeliest tokens are stored for each
+            learned token. All others count as one.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        temperature:
+          defaultValue: 1.0
+          description: Temperature at which grpo samples them.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         template_args:
           defaultValue: ''
           description: Variables for the chat template, as JSON, YAML or enable_thinking=false.
@@ -1006,6 +1069,15 @@ components:
           defaultValue: ''
           description: 'The Python file that trains under backend=script: a path,
             or pvc://claim/train.py.'
+          isOptional: true
+          parameterType: STRING
+        training_objective:
+          defaultValue: auto
+          description: 'What to learn from: answers (sft), pairs of a chosen and a
+            rejected answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher
+            (distill) or a grader (grpo). auto: dpo for rows that have only a pair,
+            and otherwise sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill,
+            grpo.'
           isOptional: true
           parameterType: STRING
         training_runtime:
@@ -1115,6 +1187,8 @@ root:
               componentInputParameter: batch_size
             benchmarks:
               componentInputParameter: benchmarks
+            beta:
+              componentInputParameter: beta
             ca_bundle:
               componentInputParameter: ca_bundle
             chat_template:
@@ -1175,12 +1249,18 @@ root:
               componentInputParameter: generate_samples
             generate_tokens:
               componentInputParameter: generate_tokens
+            good_label:
+              componentInputParameter: good_label
             gpu_resource:
               componentInputParameter: gpu_resource
             gpus_per_node:
               componentInputParameter: gpus_per_node
             grader:
               componentInputParameter: grader
+            grader_seconds:
+              componentInputParameter: grader_seconds
+            group_size:
+              componentInputParameter: group_size
             guard_dataset:
               componentInputParameter: guard_dataset
             header:
@@ -1337,6 +1417,8 @@ root:
               componentInputParameter: serve_minutes
             service_account:
               componentInputParameter: service_account
+            sft_weight:
+              componentInputParameter: sft_weight
             shard_count:
               componentInputParameter: shard_count
             share_rows:
@@ -1371,6 +1453,12 @@ root:
               componentInputParameter: stop_trials
             system_prompt:
               componentInputParameter: system_prompt
+            teacher:
+              componentInputParameter: teacher
+            teacher_top_k:
+              componentInputParameter: teacher_top_k
+            temperature:
+              componentInputParameter: temperature
             template_args:
               componentInputParameter: template_args
             text_column:
@@ -1389,6 +1477,8 @@ root:
               componentInputParameter: trainer_python
             trainer_script:
               componentInputParameter: trainer_script
+            training_objective:
+              componentInputParameter: training_objective
             training_runtime:
               componentInputParameter: training_runtime
             trial_steps:
@@ -1454,6 +1544,13 @@ root:
         defaultValue: ''
         description: 'lm-eval tasks to run on both models: names, or task YAML files
           or folders. Each figure is reported as TASK/METRIC. It needs the extra benchmarks.'
+        isOptional: true
+        parameterType: STRING
+      beta:
+        defaultValue: auto
+        description: 'A higher value keeps the model closer to where it started; under
+          orpo, it is the weight of the preference. auto: 2 for simpo, and otherwise
+          0.1.'
         isOptional: true
         parameterType: STRING
       ca_bundle:
@@ -1590,16 +1687,16 @@ root:
       extra_columns:
         defaultValue: ''
         description: Columns in other roles, as system=persona,reasoning=notes. The
-          roles are system, context, history, tools, reasoning, feedback and media.
-          feedback= means none.
+          roles are system, context, history, tools, reasoning, feedback, rejected
+          and media. feedback= means none.
         isOptional: true
         parameterType: STRING
       extra_metrics:
         defaultValue: ''
         description: 'Metrics to report for the run and its trials, beside those that
           fit the references: loss, exact_match, contains, number, accuracy, json_valid,
-          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-          (min:module:function if lower is better).'
+          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+          teacher_kl, or module:function (min:module:function if lower is better).'
         isOptional: true
         parameterType: STRING
       extra_resources:
@@ -1614,9 +1711,10 @@ root:
         isOptional: true
         parameterType: STRING
       gate_metric:
-        defaultValue: loss
+        defaultValue: auto
         description: 'What that comparison is by: a metric as in extra_metrics, or
-          reward.'
+          reward. auto: loss, or the objective''s own, which is preference_accuracy,
+          teacher_kl or reward.'
         isOptional: true
         parameterType: STRING
       generate_samples:
@@ -1631,6 +1729,13 @@ root:
           A turn counts as at least 32.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      good_label:
+        defaultValue: ''
+        description: 'The value of the feedback column that marks a good answer. Any
+          other marks a bad one. Empty: recognise the usual words, such as true and
+          false.'
+        isOptional: true
+        parameterType: STRING
       gpu_resource:
         defaultValue: nvidia.com/gpu
         description: The resource name of a GPU.
@@ -1644,11 +1749,22 @@ root:
         parameterType: STRING
       grader:
         defaultValue: ''
-        description: 'Scores each answer, and is reported as reward: a built-in metric
-          of one answer, or module:function, called with prompt, answer, reference
-          and row.'
+        description: 'Scores each answer, and is reported as reward, which grpo maximises:
+          a built-in metric of one answer, or module:function, called with prompt,
+          answer, reference and row.'
         isOptional: true
         parameterType: STRING
+      grader_seconds:
+        defaultValue: 60.0
+        description: Under grpo, the time after which a call of the grader counts
+          as failed.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      group_size:
+        defaultValue: 8.0
+        description: Answers that grpo samples for each prompt.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       guard_dataset:
         defaultValue: ''
         description: Rows of other skills, which the model must not forget.
@@ -1709,7 +1825,8 @@ root:
         parameterType: STRING
       learning_rate:
         defaultValue: auto
-        description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+        description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full,
+          or less where the objective needs that.'
         isOptional: true
         parameterType: STRING
       lora_alpha:
@@ -1765,7 +1882,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest reference, and at least 32, or 256 for grpo.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1814,8 +1931,9 @@ root:
         parameterType: NUMBER_DOUBLE
       min_improvement:
         defaultValue: 0.0
-        description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5 percent). 0: the model must only not be worse than its base.'
+        description: 'Relative gain in held-out loss, or in the objective''s own metric,
+          below which the run is rejected (0.05 is 5 percent). 0: the model must only
+          not be worse than its base.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       mix:
@@ -1884,7 +2002,8 @@ root:
         defaultValue: loss
         description: 'What decides: loss, exact_match, contains, number, accuracy,
           json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-          or module:function (min:module:function if lower is better).'
+          preference_accuracy, teacher_kl, or module:function (min:module:function
+          if lower is better).'
         isOptional: true
         parameterType: STRING
       on_bad_row:
@@ -1992,7 +2111,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       response_template:
@@ -2092,6 +2212,12 @@ root:
           bucket.'
         isOptional: true
         parameterType: STRING
+      sft_weight:
+        defaultValue: 0.0
+        description: Weight of the supervised loss on the chosen answers, which is
+          added to that of a preference objective or of distill.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       shard_count:
         defaultValue: 1.0
         description: Steps that tokenise the data side by side. Each uses all of its
@@ -2170,8 +2296,8 @@ root:
       stop_metric:
         defaultValue: loss
         description: 'What chooses the best checkpoint and counts as progress: loss,
-          a metric as in extra_metrics, or reward. Any but loss generates answers
-          at every evaluation.'
+          a metric as in extra_metrics, or reward. Most metrics generate answers at
+          every evaluation.'
         isOptional: true
         parameterType: STRING
       stop_seconds:
@@ -2190,6 +2316,23 @@ root:
         description: A system message for every conversation, put before a row's own.
         isOptional: true
         parameterType: STRING
+      teacher:
+        defaultValue: ''
+        description: The model that distill learns from, at any model location. It
+          needs the same tokenizer as model.
+        isOptional: true
+        parameterType: STRING
+      teacher_top_k:
+        defaultValue: 64.0
+        description: How many of the teacher's likeliest tokens are stored for each
+          learned token. All others count as one.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      temperature:
+        defaultValue: 1.0
+        description: Temperature at which grpo samples them.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       template_args:
         defaultValue: ''
         description: Variables for the chat template, as JSON, YAML or enable_thinking=false.
@@ -2239,6 +2382,14 @@ root:
         defaultValue: ''
         description: 'The Python file that trains under backend=script: a path, or
           pvc://claim/train.py.'
+        isOptional: true
+        parameterType: STRING
+      training_objective:
+        defaultValue: auto
+        description: 'What to learn from: answers (sft), pairs of a chosen and a rejected
+          answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill)
+          or a grader (grpo). auto: dpo for rows that have only a pair, and otherwise
+          sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.'
         isOptional: true
         parameterType: STRING
       training_runtime:

@@ -47,6 +47,8 @@
 #    stall_minutes: float [Default: 30.0]
 #    start_minutes: float [Default: 60.0]
 #    stop_seconds: int [Default: 120.0]
+#    teacher: str [Default: '']
+#    teacher_top_k: int [Default: 64.0]
 #    tolerations: str [Default: '']
 #    training_runtime: str [Default: 'kfp-finetune']
 #    trust_remote_code: bool [Default: False]
@@ -199,7 +201,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest reference, and at least 32, or 256 for grpo.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -321,6 +323,18 @@ components:
         stop_seconds:
           defaultValue: 120.0
           description: Time that a job gets to save before it is killed.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        teacher:
+          defaultValue: ''
+          description: The model that distill learns from, at any model location.
+            It needs the same tokenizer as model.
+          isOptional: true
+          parameterType: STRING
+        teacher_top_k:
+          defaultValue: 64.0
+          description: How many of the teacher's likeliest tokens are stored for each
+            learned token. All others count as one.
           isOptional: true
           parameterType: NUMBER_INTEGER
         tolerations:
@@ -497,6 +511,10 @@ root:
               componentInputParameter: start_minutes
             stop_seconds:
               componentInputParameter: stop_seconds
+            teacher:
+              componentInputParameter: teacher
+            teacher_top_k:
+              componentInputParameter: teacher_top_k
             tolerations:
               componentInputParameter: tolerations
             training_runtime:
@@ -647,7 +665,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest reference, and at least 32, or 256 for grpo.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -768,6 +786,18 @@ root:
       stop_seconds:
         defaultValue: 120.0
         description: Time that a job gets to save before it is killed.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      teacher:
+        defaultValue: ''
+        description: The model that distill learns from, at any model location. It
+          needs the same tokenizer as model.
+        isOptional: true
+        parameterType: STRING
+      teacher_top_k:
+        defaultValue: 64.0
+        description: How many of the teacher's likeliest tokens are stored for each
+          learned token. All others count as one.
         isOptional: true
         parameterType: NUMBER_INTEGER
       tolerations:

@@ -25,12 +25,14 @@
 #    extra_metrics: str [Default: '']
 #    extra_resources: str [Default: '']
 #    fs_group: str [Default: 'auto']
-#    gate_metric: str [Default: 'loss']
+#    gate_metric: str [Default: 'auto']
 #    generate_samples: int [Default: -1.0]
 #    generate_tokens: int [Default: 100000.0]
+#    good_label: str [Default: '']
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
 #    grader: str [Default: '']
+#    grader_seconds: float [Default: 60.0]
 #    header: str [Default: 'auto']
 #    image: str [Default: '']
 #    image_pull_secrets: str [Default: '']
@@ -74,11 +76,14 @@
 #    start_minutes: float [Default: 60.0]
 #    stop_seconds: int [Default: 120.0]
 #    system_prompt: str [Default: '']
+#    teacher: str [Default: '']
+#    teacher_top_k: int [Default: 64.0]
 #    template_args: str [Default: '']
 #    text_column: str [Default: '']
 #    text_unit: str [Default: 'auto']
 #    tolerations: str [Default: '']
 #    train_on_input: bool [Default: False]
+#    training_objective: str [Default: 'auto']
 #    training_runtime: str [Default: 'kfp-finetune']
 #    trust_remote_code: bool [Default: False]
 # Outputs:
@@ -215,8 +220,8 @@ components:
         extra_columns:
           defaultValue: ''
           description: Columns in other roles, as system=persona,reasoning=notes.
-            The roles are system, context, history, tools, reasoning, feedback and
-            media. feedback= means none.
+            The roles are system, context, history, tools, reasoning, feedback, rejected
+            and media. feedback= means none.
           isOptional: true
           parameterType: STRING
         extra_metrics:
@@ -224,7 +229,8 @@ components:
           description: 'Metrics to report for the run and its trials, beside those
             that fit the references: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         extra_resources:
@@ -239,9 +245,10 @@ components:
           isOptional: true
           parameterType: STRING
         gate_metric:
-          defaultValue: loss
+          defaultValue: auto
           description: 'What that comparison is by: a metric as in extra_metrics,
-            or reward.'
+            or reward. auto: loss, or the objective''s own, which is preference_accuracy,
+            teacher_kl or reward.'
           isOptional: true
           parameterType: STRING
         generate_samples:
@@ -256,6 +263,13 @@ components:
             A turn counts as at least 32.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        good_label:
+          defaultValue: ''
+          description: 'The value of the feedback column that marks a good answer.
+            Any other marks a bad one. Empty: recognise the usual words, such as true
+            and false.'
+          isOptional: true
+          parameterType: STRING
         gpu_resource:
           defaultValue: nvidia.com/gpu
           description: The resource name of a GPU.
@@ -269,11 +283,17 @@ components:
           parameterType: STRING
         grader:
           defaultValue: ''
-          description: 'Scores each answer, and is reported as reward: a built-in
-            metric of one answer, or module:function, called with prompt, answer,
-            reference and row.'
+          description: 'Scores each answer, and is reported as reward, which grpo
+            maximises: a built-in metric of one answer, or module:function, called
+            with prompt, answer, reference and row.'
           isOptional: true
           parameterType: STRING
+        grader_seconds:
+          defaultValue: 60.0
+          description: Under grpo, the time after which a call of the grader counts
+            as failed.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         header:
           defaultValue: auto
           description: 'Whether a table has a header: true or false. Without one,
@@ -319,7 +339,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest reference, and at least 32, or 256 for grpo.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -426,7 +446,8 @@ components:
           parameterType: STRING
         response_column:
           defaultValue: ''
-          description: The column with the answer to learn. Goes with prompt_column.
+          description: The column with the answer to learn, or the chosen one. Goes
+            with prompt_column.
           isOptional: true
           parameterType: STRING
         response_template:
@@ -515,6 +536,18 @@ components:
             own.
           isOptional: true
           parameterType: STRING
+        teacher:
+          defaultValue: ''
+          description: The model that distill learns from, at any model location.
+            It needs the same tokenizer as model.
+          isOptional: true
+          parameterType: STRING
+        teacher_top_k:
+          defaultValue: 64.0
+          description: How many of the teacher's likeliest tokens are stored for each
+            learned token. All others count as one.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         template_args:
           defaultValue: ''
           description: Variables for the chat template, as JSON, YAML or enable_thinking=false.
@@ -543,6 +576,15 @@ components:
           description: Learn every token of a conversation, and not only its answers.
           isOptional: true
           parameterType: BOOLEAN
+        training_objective:
+          defaultValue: auto
+          description: 'What to learn from: answers (sft), pairs of a chosen and a
+            rejected answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher
+            (distill) or a grader (grpo). auto: dpo for rows that have only a pair,
+            and otherwise sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill,
+            grpo.'
+          isOptional: true
+          parameterType: STRING
         training_runtime:
           defaultValue: kfp-finetune
           description: The TrainingRuntime of a TrainJob.
@@ -685,12 +727,16 @@ root:
               componentInputParameter: generate_samples
             generate_tokens:
               componentInputParameter: generate_tokens
+            good_label:
+              componentInputParameter: good_label
             gpu_resource:
               componentInputParameter: gpu_resource
             gpus_per_node:
               componentInputParameter: gpus_per_node
             grader:
               componentInputParameter: grader
+            grader_seconds:
+              componentInputParameter: grader_seconds
             header:
               componentInputParameter: header
             image:
@@ -775,6 +821,10 @@ root:
               componentInputParameter: stop_seconds
             system_prompt:
               componentInputParameter: system_prompt
+            teacher:
+              componentInputParameter: teacher
+            teacher_top_k:
+              componentInputParameter: teacher_top_k
             template_args:
               componentInputParameter: template_args
             text_column:
@@ -785,6 +835,8 @@ root:
               componentInputParameter: tolerations
             train_on_input:
               componentInputParameter: train_on_input
+            training_objective:
+              componentInputParameter: training_objective
             training_runtime:
               componentInputParameter: training_runtime
             trust_remote_code:
@@ -915,16 +967,16 @@ root:
       extra_columns:
         defaultValue: ''
         description: Columns in other roles, as system=persona,reasoning=notes. The
-          roles are system, context, history, tools, reasoning, feedback and media.
-          feedback= means none.
+          roles are system, context, history, tools, reasoning, feedback, rejected
+          and media. feedback= means none.
         isOptional: true
         parameterType: STRING
       extra_metrics:
         defaultValue: ''
         description: 'Metrics to report for the run and its trials, beside those that
           fit the references: loss, exact_match, contains, number, accuracy, json_valid,
-          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-          (min:module:function if lower is better).'
+          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+          teacher_kl, or module:function (min:module:function if lower is better).'
         isOptional: true
         parameterType: STRING
       extra_resources:
@@ -939,9 +991,10 @@ root:
         isOptional: true
         parameterType: STRING
       gate_metric:
-        defaultValue: loss
+        defaultValue: auto
         description: 'What that comparison is by: a metric as in extra_metrics, or
-          reward.'
+          reward. auto: loss, or the objective''s own, which is preference_accuracy,
+          teacher_kl or reward.'
         isOptional: true
         parameterType: STRING
       generate_samples:
@@ -956,6 +1009,13 @@ root:
           A turn counts as at least 32.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      good_label:
+        defaultValue: ''
+        description: 'The value of the feedback column that marks a good answer. Any
+          other marks a bad one. Empty: recognise the usual words, such as true and
+          false.'
+        isOptional: true
+        parameterType: STRING
       gpu_resource:
         defaultValue: nvidia.com/gpu
         description: The resource name of a GPU.
@@ -969,11 +1029,17 @@ root:
         parameterType: STRING
       grader:
         defaultValue: ''
-        description: 'Scores each answer, and is reported as reward: a built-in metric
-          of one answer, or module:function, called with prompt, answer, reference
-          and row.'
+        description: 'Scores each answer, and is reported as reward, which grpo maximises:
+          a built-in metric of one answer, or module:function, called with prompt,
+          answer, reference and row.'
         isOptional: true
         parameterType: STRING
+      grader_seconds:
+        defaultValue: 60.0
+        description: Under grpo, the time after which a call of the grader counts
+          as failed.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       header:
         defaultValue: auto
         description: 'Whether a table has a header: true or false. Without one, its
@@ -1018,7 +1084,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest reference, and at least 32, or 256 for grpo.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1125,7 +1191,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       response_template:
@@ -1213,6 +1280,18 @@ root:
         description: A system message for every conversation, put before a row's own.
         isOptional: true
         parameterType: STRING
+      teacher:
+        defaultValue: ''
+        description: The model that distill learns from, at any model location. It
+          needs the same tokenizer as model.
+        isOptional: true
+        parameterType: STRING
+      teacher_top_k:
+        defaultValue: 64.0
+        description: How many of the teacher's likeliest tokens are stored for each
+          learned token. All others count as one.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       template_args:
         defaultValue: ''
         description: Variables for the chat template, as JSON, YAML or enable_thinking=false.
@@ -1240,6 +1319,14 @@ root:
         description: Learn every token of a conversation, and not only its answers.
         isOptional: true
         parameterType: BOOLEAN
+      training_objective:
+        defaultValue: auto
+        description: 'What to learn from: answers (sft), pairs of a chosen and a rejected
+          answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill)
+          or a grader (grpo). auto: dpo for rows that have only a pair, and otherwise
+          sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.'
+        isOptional: true
+        parameterType: STRING
       training_runtime:
         defaultValue: kfp-finetune
         description: The TrainingRuntime of a TrainJob.

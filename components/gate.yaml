@@ -14,10 +14,11 @@
 #    extra_metrics: str [Default: '']
 #    extra_resources: str [Default: '']
 #    fs_group: str [Default: 'auto']
-#    gate_metric: str [Default: 'loss']
+#    gate_metric: str [Default: 'auto']
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
 #    grader: str [Default: '']
+#    grader_seconds: float [Default: 60.0]
 #    guard_dataset: str [Default: '']
 #    image: str [Default: '']
 #    image_pull_secrets: str [Default: '']
@@ -110,7 +111,8 @@ components:
           description: 'Metrics to report for the run and its trials, beside those
             that fit the references: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         extra_resources:
@@ -125,9 +127,10 @@ components:
           isOptional: true
           parameterType: STRING
         gate_metric:
-          defaultValue: loss
+          defaultValue: auto
           description: 'What that comparison is by: a metric as in extra_metrics,
-            or reward.'
+            or reward. auto: loss, or the objective''s own, which is preference_accuracy,
+            teacher_kl or reward.'
           isOptional: true
           parameterType: STRING
         gpu_resource:
@@ -143,11 +146,17 @@ components:
           parameterType: STRING
         grader:
           defaultValue: ''
-          description: 'Scores each answer, and is reported as reward: a built-in
-            metric of one answer, or module:function, called with prompt, answer,
-            reference and row.'
+          description: 'Scores each answer, and is reported as reward, which grpo
+            maximises: a built-in metric of one answer, or module:function, called
+            with prompt, answer, reference and row.'
           isOptional: true
           parameterType: STRING
+        grader_seconds:
+          defaultValue: 60.0
+          description: Under grpo, the time after which a call of the grader counts
+            as failed.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         guard_dataset:
           defaultValue: ''
           description: Rows of other skills, which the model must not forget.
@@ -405,6 +414,8 @@ root:
               componentInputParameter: gpus_per_node
             grader:
               componentInputParameter: grader
+            grader_seconds:
+              componentInputParameter: grader_seconds
             guard_dataset:
               componentInputParameter: guard_dataset
             image:
@@ -525,8 +536,8 @@ root:
         defaultValue: ''
         description: 'Metrics to report for the run and its trials, beside those that
           fit the references: loss, exact_match, contains, number, accuracy, json_valid,
-          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-          (min:module:function if lower is better).'
+          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+          teacher_kl, or module:function (min:module:function if lower is better).'
         isOptional: true
         parameterType: STRING
       extra_resources:
@@ -541,9 +552,10 @@ root:
         isOptional: true
         parameterType: STRING
       gate_metric:
-        defaultValue: loss
+        defaultValue: auto
         description: 'What that comparison is by: a metric as in extra_metrics, or
-          reward.'
+          reward. auto: loss, or the objective''s own, which is preference_accuracy,
+          teacher_kl or reward.'
         isOptional: true
         parameterType: STRING
       gpu_resource:
@@ -559,11 +571,17 @@ root:
         parameterType: STRING
       grader:
         defaultValue: ''
-        description: 'Scores each answer, and is reported as reward: a built-in metric
-          of one answer, or module:function, called with prompt, answer, reference
-          and row.'
+        description: 'Scores each answer, and is reported as reward, which grpo maximises:
+          a built-in metric of one answer, or module:function, called with prompt,
+          answer, reference and row.'
         isOptional: true
         parameterType: STRING
+      grader_seconds:
+        defaultValue: 60.0
+        description: Under grpo, the time after which a call of the grader counts
+          as failed.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       guard_dataset:
         defaultValue: ''
         description: Rows of other skills, which the model must not forget.

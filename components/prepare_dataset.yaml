@@ -10,6 +10,7 @@
 #    eval_dataset_artifact: system.Dataset
 #    eval_fraction: float [Default: 0.05]
 #    extra_columns: str [Default: '']
+#    good_label: str [Default: '']
 #    header: str [Default: 'auto']
 #    max_length: str [Default: 'auto']
 #    mix: str [Default: '']
@@ -33,6 +34,7 @@
 #    text_column: str [Default: '']
 #    text_unit: str [Default: 'auto']
 #    train_on_input: bool [Default: False]
+#    training_objective: str [Default: 'auto']
 # Outputs:
 #    data: str
 #    metrics: system.Metrics
@@ -86,8 +88,15 @@ components:
         extra_columns:
           defaultValue: ''
           description: Columns in other roles, as system=persona,reasoning=notes.
-            The roles are system, context, history, tools, reasoning, feedback and
-            media. feedback= means none.
+            The roles are system, context, history, tools, reasoning, feedback, rejected
+            and media. feedback= means none.
+          isOptional: true
+          parameterType: STRING
+        good_label:
+          defaultValue: ''
+          description: 'The value of the feedback column that marks a good answer.
+            Any other marks a bad one. Empty: recognise the usual words, such as true
+            and false.'
           isOptional: true
           parameterType: STRING
         header:
@@ -137,7 +146,8 @@ components:
           parameterType: STRING
         response_column:
           defaultValue: ''
-          description: The column with the answer to learn. Goes with prompt_column.
+          description: The column with the answer to learn, or the chosen one. Goes
+            with prompt_column.
           isOptional: true
           parameterType: STRING
         response_template:
@@ -220,6 +230,15 @@ components:
           description: Learn every token of a conversation, and not only its answers.
           isOptional: true
           parameterType: BOOLEAN
+        training_objective:
+          defaultValue: auto
+          description: 'What to learn from: answers (sft), pairs of a chosen and a
+            rejected answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher
+            (distill) or a grader (grpo). auto: dpo for rows that have only a pair,
+            and otherwise sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill,
+            grpo.'
+          isOptional: true
+          parameterType: STRING
     outputDefinitions:
       artifacts:
         metrics:
@@ -297,6 +316,8 @@ root:
               componentInputParameter: eval_fraction
             extra_columns:
               componentInputParameter: extra_columns
+            good_label:
+              componentInputParameter: good_label
             header:
               componentInputParameter: header
             max_length:
@@ -343,6 +364,8 @@ root:
               componentInputParameter: text_unit
             train_on_input:
               componentInputParameter: train_on_input
+            training_objective:
+              componentInputParameter: training_objective
         taskInfo:
           name: prepare-dataset
   inputDefinitions:
@@ -390,8 +413,15 @@ root:
       extra_columns:
         defaultValue: ''
         description: Columns in other roles, as system=persona,reasoning=notes. The
-          roles are system, context, history, tools, reasoning, feedback and media.
-          feedback= means none.
+          roles are system, context, history, tools, reasoning, feedback, rejected
+          and media. feedback= means none.
+        isOptional: true
+        parameterType: STRING
+      good_label:
+        defaultValue: ''
+        description: 'The value of the feedback column that marks a good answer. Any
+          other marks a bad one. Empty: recognise the usual words, such as true and
+          false.'
         isOptional: true
         parameterType: STRING
       header:
@@ -440,7 +470,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       response_template:
@@ -521,6 +552,14 @@ root:
         description: Learn every token of a conversation, and not only its answers.
         isOptional: true
         parameterType: BOOLEAN
+      training_objective:
+        defaultValue: auto
+        description: 'What to learn from: answers (sft), pairs of a chosen and a rejected
+          answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill)
+          or a grader (grpo). auto: dpo for rows that have only a pair, and otherwise
+          sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.'
+        isOptional: true
+        parameterType: STRING
   outputDefinitions:
     artifacts:
       metrics:

@@ -30,8 +30,9 @@ components:
           parameterType: STRING
         min_improvement:
           defaultValue: 0.0
-          description: 'Relative drop in held-out loss below which the run is rejected
-            (0.05 is 5 percent). 0: the model must only not be worse than its base.'
+          description: 'Relative gain in held-out loss, or in the objective''s own
+            metric, below which the run is rejected (0.05 is 5 percent). 0: the model
+            must only not be worse than its base.'
           isOptional: true
           parameterType: NUMBER_DOUBLE
         pvc_name:
@@ -165,8 +166,9 @@ root:
         parameterType: STRING
       min_improvement:
         defaultValue: 0.0
-        description: 'Relative drop in held-out loss below which the run is rejected
-          (0.05 is 5 percent). 0: the model must only not be worse than its base.'
+        description: 'Relative gain in held-out loss, or in the objective''s own metric,
+          below which the run is rejected (0.05 is 5 percent). 0: the model must only
+          not be worse than its base.'
         isOptional: true
         parameterType: NUMBER_DOUBLE
       pvc_name:

@@ -26,12 +26,14 @@ def check_settings(
     dataset_split: str = "train",
     eval_subset: str = "",
     eval_split: str = "",
+    training_objective: str = "auto",
     prompt_column: str = "",
     response_column: str = "",
     prompt_template: str = "",
     response_template: str = "",
     text_column: str = "",
     extra_columns: str = "",
+    good_label: str = "",
     system_prompt: str = "",
     row_system_prompt: str = "keep",
     train_on_input: bool = False,
@@ -90,6 +92,14 @@ def check_settings(
     trainer_args: str = "",
     trainer_image: str = "",
     trainer_python: str = "",
+    beta: str = "auto",
+    sft_weight: float = 0.0,
+    group_size: int = 8,
+    temperature: float = 1.0,
+    teacher: str = "",
+    teacher_top_k: int = 64,
+    grader: str = "",
+    grader_seconds: float = 60.0,
     search: str = "",
     algorithm: str = "tpe",
     objective: str = "loss",
@@ -104,11 +114,10 @@ def check_settings(
     min_improvement: float = 0.0,
     share_rows: bool = False,
     extra_metrics: str = "",
-    grader: str = "",
     benchmarks: str = "",
     confidence: float = 0.95,
     compare_published: bool = True,
-    gate_metric: str = "loss",
+    gate_metric: str = "auto",
     require: str = "",
     guard_dataset: str = "",
     max_forgetting: float = 0.05,
@@ -183,14 +192,22 @@ def check_settings(
         dataset_split: The split of an hf:// dataset to learn from.
         eval_subset: The subset to evaluate on, where it is not dataset_subset.
         eval_split: The split to evaluate on, of an hf:// eval_dataset or else of the dataset.
+        training_objective: What to learn from: answers (sft), pairs of a chosen and a rejected
+            answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill) or a
+            grader (grpo). auto: dpo for rows that have only a pair, and otherwise sft. One of:
+            auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.
         prompt_column: The column with the user's message. Empty: recognise the usual names.
-        response_column: The column with the answer to learn. Goes with prompt_column.
+        response_column: The column with the answer to learn, or the chosen one. Goes with
+            prompt_column.
         prompt_template: In place of prompt_column, text with columns in braces: {title}: {body}.
             alpaca: the instruction and the input under Alpaca's preamble.
         response_template: In place of response_column, text with columns in braces.
         text_column: A column to learn whole as plain text, where there are others.
         extra_columns: Columns in other roles, as system=persona,reasoning=notes. The roles are
-            system, context, history, tools, reasoning, feedback and media. feedback= means none.
+            system, context, history, tools, reasoning, feedback, rejected and media. feedback=
+            means none.
+        good_label: The value of the feedback column that marks a good answer. Any other marks a bad
+            one. Empty: recognise the usual words, such as true and false.
         system_prompt: A system message for every conversation, put before a row's own.
         row_system_prompt: Keep a row's own system messages, or drop them, so that system_prompt
             replaces them. One of: keep, drop.
@@ -217,7 +234,7 @@ def check_settings(
         generate_tokens: The budget of generate_samples=auto, in tokens of the references. A turn
             counts as at least 32.
         max_new_tokens: Most tokens in a generated answer. auto: a quarter more than the longest
-            reference, and at least 32.
+            reference, and at least 32, or 256 for grpo.
         method: Train a small LoRA or DoRA adapter, the same over 4-bit weights (q), or every
             weight. One of: lora, qlora, dora, qdora, full.
         init_adapter: A PEFT adapter to continue from, at any model location. It keeps its shape;
@@ -232,7 +249,8 @@ def check_settings(
             config if it sets output_router_logits, and otherwise 0.
         export: Write the merged model, the adapter, or all the method has. One of: both, merged,
             adapter.
-        learning_rate: Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.
+        learning_rate: Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full, or less
+            where the objective needs that.
         epochs: Passes over the training rows.
         max_steps: Optimiser steps, over as many epochs as they take. auto: epochs decides.
         max_steps_per_epoch: Where epochs decides, count an epoch as at most this many optimiser
@@ -252,7 +270,7 @@ def check_settings(
         momentum: Momentum of SGD.
         eval_steps: Optimiser steps between evaluations. auto: 4 to 20 evaluations in the run.
         stop_metric: What chooses the best checkpoint and counts as progress: loss, a metric as in
-            extra_metrics, or reward. Any but loss generates answers at every evaluation.
+            extra_metrics, or reward. Most metrics generate answers at every evaluation.
         patience: Stop after this many evaluations without progress. 0: never stop early.
         min_delta: The gain in stop_metric that counts as progress.
         checkpoint_steps: Optimiser steps between checkpoints; one also follows every evaluation.
@@ -282,13 +300,26 @@ def check_settings(
         trainer_image: The image of the trainer's job. All other jobs keep image. Empty: image.
         trainer_python: The trainer's Python, such as that of another virtual environment. Empty:
             ours, or on a cluster the image's python3.
+        beta: A higher value keeps the model closer to where it started; under orpo, it is the
+            weight of the preference. auto: 2 for simpo, and otherwise 0.1.
+        sft_weight: Weight of the supervised loss on the chosen answers, which is added to that of a
+            preference objective or of distill.
+        group_size: Answers that grpo samples for each prompt.
+        temperature: Temperature at which grpo samples them.
+        teacher: The model that distill learns from, at any model location. It needs the same
+            tokenizer as model.
+        teacher_top_k: How many of the teacher's likeliest tokens are stored for each learned token.
+            All others count as one.
+        grader: Scores each answer, and is reported as reward, which grpo maximises: a built-in
+            metric of one answer, or module:function, called with prompt, answer, reference and row.
+        grader_seconds: Under grpo, the time after which a call of the grader counts as failed.
         search: The settings to vary, as name=values with commas between, or as JSON. Values are
             log(low,high), uniform(low,high), int(low,high), or values with commas between.
         algorithm: How the next trial's values are chosen. One of: random, grid, tpe, cmaes,
             bayesian.
         objective: What decides: loss, exact_match, contains, number, accuracy, json_valid,
-            json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-            (min:module:function if lower is better).
+            json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+            teacher_kl, or module:function (min:module:function if lower is better).
         max_trials: Trials in all.
         parallel_trials: Trials at once, each with a job's full resources.
         max_failed_trials: Trials that may fail, as by diverging, before the search does.
@@ -300,22 +331,22 @@ def check_settings(
         name: The name that the model is published under, and whose current version it is compared
             with. Empty: one made of the model, the dataset, and any subset, split, sheet and
             columns that are named.
-        min_improvement: Relative drop in held-out loss below which the run is rejected (0.05 is 5
-            percent). 0: the model must only not be worse than its base.
+        min_improvement: Relative gain in held-out loss, or in the objective's own metric, below
+            which the run is rejected (0.05 is 5 percent). 0: the model must only not be worse than
+            its base.
         share_rows: Quote rows, answers and the system prompt in the report that KFP's UI shows to
             all who can see the run: true or false. The report in the output always has them.
         extra_metrics: Metrics to report for the run and its trials, beside those that fit the
             references: loss, exact_match, contains, number, accuracy, json_valid, json_fields,
-            tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function (min:module:function
-            if lower is better).
-        grader: Scores each answer, and is reported as reward: a built-in metric of one answer, or
-            module:function, called with prompt, answer, reference and row.
+            tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy, teacher_kl, or
+            module:function (min:module:function if lower is better).
         benchmarks: lm-eval tasks to run on both models: names, or task YAML files or folders. Each
             figure is reported as TASK/METRIC. It needs the extra benchmarks.
         confidence: How sure it must be that a model is better or worse: 0.5 to 0.999. 0: compare
             the bare figures.
         compare_published: Replace a model only by one that is shown to be better: true or false.
-        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward.
+        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward. auto:
+            loss, or the objective's own, which is preference_accuracy, teacher_kl or reward.
         require: Floors that the model must meet on the held-out rows, such as
             macro_f1>=0.9,json_valid>=1,f1[fraud]>=0.8,loss<0.5, or on benchmarks, such as
             arc_easy/acc>=0.5.
@@ -568,6 +599,8 @@ def evaluate(
     parallelism: str = "auto",
     activation_checkpointing: str = "auto",
     cpu_offload: str = "auto",
+    teacher: str = "",
+    teacher_top_k: int = 64,
     launcher: str = "torchrun",
     num_nodes: int = 1,
     gpus_per_node: str = "auto",
@@ -615,7 +648,7 @@ def evaluate(
         generate_tokens: The budget of generate_samples=auto, in tokens of the references. A turn
             counts as at least 32.
         max_new_tokens: Most tokens in a generated answer. auto: a quarter more than the longest
-            reference, and at least 32.
+            reference, and at least 32, or 256 for grpo.
         backend: What builds the network. auto: torchtune if it can do so exactly. nemo,
             torchtune_recipe and script train in place of our loop; all else then runs as under
             auto. One of: auto, torchtune, transformers, nemo, torchtune_recipe, script.
@@ -634,6 +667,10 @@ def evaluate(
             false. auto: if they would not fit.
         cpu_offload: Keep the weights and the optimiser in main memory, under fsdp: true or false.
             auto: if their shards would not fit the GPUs.
+        teacher: The model that distill learns from, at any model location. It needs the same
+            tokenizer as model.
+        teacher_top_k: How many of the teacher's likeliest tokens are stored for each learned token.
+            All others count as one.
         launcher: What starts the processes. The training is the same. One of: torchrun, accelerate,
             mpirun, deepspeed.
         num_nodes: Pods that train together.
@@ -698,12 +735,14 @@ def evaluate_model(
     dataset: str = "",
     dataset_subset: str = "",
     eval_split: str = "",
+    training_objective: str = "auto",
     prompt_column: str = "",
     response_column: str = "",
     prompt_template: str = "",
     response_template: str = "",
     text_column: str = "",
     extra_columns: str = "",
+    good_label: str = "",
     system_prompt: str = "",
     row_system_prompt: str = "keep",
     train_on_input: bool = False,
@@ -728,12 +767,15 @@ def evaluate_model(
     parallelism: str = "auto",
     activation_checkpointing: str = "auto",
     cpu_offload: str = "auto",
+    teacher: str = "",
+    teacher_top_k: int = 64,
     share_rows: bool = False,
-    extra_metrics: str = "",
     grader: str = "",
+    grader_seconds: float = 60.0,
+    extra_metrics: str = "",
     benchmarks: str = "",
     confidence: float = 0.95,
-    gate_metric: str = "loss",
+    gate_metric: str = "auto",
     require: str = "",
     launcher: str = "torchrun",
     num_nodes: int = 1,
@@ -781,14 +823,22 @@ def evaluate_model(
         dataset: The rows to score it on, at any dataset location.
         dataset_subset: The subset (configuration) of an hf:// dataset that has several.
         eval_split: The split to evaluate on, of an hf:// eval_dataset or else of the dataset.
+        training_objective: What to learn from: answers (sft), pairs of a chosen and a rejected
+            answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill) or a
+            grader (grpo). auto: dpo for rows that have only a pair, and otherwise sft. One of:
+            auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.
         prompt_column: The column with the user's message. Empty: recognise the usual names.
-        response_column: The column with the answer to learn. Goes with prompt_column.
+        response_column: The column with the answer to learn, or the chosen one. Goes with
+            prompt_column.
         prompt_template: In place of prompt_column, text with columns in braces: {title}: {body}.
             alpaca: the instruction and the input under Alpaca's preamble.
         response_template: In place of response_column, text with columns in braces.
         text_column: A column to learn whole as plain text, where there are others.
         extra_columns: Columns in other roles, as system=persona,reasoning=notes. The roles are
-            system, context, history, tools, reasoning, feedback and media. feedback= means none.
+            system, context, history, tools, reasoning, feedback, rejected and media. feedback=
+            means none.
+        good_label: The value of the feedback column that marks a good answer. Any other marks a bad
+            one. Empty: recognise the usual words, such as true and false.
         system_prompt: A system message for every conversation, put before a row's own.
         row_system_prompt: Keep a row's own system messages, or drop them, so that system_prompt
             replaces them. One of: keep, drop.
@@ -812,7 +862,7 @@ def evaluate_model(
         generate_tokens: The budget of generate_samples=auto, in tokens of the references. A turn
             counts as at least 32.
         max_new_tokens: Most tokens in a generated answer. auto: a quarter more than the longest
-            reference, and at least 32.
+            reference, and at least 32, or 256 for grpo.
         backend: What builds the network. auto: torchtune if it can do so exactly. nemo,
             torchtune_recipe and script train in place of our loop; all else then runs as under
             auto. One of: auto, torchtune, transformers, nemo, torchtune_recipe, script.
@@ -831,19 +881,25 @@ def evaluate_model(
             false. auto: if they would not fit.
         cpu_offload: Keep the weights and the optimiser in main memory, under fsdp: true or false.
             auto: if their shards would not fit the GPUs.
+        teacher: The model that distill learns from, at any model location. It needs the same
+            tokenizer as model.
+        teacher_top_k: How many of the teacher's likeliest tokens are stored for each learned token.
+            All others count as one.
         share_rows: Quote rows, answers and the system prompt in the report that KFP's UI shows to
             all who can see the run: true or false. The report in the output always has them.
+        grader: Scores each answer, and is reported as reward, which grpo maximises: a built-in
+            metric of one answer, or module:function, called with prompt, answer, reference and row.
+        grader_seconds: Under grpo, the time after which a call of the grader counts as failed.
         extra_metrics: Metrics to report for the run and its trials, beside those that fit the
             references: loss, exact_match, contains, number, accuracy, json_valid, json_fields,
-            tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function (min:module:function
-            if lower is better).
-        grader: Scores each answer, and is reported as reward: a built-in metric of one answer, or
-            module:function, called with prompt, answer, reference and row.
+            tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy, teacher_kl, or
+            module:function (min:module:function if lower is better).
         benchmarks: lm-eval tasks to run on both models: names, or task YAML files or folders. Each
             figure is reported as TASK/METRIC. It needs the extra benchmarks.
         confidence: How sure it must be that a model is better or worse: 0.5 to 0.999. 0: compare
             the bare figures.
-        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward.
+        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward. auto:
+            loss, or the objective's own, which is preference_accuracy, teacher_kl or reward.
         require: Floors that the model must meet on the held-out rows, such as
             macro_f1>=0.9,json_valid>=1,f1[fraud]>=0.8,loss<0.5, or on benchmarks, such as
             arc_easy/acc>=0.5.
@@ -914,12 +970,13 @@ def gate(
     training: str,
     evaluation: str,
     name: str,
-    extra_metrics: str = "",
     grader: str = "",
+    grader_seconds: float = 60.0,
+    extra_metrics: str = "",
     benchmarks: str = "",
     confidence: float = 0.95,
     compare_published: bool = True,
-    gate_metric: str = "loss",
+    gate_metric: str = "auto",
     require: str = "",
     guard_dataset: str = "",
     max_forgetting: float = 0.05,
@@ -967,18 +1024,20 @@ def gate(
         training: The output of train or tune.
         evaluation: The output of evaluate.
         name: The name whose published versions the model is compared with.
+        grader: Scores each answer, and is reported as reward, which grpo maximises: a built-in
+            metric of one answer, or module:function, called with prompt, answer, reference and row.
+        grader_seconds: Under grpo, the time after which a call of the grader counts as failed.
         extra_metrics: Metrics to report for the run and its trials, beside those that fit the
             references: loss, exact_match, contains, number, accuracy, json_valid, json_fields,
-            tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function (min:module:function
-            if lower is better).
-        grader: Scores each answer, and is reported as reward: a built-in metric of one answer, or
-            module:function, called with prompt, answer, reference and row.
+            tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy, teacher_kl, or
+            module:function (min:module:function if lower is better).
         benchmarks: lm-eval tasks to run on both models: names, or task YAML files or folders. Each
             figure is reported as TASK/METRIC. It needs the extra benchmarks.
         confidence: How sure it must be that a model is better or worse: 0.5 to 0.999. 0: compare
             the bare figures.
         compare_published: Replace a model only by one that is shown to be better: true or false.
-        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward.
+        gate_metric: What that comparison is by: a metric as in extra_metrics, or reward. auto:
+            loss, or the objective's own, which is preference_accuracy, teacher_kl or reward.
         require: Floors that the model must meet on the held-out rows, such as
             macro_f1>=0.9,json_valid>=1,f1[fraud]>=0.8,loss<0.5, or on benchmarks, such as
             arc_easy/acc>=0.5.
@@ -1165,12 +1224,14 @@ def prepare_dataset(
     model: str,
     metrics: dsl.Output[dsl.Metrics],
     dataset: str = "",
+    training_objective: str = "auto",
     prompt_column: str = "",
     response_column: str = "",
     prompt_template: str = "",
     response_template: str = "",
     text_column: str = "",
     extra_columns: str = "",
+    good_label: str = "",
     system_prompt: str = "",
     row_system_prompt: str = "keep",
     train_on_input: bool = False,
@@ -1200,14 +1261,22 @@ def prepare_dataset(
     Args:
         model: The output of download_model, or any model location.
         dataset: The output of download_dataset, or any dataset location.
+        training_objective: What to learn from: answers (sft), pairs of a chosen and a rejected
+            answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill) or a
+            grader (grpo). auto: dpo for rows that have only a pair, and otherwise sft. One of:
+            auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.
         prompt_column: The column with the user's message. Empty: recognise the usual names.
-        response_column: The column with the answer to learn. Goes with prompt_column.
+        response_column: The column with the answer to learn, or the chosen one. Goes with
+            prompt_column.
         prompt_template: In place of prompt_column, text with columns in braces: {title}: {body}.
             alpaca: the instruction and the input under Alpaca's preamble.
         response_template: In place of response_column, text with columns in braces.
         text_column: A column to learn whole as plain text, where there are others.
         extra_columns: Columns in other roles, as system=persona,reasoning=notes. The roles are
-            system, context, history, tools, reasoning, feedback and media. feedback= means none.
+            system, context, history, tools, reasoning, feedback, rejected and media. feedback=
+            means none.
+        good_label: The value of the feedback column that marks a good answer. Any other marks a bad
+            one. Empty: recognise the usual words, such as true and false.
         system_prompt: A system message for every conversation, put before a row's own.
         row_system_prompt: Keep a row's own system messages, or drop them, so that system_prompt
             replaces them. One of: keep, drop.
@@ -1381,8 +1450,9 @@ def report(
     Args:
         training: The output of train.
         evaluation: The output of evaluate.
-        min_improvement: Relative drop in held-out loss below which the run is rejected (0.05 is 5
-            percent). 0: the model must only not be worse than its base.
+        min_improvement: Relative gain in held-out loss, or in the objective's own metric, below
+            which the run is rejected (0.05 is 5 percent). 0: the model must only not be worse than
+            its base.
         share_rows: Quote rows, answers and the system prompt in the report that KFP's UI shows to
             all who can see the run: true or false. The report in the output always has them.
         pvc_name: The PersistentVolumeClaim that holds the store.
@@ -1557,6 +1627,7 @@ def train(
     model: str,
     data: str,
     tuned_model_artifact: dsl.Output[dsl.Model],
+    training_objective: str = "auto",
     method: str = "lora",
     init_adapter: str = "",
     lora_rank: int = 16,
@@ -1598,6 +1669,14 @@ def train(
     trainer_args: str = "",
     trainer_image: str = "",
     trainer_python: str = "",
+    beta: str = "auto",
+    sft_weight: float = 0.0,
+    group_size: int = 8,
+    temperature: float = 1.0,
+    teacher: str = "",
+    teacher_top_k: int = 64,
+    grader: str = "",
+    grader_seconds: float = 60.0,
     generate_samples: int = -1,
     generate_tokens: int = 100000,
     max_new_tokens: str = "auto",
@@ -1645,6 +1724,10 @@ def train(
     Args:
         model: The output of download_model, or any model location.
         data: The output of prepare_dataset.
+        training_objective: What to learn from: answers (sft), pairs of a chosen and a rejected
+            answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill) or a
+            grader (grpo). auto: dpo for rows that have only a pair, and otherwise sft. One of:
+            auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.
         method: Train a small LoRA or DoRA adapter, the same over 4-bit weights (q), or every
             weight. One of: lora, qlora, dora, qdora, full.
         init_adapter: A PEFT adapter to continue from, at any model location. It keeps its shape;
@@ -1659,7 +1742,8 @@ def train(
             config if it sets output_router_logits, and otherwise 0.
         export: Write the merged model, the adapter, or all the method has. One of: both, merged,
             adapter.
-        learning_rate: Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.
+        learning_rate: Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full, or less
+            where the objective needs that.
         epochs: Passes over the training rows.
         max_steps: Optimiser steps, over as many epochs as they take. auto: epochs decides.
         max_steps_per_epoch: Where epochs decides, count an epoch as at most this many optimiser
@@ -1679,7 +1763,7 @@ def train(
         momentum: Momentum of SGD.
         eval_steps: Optimiser steps between evaluations. auto: 4 to 20 evaluations in the run.
         stop_metric: What chooses the best checkpoint and counts as progress: loss, a metric as in
-            extra_metrics, or reward. Any but loss generates answers at every evaluation.
+            extra_metrics, or reward. Most metrics generate answers at every evaluation.
         patience: Stop after this many evaluations without progress. 0: never stop early.
         min_delta: The gain in stop_metric that counts as progress.
         checkpoint_steps: Optimiser steps between checkpoints; one also follows every evaluation.
@@ -1709,12 +1793,25 @@ def train(
         trainer_image: The image of the trainer's job. All other jobs keep image. Empty: image.
         trainer_python: The trainer's Python, such as that of another virtual environment. Empty:
             ours, or on a cluster the image's python3.
+        beta: A higher value keeps the model closer to where it started; under orpo, it is the
+            weight of the preference. auto: 2 for simpo, and otherwise 0.1.
+        sft_weight: Weight of the supervised loss on the chosen answers, which is added to that of a
+            preference objective or of distill.
+        group_size: Answers that grpo samples for each prompt.
+        temperature: Temperature at which grpo samples them.
+        teacher: The model that distill learns from, at any model location. It needs the same
+            tokenizer as model.
+        teacher_top_k: How many of the teacher's likeliest tokens are stored for each learned token.
+            All others count as one.
+        grader: Scores each answer, and is reported as reward, which grpo maximises: a built-in
+            metric of one answer, or module:function, called with prompt, answer, reference and row.
+        grader_seconds: Under grpo, the time after which a call of the grader counts as failed.
         generate_samples: Held-out rows of which both models answer every assistant turn. 0: none.
             auto or -1: all, as far as generate_tokens allows.
         generate_tokens: The budget of generate_samples=auto, in tokens of the references. A turn
             counts as at least 32.
         max_new_tokens: Most tokens in a generated answer. auto: a quarter more than the longest
-            reference, and at least 32.
+            reference, and at least 32, or 256 for grpo.
         launcher: What starts the processes. The training is the same. One of: torchrun, accelerate,
             mpirun, deepspeed.
         num_nodes: Pods that train together.
@@ -1794,6 +1891,7 @@ def tune(
     trial_steps: str = "auto",
     retrain: bool = True,
     search_engine: str = "auto",
+    training_objective: str = "auto",
     method: str = "lora",
     init_adapter: str = "",
     lora_rank: int = 16,
@@ -1835,6 +1933,14 @@ def tune(
     trainer_args: str = "",
     trainer_image: str = "",
     trainer_python: str = "",
+    beta: str = "auto",
+    sft_weight: float = 0.0,
+    group_size: int = 8,
+    temperature: float = 1.0,
+    teacher: str = "",
+    teacher_top_k: int = 64,
+    grader: str = "",
+    grader_seconds: float = 60.0,
     generate_samples: int = -1,
     generate_tokens: int = 100000,
     max_new_tokens: str = "auto",
@@ -1890,8 +1996,8 @@ def tune(
         algorithm: How the next trial's values are chosen. One of: random, grid, tpe, cmaes,
             bayesian.
         objective: What decides: loss, exact_match, contains, number, accuracy, json_valid,
-            json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-            (min:module:function if lower is better).
+            json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+            teacher_kl, or module:function (min:module:function if lower is better).
         max_trials: Trials in all.
         parallel_trials: Trials at once, each with a job's full resources.
         max_failed_trials: Trials that may fail, as by diverging, before the search does.
@@ -1900,6 +2006,10 @@ def tune(
         retrain: After trials of trial_steps, train anew with the best settings, in full: true or
             false. false exports the short trial.
         search_engine: What runs the search. auto: Katib, where it can. One of: auto, katib, optuna.
+        training_objective: What to learn from: answers (sft), pairs of a chosen and a rejected
+            answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill) or a
+            grader (grpo). auto: dpo for rows that have only a pair, and otherwise sft. One of:
+            auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.
         method: Train a small LoRA or DoRA adapter, the same over 4-bit weights (q), or every
             weight. One of: lora, qlora, dora, qdora, full.
         init_adapter: A PEFT adapter to continue from, at any model location. It keeps its shape;
@@ -1914,7 +2024,8 @@ def tune(
             config if it sets output_router_logits, and otherwise 0.
         export: Write the merged model, the adapter, or all the method has. One of: both, merged,
             adapter.
-        learning_rate: Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.
+        learning_rate: Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full, or less
+            where the objective needs that.
         epochs: Passes over the training rows.
         max_steps: Optimiser steps, over as many epochs as they take. auto: epochs decides.
         max_steps_per_epoch: Where epochs decides, count an epoch as at most this many optimiser
@@ -1934,7 +2045,7 @@ def tune(
         momentum: Momentum of SGD.
         eval_steps: Optimiser steps between evaluations. auto: 4 to 20 evaluations in the run.
         stop_metric: What chooses the best checkpoint and counts as progress: loss, a metric as in
-            extra_metrics, or reward. Any but loss generates answers at every evaluation.
+            extra_metrics, or reward. Most metrics generate answers at every evaluation.
         patience: Stop after this many evaluations without progress. 0: never stop early.
         min_delta: The gain in stop_metric that counts as progress.
         checkpoint_steps: Optimiser steps between checkpoints; one also follows every evaluation.
@@ -1964,12 +2075,25 @@ def tune(
         trainer_image: The image of the trainer's job. All other jobs keep image. Empty: image.
         trainer_python: The trainer's Python, such as that of another virtual environment. Empty:
             ours, or on a cluster the image's python3.
+        beta: A higher value keeps the model closer to where it started; under orpo, it is the
+            weight of the preference. auto: 2 for simpo, and otherwise 0.1.
+        sft_weight: Weight of the supervised loss on the chosen answers, which is added to that of a
+            preference objective or of distill.
+        group_size: Answers that grpo samples for each prompt.
+        temperature: Temperature at which grpo samples them.
+        teacher: The model that distill learns from, at any model location. It needs the same
+            tokenizer as model.
+        teacher_top_k: How many of the teacher's likeliest tokens are stored for each learned token.
+            All others count as one.
+        grader: Scores each answer, and is reported as reward, which grpo maximises: a built-in
+            metric of one answer, or module:function, called with prompt, answer, reference and row.
+        grader_seconds: Under grpo, the time after which a call of the grader counts as failed.
         generate_samples: Held-out rows of which both models answer every assistant turn. 0: none.
             auto or -1: all, as far as generate_tokens allows.
         generate_tokens: The budget of generate_samples=auto, in tokens of the references. A turn
             counts as at least 32.
         max_new_tokens: Most tokens in a generated answer. auto: a quarter more than the longest
-            reference, and at least 32.
+            reference, and at least 32, or 256 for grpo.
         launcher: What starts the processes. The training is the same. One of: torchrun, accelerate,
             mpirun, deepspeed.
         num_nodes: Pods that train together.
@@ -2016,8 +2140,8 @@ def tune(
         s3_region: Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.
         extra_metrics: Metrics to report for the run and its trials, beside those that fit the
             references: loss, exact_match, contains, number, accuracy, json_valid, json_fields,
-            tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function (min:module:function
-            if lower is better).
+            tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy, teacher_kl, or
+            module:function (min:module:function if lower is better).
         dataset: What data was made from. Needed only to vary a setting of the data.
         eval_dataset: The same for its evaluation set.
         output: A folder for the best trial's metrics.jsonl. Empty: none.

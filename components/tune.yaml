@@ -10,6 +10,7 @@
 #    annotations: str [Default: '']
 #    backend: str [Default: 'auto']
 #    batch_size: int [Default: -1.0]
+#    beta: str [Default: 'auto']
 #    checkpoint_steps: str [Default: 'auto']
 #    compile: bool [Default: True]
 #    cpu: str [Default: '']
@@ -31,6 +32,9 @@
 #    generate_tokens: int [Default: 100000.0]
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
+#    grader: str [Default: '']
+#    grader_seconds: float [Default: 60.0]
+#    group_size: int [Default: 8.0]
 #    image: str [Default: '']
 #    image_pull_secrets: str [Default: '']
 #    init_adapter: str [Default: '']
@@ -83,17 +87,22 @@
 #    search_engine: str [Default: 'auto']
 #    seed: int [Default: 0.0]
 #    service_account: str [Default: '']
+#    sft_weight: float [Default: 0.0]
 #    shm_size: str [Default: '8Gi']
 #    stall_minutes: float [Default: 30.0]
 #    start_minutes: float [Default: 60.0]
 #    stop_metric: str [Default: 'loss']
 #    stop_seconds: int [Default: 120.0]
 #    stop_trials: bool [Default: True]
+#    teacher: str [Default: '']
+#    teacher_top_k: int [Default: 64.0]
+#    temperature: float [Default: 1.0]
 #    tolerations: str [Default: '']
 #    trainer_args: str [Default: '']
 #    trainer_image: str [Default: '']
 #    trainer_python: str [Default: '']
 #    trainer_script: str [Default: '']
+#    training_objective: str [Default: 'auto']
 #    training_runtime: str [Default: 'kfp-finetune']
 #    trial_steps: str [Default: 'auto']
 #    trust_remote_code: bool [Default: False]
@@ -157,6 +166,13 @@ components:
             or one for each GPU if there are more.'
           isOptional: true
           parameterType: NUMBER_INTEGER
+        beta:
+          defaultValue: auto
+          description: 'A higher value keeps the model closer to where it started;
+            under orpo, it is the weight of the preference. auto: 2 for simpo, and
+            otherwise 0.1.'
+          isOptional: true
+          parameterType: STRING
         checkpoint_steps:
           defaultValue: auto
           description: 'Optimiser steps between checkpoints; one also follows every
@@ -241,7 +257,8 @@ components:
           description: 'Metrics to report for the run and its trials, beside those
             that fit the references: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         extra_resources:
@@ -278,6 +295,24 @@ components:
             that are found.'
           isOptional: true
           parameterType: STRING
+        grader:
+          defaultValue: ''
+          description: 'Scores each answer, and is reported as reward, which grpo
+            maximises: a built-in metric of one answer, or module:function, called
+            with prompt, answer, reference and row.'
+          isOptional: true
+          parameterType: STRING
+        grader_seconds:
+          defaultValue: 60.0
+          description: Under grpo, the time after which a call of the grader counts
+            as failed.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
+        group_size:
+          defaultValue: 8.0
+          description: Answers that grpo samples for each prompt.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
         image:
           defaultValue: ''
           description: 'The job''s image. Empty: that of the step itself.'
@@ -317,7 +352,8 @@ components:
           parameterType: STRING
         learning_rate:
           defaultValue: auto
-          description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+          description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for
+            full, or less where the objective needs that.'
           isOptional: true
           parameterType: STRING
         lora_alpha:
@@ -361,7 +397,7 @@ components:
         max_new_tokens:
           defaultValue: auto
           description: 'Most tokens in a generated answer. auto: a quarter more than
-            the longest reference, and at least 32.'
+            the longest reference, and at least 32, or 256 for grpo.'
           isOptional: true
           parameterType: STRING
         max_restarts:
@@ -447,7 +483,8 @@ components:
           defaultValue: loss
           description: 'What decides: loss, exact_match, contains, number, accuracy,
             json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-            or module:function (min:module:function if lower is better).'
+            preference_accuracy, teacher_kl, or module:function (min:module:function
+            if lower is better).'
           isOptional: true
           parameterType: STRING
         optimizer:
@@ -569,6 +606,12 @@ components:
             bucket.'
           isOptional: true
           parameterType: STRING
+        sft_weight:
+          defaultValue: 0.0
+          description: Weight of the supervised loss on the chosen answers, which
+            is added to that of a preference objective or of distill.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         shm_size:
           defaultValue: 8Gi
           description: Size of /dev/shm, through which a node's GPUs talk.
@@ -589,7 +632,7 @@ components:
         stop_metric:
           defaultValue: loss
           description: 'What chooses the best checkpoint and counts as progress: loss,
-            a metric as in extra_metrics, or reward. Any but loss generates answers
+            a metric as in extra_metrics, or reward. Most metrics generate answers
             at every evaluation.'
           isOptional: true
           parameterType: STRING
@@ -604,6 +647,23 @@ components:
             or false.'
           isOptional: true
           parameterType: BOOLEAN
+        teacher:
+          defaultValue: ''
+          description: The model that distill learns from, at any model location.
+            It needs the same tokenizer as model.
+          isOptional: true
+          parameterType: STRING
+        teacher_top_k:
+          defaultValue: 64.0
+          description: How many of the teacher's likeliest tokens are stored for each
+            learned token. All others count as one.
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        temperature:
+          defaultValue: 1.0
+          description: Temperature at which grpo samples them.
+          isOptional: true
+          parameterType: NUMBER_DOUBLE
         tolerations:
           defaultValue: ''
           description: Kubernetes tolerations, as a JSON or YAML list.
@@ -631,6 +691,15 @@ components:
           defaultValue: ''
           description: 'The Python file that trains under backend=script: a path,
             or pvc://claim/train.py.'
+          isOptional: true
+          parameterType: STRING
+        training_objective:
+          defaultValue: auto
+          description: 'What to learn from: answers (sft), pairs of a chosen and a
+            rejected answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher
+            (distill) or a grader (grpo). auto: dpo for rows that have only a pair,
+            and otherwise sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill,
+            grpo.'
           isOptional: true
           parameterType: STRING
         training_runtime:
@@ -754,6 +823,8 @@ root:
               componentInputParameter: backend
             batch_size:
               componentInputParameter: batch_size
+            beta:
+              componentInputParameter: beta
             checkpoint_steps:
               componentInputParameter: checkpoint_steps
             compile:
@@ -796,6 +867,12 @@ root:
               componentInputParameter: gpu_resource
             gpus_per_node:
               componentInputParameter: gpus_per_node
+            grader:
+              componentInputParameter: grader
+            grader_seconds:
+              componentInputParameter: grader_seconds
+            group_size:
+              componentInputParameter: group_size
             image:
               componentInputParameter: image
             image_pull_secrets:
@@ -900,6 +977,8 @@ root:
               componentInputParameter: seed
             service_account:
               componentInputParameter: service_account
+            sft_weight:
+              componentInputParameter: sft_weight
             shm_size:
               componentInputParameter: shm_size
             stall_minutes:
@@ -912,6 +991,12 @@ root:
               componentInputParameter: stop_seconds
             stop_trials:
               componentInputParameter: stop_trials
+            teacher:
+              componentInputParameter: teacher
+            teacher_top_k:
+              componentInputParameter: teacher_top_k
+            temperature:
+              componentInputParameter: temperature
             tolerations:
               componentInputParameter: tolerations
             trainer_args:
@@ -922,6 +1007,8 @@ root:
               componentInputParameter: trainer_python
             trainer_script:
               componentInputParameter: trainer_script
+            training_objective:
+              componentInputParameter: training_objective
             training_runtime:
               componentInputParameter: training_runtime
             trial_steps:
@@ -983,6 +1070,13 @@ root:
           or one for each GPU if there are more.'
         isOptional: true
         parameterType: NUMBER_INTEGER
+      beta:
+        defaultValue: auto
+        description: 'A higher value keeps the model closer to where it started; under
+          orpo, it is the weight of the preference. auto: 2 for simpo, and otherwise
+          0.1.'
+        isOptional: true
+        parameterType: STRING
       checkpoint_steps:
         defaultValue: auto
         description: 'Optimiser steps between checkpoints; one also follows every
@@ -1066,8 +1160,8 @@ root:
         defaultValue: ''
         description: 'Metrics to report for the run and its trials, beside those that
           fit the references: loss, exact_match, contains, number, accuracy, json_valid,
-          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, or module:function
-          (min:module:function if lower is better).'
+          json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1, preference_accuracy,
+          teacher_kl, or module:function (min:module:function if lower is better).'
         isOptional: true
         parameterType: STRING
       extra_resources:
@@ -1104,6 +1198,24 @@ root:
           that are found.'
         isOptional: true
         parameterType: STRING
+      grader:
+        defaultValue: ''
+        description: 'Scores each answer, and is reported as reward, which grpo maximises:
+          a built-in metric of one answer, or module:function, called with prompt,
+          answer, reference and row.'
+        isOptional: true
+        parameterType: STRING
+      grader_seconds:
+        defaultValue: 60.0
+        description: Under grpo, the time after which a call of the grader counts
+          as failed.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
+      group_size:
+        defaultValue: 8.0
+        description: Answers that grpo samples for each prompt.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
       image:
         defaultValue: ''
         description: 'The job''s image. Empty: that of the step itself.'
@@ -1142,7 +1254,8 @@ root:
         parameterType: STRING
       learning_rate:
         defaultValue: auto
-        description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+        description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full,
+          or less where the objective needs that.'
         isOptional: true
         parameterType: STRING
       lora_alpha:
@@ -1186,7 +1299,7 @@ root:
       max_new_tokens:
         defaultValue: auto
         description: 'Most tokens in a generated answer. auto: a quarter more than
-          the longest reference, and at least 32.'
+          the longest reference, and at least 32, or 256 for grpo.'
         isOptional: true
         parameterType: STRING
       max_restarts:
@@ -1272,7 +1385,8 @@ root:
         defaultValue: loss
         description: 'What decides: loss, exact_match, contains, number, accuracy,
           json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-          or module:function (min:module:function if lower is better).'
+          preference_accuracy, teacher_kl, or module:function (min:module:function
+          if lower is better).'
         isOptional: true
         parameterType: STRING
       optimizer:
@@ -1394,6 +1508,12 @@ root:
           bucket.'
         isOptional: true
         parameterType: STRING
+      sft_weight:
+        defaultValue: 0.0
+        description: Weight of the supervised loss on the chosen answers, which is
+          added to that of a preference objective or of distill.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       shm_size:
         defaultValue: 8Gi
         description: Size of /dev/shm, through which a node's GPUs talk.
@@ -1414,8 +1534,8 @@ root:
       stop_metric:
         defaultValue: loss
         description: 'What chooses the best checkpoint and counts as progress: loss,
-          a metric as in extra_metrics, or reward. Any but loss generates answers
-          at every evaluation.'
+          a metric as in extra_metrics, or reward. Most metrics generate answers at
+          every evaluation.'
         isOptional: true
         parameterType: STRING
       stop_seconds:
@@ -1429,6 +1549,23 @@ root:
           or false.'
         isOptional: true
         parameterType: BOOLEAN
+      teacher:
+        defaultValue: ''
+        description: The model that distill learns from, at any model location. It
+          needs the same tokenizer as model.
+        isOptional: true
+        parameterType: STRING
+      teacher_top_k:
+        defaultValue: 64.0
+        description: How many of the teacher's likeliest tokens are stored for each
+          learned token. All others count as one.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      temperature:
+        defaultValue: 1.0
+        description: Temperature at which grpo samples them.
+        isOptional: true
+        parameterType: NUMBER_DOUBLE
       tolerations:
         defaultValue: ''
         description: Kubernetes tolerations, as a JSON or YAML list.
@@ -1456,6 +1593,14 @@ root:
         defaultValue: ''
         description: 'The Python file that trains under backend=script: a path, or
           pvc://claim/train.py.'
+        isOptional: true
+        parameterType: STRING
+      training_objective:
+        defaultValue: auto
+        description: 'What to learn from: answers (sft), pairs of a chosen and a rejected
+          answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill)
+          or a grader (grpo). auto: dpo for rows that have only a pair, and otherwise
+          sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.'
         isOptional: true
         parameterType: STRING
       training_runtime:

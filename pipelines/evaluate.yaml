@@ -362,7 +362,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       settings:

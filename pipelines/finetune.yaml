@@ -762,7 +762,8 @@ root:
         parameterType: STRING
       learning_rate:
         defaultValue: auto
-        description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+        description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full,
+          or less where the objective needs that.'
         isOptional: true
         parameterType: STRING
       method:
@@ -802,7 +803,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       settings:

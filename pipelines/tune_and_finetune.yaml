@@ -796,7 +796,8 @@ root:
         parameterType: STRING
       learning_rate:
         defaultValue: auto
-        description: 'Peak learning rate. auto: 2e-4 for an adapter, 2e-5 for full.'
+        description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full,
+          or less where the objective needs that.'
         isOptional: true
         parameterType: STRING
       max_trials:
@@ -830,7 +831,8 @@ root:
         defaultValue: loss
         description: 'What decides: loss, exact_match, contains, number, accuracy,
           json_valid, json_fields, tool_call, tool_name, chrf, rouge_l, macro_f1,
-          or module:function (min:module:function if lower is better).'
+          preference_accuracy, teacher_kl, or module:function (min:module:function
+          if lower is better).'
         isOptional: true
         parameterType: STRING
       output:
@@ -848,7 +850,8 @@ root:
         parameterType: STRING
       response_column:
         defaultValue: ''
-        description: The column with the answer to learn. Goes with prompt_column.
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
         isOptional: true
         parameterType: STRING
       search:

@@ -1,0 +1,1028 @@
+# PIPELINE DEFINITION
+# Name: preferences
+# Description: Teach a language model to prefer some answers to others, and publish it if it does.
+# Inputs:
+#    beta: str [Default: 'auto']
+#    dataset: str
+#    epochs: int [Default: 3.0]
+#    gpus_per_node: str [Default: 'auto']
+#    image: str [Default: '']
+#    learning_rate: str [Default: 'auto']
+#    method: str [Default: 'lora']
+#    model: str
+#    name: str [Default: '']
+#    num_nodes: int [Default: 1.0]
+#    output: str [Default: '']
+#    prompt_column: str [Default: '']
+#    response_column: str [Default: '']
+#    settings: dict [Default: {}]
+#    training_objective: str [Default: 'dpo']
+components:
+  comp-check:
+    executorLabel: exec-check
+    inputDefinitions:
+      parameters:
+        beta:
+          defaultValue: auto
+          isOptional: true
+          parameterType: STRING
+        dataset:
+          parameterType: STRING
+        defaults:
+          parameterType: STRING
+        epochs:
+          defaultValue: 3.0
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        gpus_per_node:
+          defaultValue: auto
+          isOptional: true
+          parameterType: STRING
+        image:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        kind:
+          parameterType: STRING
+        learning_rate:
+          defaultValue: auto
+          isOptional: true
+          parameterType: STRING
+        method:
+          defaultValue: lora
+          isOptional: true
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        name:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        num_nodes:
+          defaultValue: 1.0
+          isOptional: true
+          parameterType: NUMBER_INTEGER
+        output:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        prompt_column:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        response_column:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        run_id:
+          parameterType: STRING
+        settings:
+          parameterType: STRUCT
+        training_objective:
+          defaultValue: dpo
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-clean-up:
+    executorLabel: exec-clean-up
+    inputDefinitions:
+      parameters:
+        dataset:
+          parameterType: STRING
+        defaults:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        name:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        output:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        prompt_column:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        response_column:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        run_id:
+          parameterType: STRING
+        settings:
+          parameterType: STRUCT
+  comp-deliver:
+    executorLabel: exec-deliver
+    inputDefinitions:
+      parameters:
+        fail_if_rejected:
+          parameterType: BOOLEAN
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        model:
+          parameterType: STRING
+        report:
+          parameterType: STRING
+        status:
+          parameterType: STRING
+  comp-download:
+    executorLabel: exec-download
+    inputDefinitions:
+      parameters:
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-evaluate:
+    executorLabel: exec-evaluate
+    inputDefinitions:
+      parameters:
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
+        scores:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-fine-tune:
+    dag:
+      tasks:
+        check:
+          cachingOptions: {}
+          componentRef:
+            name: comp-check
+          inputs:
+            parameters:
+              beta:
+                componentInputParameter: pipelinechannel--beta
+              dataset:
+                componentInputParameter: pipelinechannel--dataset
+              defaults:
+                runtimeValue:
+                  constant: '{"training_objective": "dpo"}'
+              epochs:
+                componentInputParameter: pipelinechannel--epochs
+              gpus_per_node:
+                componentInputParameter: pipelinechannel--gpus_per_node
+              image:
+                componentInputParameter: pipelinechannel--image
+              kind:
+                runtimeValue:
+                  constant: finetune
+              learning_rate:
+                componentInputParameter: pipelinechannel--learning_rate
+              method:
+                componentInputParameter: pipelinechannel--method
+              model:
+                componentInputParameter: pipelinechannel--model
+              name:
+                componentInputParameter: pipelinechannel--name
+              num_nodes:
+                componentInputParameter: pipelinechannel--num_nodes
+              output:
+                componentInputParameter: pipelinechannel--output
+              prompt_column:
+                componentInputParameter: pipelinechannel--prompt_column
+              response_column:
+                componentInputParameter: pipelinechannel--response_column
+              run_id:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+              settings:
+                componentInputParameter: pipelinechannel--settings
+              training_objective:
+                componentInputParameter: pipelinechannel--training_objective
+          taskInfo:
+            name: Check settings
+        deliver:
+          cachingOptions: {}
+          componentRef:
+            name: comp-deliver
+          dependentTasks:
+          - publish
+          inputs:
+            parameters:
+              fail_if_rejected:
+                runtimeValue:
+                  constant: true
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: publish
+          taskInfo:
+            name: Deliver
+        download:
+          cachingOptions: {}
+          componentRef:
+            name: comp-download
+          dependentTasks:
+          - check
+          inputs:
+            parameters:
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: check
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 2592000s
+            maxRetryCount: 3
+          taskInfo:
+            name: Download
+        evaluate:
+          cachingOptions: {}
+          componentRef:
+            name: comp-evaluate
+          dependentTasks:
+          - train
+          inputs:
+            parameters:
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: train
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 2592000s
+            maxRetryCount: 3
+          taskInfo:
+            name: Evaluate and gate
+        prepare:
+          cachingOptions: {}
+          componentRef:
+            name: comp-prepare
+          dependentTasks:
+          - download
+          inputs:
+            parameters:
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: download
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 2592000s
+            maxRetryCount: 3
+          taskInfo:
+            name: Prepare data
+        publish:
+          cachingOptions: {}
+          componentRef:
+            name: comp-publish
+          dependentTasks:
+          - evaluate
+          inputs:
+            parameters:
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: evaluate
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 2592000s
+            maxRetryCount: 3
+          taskInfo:
+            name: Publish
+        train:
+          cachingOptions: {}
+          componentRef:
+            name: comp-train
+          dependentTasks:
+          - prepare
+          inputs:
+            parameters:
+              run:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: prepare
+          retryPolicy:
+            backoffDuration: 10s
+            backoffFactor: 2.0
+            backoffMaxDuration: 2592000s
+            maxRetryCount: 3
+          taskInfo:
+            name: Train
+    inputDefinitions:
+      parameters:
+        pipelinechannel--beta:
+          parameterType: STRING
+        pipelinechannel--dataset:
+          parameterType: STRING
+        pipelinechannel--epochs:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--gpus_per_node:
+          parameterType: STRING
+        pipelinechannel--image:
+          parameterType: STRING
+        pipelinechannel--learning_rate:
+          parameterType: STRING
+        pipelinechannel--method:
+          parameterType: STRING
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--name:
+          parameterType: STRING
+        pipelinechannel--num_nodes:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--output:
+          parameterType: STRING
+        pipelinechannel--prompt_column:
+          parameterType: STRING
+        pipelinechannel--response_column:
+          parameterType: STRING
+        pipelinechannel--settings:
+          parameterType: STRUCT
+        pipelinechannel--training_objective:
+          parameterType: STRING
+  comp-prepare:
+    executorLabel: exec-prepare
+    inputDefinitions:
+      parameters:
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        row_counts:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-publish:
+    executorLabel: exec-publish
+    inputDefinitions:
+      parameters:
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        model:
+          artifactType:
+            schemaTitle: system.Model
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-train:
+    executorLabel: exec-train
+    inputDefinitions:
+      parameters:
+        run:
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-check:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - check
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import check
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-clean-up:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - clean_up
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import clean_up
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-deliver:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - deliver
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import deliver
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-download:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - download
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import download
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-evaluate:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - evaluate
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import evaluate
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-prepare:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - prepare
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import prepare
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-publish:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - publish
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import publish
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+    exec-train:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - train
+        - --disable_artifact_previews
+        command:
+        - sh
+        - -c
+        - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
+          s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
+          [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
+          exec "$@"
+        - sh
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - 'from kfp_finetune.components.stages import train
+
+          '
+        image: kfp-finetune:0.1.0
+        resources:
+          cpuRequest: 0.25
+          memoryRequest: 1.073741824
+          resourceCpuRequest: 250m
+          resourceMemoryRequest: 1Gi
+pipelineInfo:
+  description: Teach a language model to prefer some answers to others, and publish
+    it if it does.
+  name: preferences
+root:
+  dag:
+    tasks:
+      clean-up:
+        cachingOptions: {}
+        componentRef:
+          name: comp-clean-up
+        dependentTasks:
+        - fine-tune
+        inputs:
+          parameters:
+            dataset:
+              componentInputParameter: dataset
+            defaults:
+              runtimeValue:
+                constant: '{"training_objective": "dpo"}'
+            model:
+              componentInputParameter: model
+            name:
+              componentInputParameter: name
+            output:
+              componentInputParameter: output
+            prompt_column:
+              componentInputParameter: prompt_column
+            response_column:
+              componentInputParameter: response_column
+            run_id:
+              runtimeValue:
+                constant: '{{$.pipeline_job_uuid}}'
+            settings:
+              componentInputParameter: settings
+        taskInfo:
+          name: Clean up and record
+        triggerPolicy:
+          strategy: ALL_UPSTREAM_TASKS_COMPLETED
+      fine-tune:
+        componentRef:
+          name: comp-fine-tune
+        inputs:
+          parameters:
+            pipelinechannel--beta:
+              componentInputParameter: beta
+            pipelinechannel--dataset:
+              componentInputParameter: dataset
+            pipelinechannel--epochs:
+              componentInputParameter: epochs
+            pipelinechannel--gpus_per_node:
+              componentInputParameter: gpus_per_node
+            pipelinechannel--image:
+              componentInputParameter: image
+            pipelinechannel--learning_rate:
+              componentInputParameter: learning_rate
+            pipelinechannel--method:
+              componentInputParameter: method
+            pipelinechannel--model:
+              componentInputParameter: model
+            pipelinechannel--name:
+              componentInputParameter: name
+            pipelinechannel--num_nodes:
+              componentInputParameter: num_nodes
+            pipelinechannel--output:
+              componentInputParameter: output
+            pipelinechannel--prompt_column:
+              componentInputParameter: prompt_column
+            pipelinechannel--response_column:
+              componentInputParameter: response_column
+            pipelinechannel--settings:
+              componentInputParameter: settings
+            pipelinechannel--training_objective:
+              componentInputParameter: training_objective
+        taskInfo:
+          name: Fine-tune
+  inputDefinitions:
+    parameters:
+      beta:
+        defaultValue: auto
+        description: 'A higher value keeps the model closer to where it started; under
+          orpo, it is the weight of the preference. auto: 2 for simpo, and otherwise
+          0.1.'
+        isOptional: true
+        parameterType: STRING
+      dataset:
+        description: 'The rows to learn from, as CSV, JSON, Parquet, xlsx or text:
+          s3://bucket/key, hf://org/name[@revision], pvc://claim/path, a file, a folder
+          or a glob.'
+        parameterType: STRING
+      epochs:
+        defaultValue: 3.0
+        description: Passes over the training rows.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      gpus_per_node:
+        defaultValue: auto
+        description: 'GPUs for each pod. auto: none on a cluster; elsewhere, those
+          that are found.'
+        isOptional: true
+        parameterType: STRING
+      image:
+        defaultValue: ''
+        description: 'The job''s image. Empty: that of the step itself.'
+        isOptional: true
+        parameterType: STRING
+      learning_rate:
+        defaultValue: auto
+        description: 'Peak learning rate. auto: 2e-4 for an adapter and 2e-5 for full,
+          or less where the objective needs that.'
+        isOptional: true
+        parameterType: STRING
+      method:
+        defaultValue: lora
+        description: 'Train a small LoRA or DoRA adapter, the same over 4-bit weights
+          (q), or every weight. One of: lora, qlora, dora, qdora, full.'
+        isOptional: true
+        parameterType: STRING
+      model:
+        description: 'The model to fine-tune: hf://org/name[@revision], s3://bucket/prefix,
+          pvc://claim/path, published:NAME[@vN] or a folder.'
+        parameterType: STRING
+      name:
+        defaultValue: ''
+        description: 'The name that the model is published under, and whose current
+          version it is compared with. Empty: one made of the model, the dataset,
+          and any subset, split, sheet and columns that are named.'
+        isOptional: true
+        parameterType: STRING
+      num_nodes:
+        defaultValue: 1.0
+        description: Pods that train together.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      output:
+        defaultValue: ''
+        description: 'The folder, pvc://claim/path or s3://bucket/prefix that receives
+          the model and the report. Empty: a folder in the store, called as the run''s
+          name is.'
+        isOptional: true
+        parameterType: STRING
+      prompt_column:
+        defaultValue: ''
+        description: 'The column with the user''s message. Empty: recognise the usual
+          names.'
+        isOptional: true
+        parameterType: STRING
+      response_column:
+        defaultValue: ''
+        description: The column with the answer to learn, or the chosen one. Goes
+          with prompt_column.
+        isOptional: true
+        parameterType: STRING
+      settings:
+        defaultValue: {}
+        description: 'Any other setting, by its name: {"lora_rank": 32, "max_steps":
+          300}.'
+        isOptional: true
+        parameterType: STRUCT
+      training_objective:
+        defaultValue: dpo
+        description: 'What to learn from: answers (sft), pairs of a chosen and a rejected
+          answer (dpo, ipo, orpo, simpo), thumbs up and down (kto), a teacher (distill)
+          or a grader (grpo). auto: dpo for rows that have only a pair, and otherwise
+          sft. One of: auto, sft, dpo, ipo, orpo, simpo, kto, distill, grpo.'
+        isOptional: true
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2
+---
+platforms:
+  kubernetes:
+    deploymentSpec:
+      executors:
+        exec-check:
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-clean-up:
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-deliver:
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-download:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-evaluate:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-prepare:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+        exec-publish:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+        exec-train:
+          podMetadata:
+            annotations:
+              cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          pvcMount:
+          - constant: kfp-finetune
+            mountPath: /mnt/kfp-finetune
+            pvcNameParameter:
+              runtimeValue:
+                constant: kfp-finetune
+          secretAsVolume:
+          - mountPath: /etc/kfp-finetune/secrets/hf
+            optional: true
+            secretName: kfp-finetune-hf
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-hf
+          - mountPath: /etc/kfp-finetune/secrets/s3
+            optional: true
+            secretName: kfp-finetune-s3
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/mlflow
+            optional: true
+            secretName: kfp-finetune-mlflow
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-mlflow
