@@ -217,10 +217,17 @@ def test_held_out_rows_can_be_given_to_a_model_with_another_prompt(
 
 def test_data_that_an_objective_could_not_be_judged_on_is_refused(model, tmp_path):
     mixed = [*objectives.pair_rows(8), *tiny.colour_rows(8)]
-    with pytest.raises(DataError, match="8 rows are pairs .* and 8 are not"):
+    with pytest.raises(DataError, match=r"8 rows are pairs .* and 8 are not"):
         objectives.prepared("auto", model, tmp_path, rows=mixed)
     liked = [row | {"label": True} for row in tiny.colour_rows()]
     with pytest.raises(DataError, match="training rows have a thumbs-up, and kto needs both"):
         objectives.prepared("kto", model, tmp_path, rows=liked)
     with pytest.raises(SettingsError, match="cannot use train_on_input"):
         DataSettings(training_objective="dpo", train_on_input=True)
+
+
+def test_distill_says_how_to_get_answers_for_bare_prompts(model, tmp_path):
+    with pytest.raises(DataError, match="kfp-finetune predict --model TEACHER"):
+        objectives.prepared("distill", model, tmp_path, rows=objectives.rows_for("grpo"))
+    with pytest.raises(SettingsError, match="kfp-finetune predict --model TEACHER"):
+        DataSettings(training_objective="distill", prompt_column="message")

@@ -6,10 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import objectives, tiny
+from support.networks import pair
 from support.training import curve, run
 
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.errors import MetricError, ModelError, SettingsError, StoppedError
+from kfp_finetune.objectives.preference import PreferenceLoss, example
 from kfp_finetune.search import tune
 from kfp_finetune.settings import SearchSettings, Settings, TrainingSettings
 
@@ -36,11 +38,13 @@ def assert_same_curves(found, expected, tolerance):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
-@pytest.mark.parametrize("objective", ONE_OF_EACH)
-def test_two_ranks_and_small_passes_train_as_one_rank_does(
-    train, other_store, forked_ranks, objective, parallelism
+@pytest.mark.parametrize(
+    ("objective", "tokens"), [("dpo", 50), ("kto", 4096), ("distill", 50), ("grpo", 50)]
+)
+def test_two_ranks_train_as_one_rank_does_in_passes_of_any_size(
+    train, other_store, forked_ranks, objective, tokens, parallelism
 ):
-    layout = {"procs_per_node": 2, "parallelism": parallelism, "micro_batch_tokens": 50}
+    layout = {"procs_per_node": 2, "parallelism": parallelism, "micro_batch_tokens": tokens}
     backend = {"ddp": "transformers", "fsdp": "torchtune"}[parallelism]
 
     two = train(objective, batch_size=5, backend=backend, **layout)
@@ -78,12 +82,12 @@ def test_a_stop_within_a_step_loses_no_step(train, other_store, monkeypatch, obj
 
     monkeypatch.setattr(Replica, "backward", backward)
     with pytest.raises(StoppedError):
-        train(objective)
+        train(objective, micro_batch_tokens=50)
 
-    resumed = train(objective)
+    resumed = train(objective, micro_batch_tokens=50)
 
     assert resumed.record.resumed_from_step == 3
-    assert_same_curves(resumed, train(objective, other_store), 0)
+    assert_same_curves(resumed, train(objective, other_store, micro_batch_tokens=50), 0)
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora", "dora", "qdora", "full"])
@@ -96,6 +100,18 @@ def test_the_reference_is_the_model_that_training_starts_from(train, method):
         assert curve(trained, "loss")[1] == pytest.approx(math.log(2), abs=1e-5)
         assert curve(trained, "eval_preference_accuracy")[0] == 0.5
         assert trained.record.best_loss < 0.65
+
+
+def test_a_step_of_pairs_that_fits_one_pass_runs_the_network_once(model, tmp_path):
+    data = objectives.prepared("dpo", model, tmp_path)
+    examples = [example(data, data.train, index) for index in range(4)]
+    replica, calls = pair(model, "lora")[0], []
+    replica.micro_batch_tokens = 4096
+    replica.network.register_forward_hook(lambda *_: calls.append(1))
+
+    PreferenceLoss(name="dpo", beta=0.1).backward(replica, examples, torch.zeros(4, 2))
+
+    assert len(calls) == 1
 
 
 def test_reference_scores_are_made_once_for_all_trainings_on_the_same_pairs(train, store):
@@ -142,7 +158,7 @@ def test_a_teacher_with_another_tokenizer_of_the_same_size_is_refused(train, tmp
     path = teacher / "tokenizer.json"
     path.write_text(path.read_text().replace("<|eot|>", "<|other|>"))
 
-    with pytest.raises(ModelError, match="another tokenizer.*kfp-finetune predict"):
+    with pytest.raises(ModelError, match=r"another tokenizer.*kfp-finetune predict"):
         train("distill", teacher=str(teacher))
 
 
@@ -175,8 +191,8 @@ def test_a_run_in_which_no_group_has_two_rewards_ends_with_that_diagnosis(graded
 
 @pytest.mark.parametrize("fault", ["1 / 0", "float('nan')", "time.sleep(60)"])
 def test_a_failing_grader_costs_its_row_and_equal_rewards_are_skipped(graded_by, fault, messages):
-    rows = [{"prompt": f"{i} say something", "kind": i % 16} for i in range(16)]
-    body = f"return {fault} if row['kind'] == 1 else 1 if row['kind'] == 2 else hash(len(answer))"
+    rows = [{"prompt": f"{i} say something", "kind": i} for i in range(16)]
+    body = f"return {fault} if row['kind'] == 1 else 1 if row['kind'] > 9 else sum(answer.encode())"
 
     trained = graded_by(body, rows=rows, batch_size=16, max_steps=2, grader_seconds=0.2)
 

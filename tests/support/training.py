@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from kfp_finetune.settings.training import GenerationSettings
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.records import Evaluation
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, TrainingSettings
+from kfp_finetune.settings.training import GenerationSettings
 from kfp_finetune.training import train
 from support import reference
 from support.processes import read_jsonl

@@ -15,7 +15,7 @@ from kfp_finetune.data.layouts import Layout
 from kfp_finetune.data.pairs import Cells, pair_columns, pair_layout, with_separate_prompt
 from kfp_finetune.data.questions import QuestionReader
 from kfp_finetune.settings import DataSettings
-from kfp_finetune.settings.objectives import PAIRED
+from kfp_finetune.settings.objectives import PAIRED, WRITE_ANSWERS
 
 _MAX_LOGGED_LAYOUTS = 5
 
@@ -55,9 +55,11 @@ class RecordParser:
         try:
             layout = self._announced(self.layout(columns, tuple(record.partition)), columns)
             return self._answers(layout, everything)
-        except WrongColumns:
+        except WrongColumns as cause:
             has_answer = any(usual_form(column) in ANSWERS for column in columns)
             if has_answer or not self._may_be_pair(columns):
+                if self._objective == "distill" and not has_answer:
+                    raise WrongColumns(f"{str(cause).rstrip('.')}. {WRITE_ANSWERS}") from cause
                 raise
         pairs = self._pair(everything)
         if self._objective == "auto":

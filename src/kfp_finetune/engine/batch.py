@@ -23,6 +23,8 @@ from kfp_finetune.models.network import AttentionSpec, HeadFn, LMHead
 
 ForwardFn = Callable[..., Tensor]
 """A network, or a wrapper such as DDP that takes the arguments of ``Network.forward``."""
+Weigh = Callable[[NDArray[np.float64]], NDArray[np.float64]]
+"""Turns the summed log-probability of each of some rows into the weight of its cross-entropy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,12 +133,12 @@ class MicroBatch:
         distinct, first, self._pair_of_place, counts = np.unique(
             np.concatenate(pairs), return_index=True, return_inverse=True, return_counts=True
         )
-        weights = [row.weight if isinstance(row, WeightedRow) else 1.0 for row in plan.rows]
-        of_places = np.repeat(weights, [len(each) for each in pairs])
+        self.rows = plan.rows
+        self._row_of_place = np.repeat(np.arange(len(pairs)), [len(each) for each in pairs])
         self._keep = to_device(distinct >> 32, device)
         self._targets = to_device(distinct & 0xFFFFFFFF, device)
-        summed = np.bincount(self._pair_of_place, of_places)
-        self._weights = to_device(summed.astype(np.float32), device)
+        weights = [row.weight if isinstance(row, WeightedRow) else 1.0 for row in plan.rows]
+        self._weights = self._weights_of_targets(np.array(weights))
         self._teacher = None
         if summaries := list(self._summaries()):
             taught = np.concatenate(summaries)[first], counts.astype(np.float32)
@@ -150,14 +152,18 @@ class MicroBatch:
         weight: float = 1.0,
         router_weights: Tensor | None = None,
         temperature: float = 1.0,
+        weigh: Weigh | None = None,
     ) -> Tensor:
         """Return the loss, summed over the learned tokens and multiplied by ``weight``.
 
         ``held`` is the stack of prefixes that this pass continues. If this pass is held too, it is
-        pushed onto that stack. With ``router_weights``, the routers' loss is added.
+        pushed onto that stack. With ``router_weights``, the routers' loss is added. ``weigh``
+        gives the weights of :attr:`rows`, which must then lie wholly in this pass.
         """
 
         def head_fn(hidden: Tensor, head: LMHead) -> Tensor:
+            if weigh:
+                self._weights = self._weights_of_targets(weigh(self._log_probs(hidden, head)))
             teacher = self._teacher and self._teacher._replace(
                 weights=self._teacher.weights * weight
             )
@@ -194,6 +200,15 @@ class MicroBatch:
         ends = np.cumsum([len(positions) for _, positions in self._places])
         for (row, positions), own in zip(self._places, np.split(scores, ends[:-1]), strict=True):
             yield row, positions, own
+
+    @torch.no_grad()
+    def _log_probs(self, hidden: Tensor, head: LMHead) -> NDArray[np.float64]:
+        losses = score_tokens(hidden, head, self._targets)[:, 0].cpu().numpy()
+        return -np.bincount(self._row_of_place, losses[self._pair_of_place]).astype(np.float64)
+
+    def _weights_of_targets(self, of_rows: NDArray[np.float64]) -> Tensor:
+        summed = np.bincount(self._pair_of_place, of_rows[self._row_of_place])
+        return to_device(summed.astype(np.float32), self._input.device)
 
     def _summaries(self) -> Iterator[NDArray[np.float32]]:
         """Yield the teacher's summaries of the tokens that each row learns in this pass."""

@@ -68,6 +68,7 @@ def load_model(
     seed: int = 0,
     longest_row: int = 0,
     step_tokens: float = math.inf,
+    prefers_one_pass: bool = False,
     moments: int = 2,
     answered_rows: int = 0,
     router_coefficient: float = 0,
@@ -85,6 +86,7 @@ def load_model(
         seed: Decides the initial values of a new adapter.
         longest_row: The most tokens in a row that the model will get.
         step_tokens: The most tokens that all ranks together are expected to compute in a step.
+        prefers_one_pass: Whether a step is much faster in a single pass.
         moments: How many values the optimiser will keep for each parameter.
         answered_rows: How many rows all ranks together will generate answers to.
         router_coefficient: The weight of a mixture's load-balancing loss in training.
@@ -108,6 +110,7 @@ def load_model(
             on_gpu=ranks.device.type == "cuda",
             longest_row=longest_row,
             step_tokens=step_tokens,
+            prefers_one_pass=prefers_one_pass,
             moments=moments,
             answered_rows=answered_rows,
         )

@@ -24,7 +24,7 @@ from kfp_finetune.data import TokenRow
 from kfp_finetune.data.trie import share_rows
 from kfp_finetune.engine.attention.base import TrieAttention
 from kfp_finetune.engine.attention.onednn import OneDnnTrieAttention
-from kfp_finetune.engine.batch import MicroBatch, PrefixKV
+from kfp_finetune.engine.batch import MicroBatch, PrefixKV, Weigh, WeightedRow
 from kfp_finetune.engine.lockstep import PassOp, lockstep_schedule
 from kfp_finetune.engine.oom import OomFallback, is_out_of_memory
 from kfp_finetune.engine.passes import Pass, input_ids, padded_passes, trie_passes
@@ -105,6 +105,7 @@ class Replica:
         *,
         divisor: float | None = None,
         temperature: float = 1.0,
+        weigh: Weigh | None = None,
     ) -> float:
         """Give the weights the gradient of the rows' loss, and return that loss.
 
@@ -116,12 +117,14 @@ class Replica:
             next_rows: Their micro-batches are prepared while the device is still working.
             divisor: Divides the sum over all learned tokens. By default it is their number.
             temperature: Divides the logits.
+            weigh: Gives the rows their weights, on every rank, once all have been scored. Unless
+                each rank has a single pass, that takes a further forward pass over them.
         """
         if not rows:
             self.step_size = (0.0, 0.0)
             return 0.0
         run = functools.partial(
-            self._forward_backward, rows, divisor or count_learned(rows), temperature
+            self._forward_backward, rows, divisor or count_learned(rows), temperature, weigh
         )
         while True:
             total, size = self.retry_on_oom(run)
@@ -175,6 +178,10 @@ class Replica:
                 )
             scores = self.ranks.merge(dict(zip(mine, own, strict=True)))
             yield from (scores[index] for index in range(len(some)))
+
+    def log_probs(self, rows: Sequence[TokenRow]) -> NDArray[np.float64]:
+        """Return, on every rank, the summed log-probability of each row's learned tokens."""
+        return -np.array([each[:, 0].sum(dtype=float) for each in self.token_scores(rows)])
 
     def retry_on_oom(self, action: Callable[[], T]) -> T:
         """Run an action, and run it again with a smaller layout each time that memory runs out."""
@@ -248,9 +255,11 @@ class Replica:
             gradient.mul_(factor)
 
     def _forward_backward(
-        self, rows: Sequence[TokenRow], divisor: float, temperature: float
+        self, rows: Sequence[TokenRow], divisor: float, temperature: float, weigh: Weigh | None
     ) -> tuple[Tensor, NDArray[np.float64]]:
         """Return this rank's part of the scaled loss, and of :attr:`step_size`."""
+        if weigh and not self._is_one_pass(rows):
+            rows, weigh = _weighted(rows, weigh(self.log_probs(rows))), None
         step, self._prefetched = self._prefetched, None
         if not (step and step.rows is rows and step.micro_batch_tokens == self.micro_batch_tokens):
             step = self._prepare_step(rows)
@@ -275,7 +284,10 @@ class Replica:
                     if op.is_dummy:
                         loss = batch.loss(module, [], weight=0.0)
                     else:
-                        loss = batch.loss(module, held, token_weight, router_weights, temperature)
+                        own = weigh and functools.partial(self._weigh_own, weigh, rows, batch.rows)
+                        loss = batch.loss(
+                            module, held, token_weight, router_weights, temperature, own
+                        )
                         size += batch.size
                 pending.append((lambda: held.pop().backward()) if batch.is_held else loss.backward)
                 total += loss.detach()
@@ -285,6 +297,25 @@ class Replica:
                 pending.pop()()
             self.ranks.note_progress()
         return total, size
+
+    def _is_one_pass(self, rows: Sequence[TokenRow]) -> bool:
+        """The routers' loss is over the rows that have a weight, so it must know them before."""
+        shares = self._split_among_ranks(rows)
+        is_one = all(len(self._passes(share, training=True)) == 1 for share in shares)
+        return is_one and not self.network.router_loss
+
+    def _weigh_own(
+        self,
+        weigh: Weigh,
+        rows: Sequence[TokenRow],
+        own: Sequence[TokenRow],
+        log_probs: NDArray[np.float64],
+    ) -> NDArray[np.float64]:
+        """Exchange the log-probabilities of this rank's rows for their weights among all rows."""
+        index_of = {id(row): index for index, row in enumerate(rows)}
+        indices, of_all = [index_of[id(row)] for row in own], np.zeros(len(rows))
+        of_all[indices] = log_probs
+        return weigh(np.array(self.ranks.sum(*of_all)))[indices]
 
     @torch.no_grad()
     def _expert_choices(self, rows: Sequence[TokenRow], spec: RouterLoss) -> Tensor:
@@ -361,6 +392,13 @@ class Replica:
         if self._ddp and not is_last:
             return self._ddp.no_sync()
         return contextlib.nullcontext()
+
+
+def _weighted(rows: Sequence[TokenRow], weights: NDArray[np.float64]) -> list[WeightedRow]:
+    """Leave out the rows of weight 0, unless that would leave none."""
+    pairs = zip(rows, weights.tolist(), strict=True)
+    weighted = [WeightedRow(row.ids, row.learned, weight=weight) for row, weight in pairs]
+    return [row for row in weighted if row.weight] or weighted
 
 
 def count_learned(rows: Sequence[TokenRow]) -> int:

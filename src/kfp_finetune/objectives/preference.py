@@ -1,7 +1,7 @@
 """Learning from preferences: DPO, IPO, ORPO and SimPO on pairs, and KTO on labelled answers.
 
-A step takes two turns over its rows. The first gives their log-probabilities, from which autograd
-derives each row's weight, and the second backpropagates the weighted rows. So a loss may span the
+A step first finds the log-probabilities of all its rows, from which autograd derives each row's
+weight, and only then backpropagates the weighted rows through the network. So a loss may span the
 whole step, as KTO's does, and still not depend on how the step is divided into passes or ranks.
 """
 
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from kfp_finetune.data import PreparedData, TokenRow
 from kfp_finetune.data.stored_scores import RowScores
-from kfp_finetune.engine.batch import WeightedRow
 from kfp_finetune.engine.objective import Objective, StepFigures
 from kfp_finetune.engine.replica import Replica
 from kfp_finetune.metrics.preference import accuracies
@@ -53,8 +52,7 @@ def example(data: PreparedData, rows: Sequence[TokenRow], index: int) -> Example
 
 def log_probs(replica: Replica, examples: Sequence[Example]) -> NDArray[np.float64]:
     """Return ``[examples, rows of each]``: the summed log-probability of the learned tokens."""
-    scores = replica.token_scores([row for each in examples for row in each])
-    return -np.array([each[:, 0].sum(dtype=float) for each in scores]).reshape(len(examples), -1)
+    return replica.log_probs([row for each in examples for row in each]).reshape(len(examples), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,18 +110,18 @@ class PreferenceLoss:
         self, replica: Replica, examples: Sequence[Example], reference: Tensor
     ) -> StepFigures:
         """Give the weights the gradient of the loss of some examples."""
-        logps = torch.from_numpy(log_probs(replica, examples)).requires_grad_()
-        loss, metrics = self(logps, reference, examples)
-        (slopes,) = torch.autograd.grad(loss, logps)
-        rows = (row for each in examples for row in each)
-        weighted = [
-            WeightedRow(row.ids, row.learned, weight=-slope)
-            for row, slope in zip(rows, slopes.flatten().tolist(), strict=True)
-            if slope
-        ]
-        replica.backward(weighted, divisor=1)
         tokens = sum(len(row.ids) for each in examples for row in each[:2])
-        return StepFigures(loss.item(), tokens, metrics)
+        figures = []
+
+        @torch.enable_grad()  # type: ignore[no-untyped-call]
+        def weigh(of_rows: NDArray[np.float64]) -> NDArray[np.float64]:
+            logps = torch.tensor(of_rows, requires_grad=True)
+            loss, metrics = self(logps.reshape(len(examples), -1), reference, examples)
+            figures.append(StepFigures(loss.item(), tokens, metrics))
+            return -torch.autograd.grad(loss, logps)[0].numpy()
+
+        replica.backward([row for each in examples for row in each], divisor=1, weigh=weigh)
+        return figures[-1]
 
 
 class Preference(Objective):

@@ -145,7 +145,8 @@ def _allowed_layouts(settings: ComputeSettings, work: Workload) -> Iterator[Layo
     if settings.micro_batch_tokens:
         budgets = [settings.micro_batch_tokens]
     else:
-        usual = [8192, 4096, 2048, 1024] if work.on_gpu else [512]
+        on_cpu = [2048, 512] if work.prefers_one_pass else [512]
+        usual = [8192, 4096, 2048, 1024] if work.on_gpu else on_cpu
         budgets = [max(tokens, work.longest_row + SPARE_TOKENS) for tokens in usual]
     parallelisms: list[Parallelism] = ["ddp"]
     if settings.parallelism != "auto":

@@ -75,6 +75,8 @@ class Workload:
     longest_row: int
     step_tokens: float = math.inf
     """The tokens that all ranks together compute in one of the larger steps."""
+    prefers_one_pass: bool = False
+    """Whether a step that takes several passes must run them all forward twice."""
     moments: int = 2
     """How many values the optimiser keeps for each parameter."""
     answered_rows: int = 0

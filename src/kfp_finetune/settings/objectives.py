@@ -23,6 +23,10 @@ USED_BY = {
     "temperature": ("grpo",),
 }
 """The objectives under which each setting has an effect."""
+WRITE_ANSWERS = (
+    "If there are only prompts, have the teacher answer them first, with kfp-finetune predict "
+    "--model TEACHER --dataset PROMPTS --output answers.jsonl"
+)
 SHAPE_THE_LOSS = ("beta", "sft_weight", "temperature")
 """Held-out losses under different values of these settings do not compare."""
 

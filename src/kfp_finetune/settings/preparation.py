@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings.base import SettingsGroup, read_pairs, read_structure
 from kfp_finetune.settings.data import DatasetSettings, FileSettings, RowSettings
-from kfp_finetune.settings.objectives import PAIRED, PREFERENCES, ObjectiveSettings
+from kfp_finetune.settings.objectives import PAIRED, PREFERENCES, WRITE_ANSWERS, ObjectiveSettings
 
 _SHARED = frozenset(
     {
@@ -39,6 +39,7 @@ class _ReadingSettings(FileSettings, RowSettings, ObjectiveSettings):
             raise SettingsError(
                 "prompt_column and response_column, or their templates, go together, and only one "
                 "is set. Give both (--prompt-column X --response-column Y) or neither."
+                + (f" {WRITE_ANSWERS}." if objective == "distill" else "")
             )
         if self.extra_columns.get("rejected") and objective not in PAIRED:
             raise SettingsError(

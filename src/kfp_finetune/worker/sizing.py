@@ -21,6 +21,7 @@ from kfp_finetune.planning.layout import choose_layout
 from kfp_finetune.planning.sizing import Sizing
 from kfp_finetune.records import DataReport
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
+from kfp_finetune.settings.objectives import PREFERENCES
 from kfp_finetune.worker.trainable import trainable_for
 
 _BUSY_TOKENS = 2048
@@ -80,6 +81,7 @@ def size_run(
         moments=settings.moments,
         longest_row=longest_row,
         step_tokens=step_tokens,
+        prefers_one_pass=data.objective in PREFERENCES,
     )
     layout = choose_layout(settings, footprint, work, available)
     # Both models are scored unquantised, so a 4-bit method may need more for that than to train.

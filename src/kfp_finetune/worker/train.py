@@ -26,6 +26,7 @@ from kfp_finetune.planning.schedule import Schedule
 from kfp_finetune.records import Training
 from kfp_finetune.settings import TrainingSettings
 from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
+from kfp_finetune.settings.objectives import PREFERENCES
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE
 from kfp_finetune.tasks.specs import CHECKPOINTS, EXPORT_RECIPE, TrainTask
@@ -74,6 +75,7 @@ def make_loop(
             seed=settings.seed,
             longest_row=longest_row,
             step_tokens=step_tokens,
+            prefers_one_pass=data.report.objective in PREFERENCES,
             moments=settings.moments,
             router_coefficient=router_coefficient(config, settings.router_aux_loss_coef),
             oom_place=place,
