@@ -120,11 +120,12 @@ def test_a_model_of_the_opposite_taste_does_not_replace_the_published_one(whole_
 def test_a_model_that_ranks_well_but_has_unlearned_the_good_answers_is_rejected(model, tmp_path):
     colours = tiny.write_jsonl(tmp_path / "colours.jsonl", tiny.colour_rows())
     night(model, colours, name="start", max_steps=60, method="full")
-    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", objectives.pair_rows())
+    alike = [row | {"rejected": f"{row['chosen']}!"} for row in objectives.pair_rows()]
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", alike)
 
-    result = night("published:start", pairs, learning_rate=0.05, max_steps=30, beta=0.01)
+    result = night("published:start", pairs, learning_rate=0.02, max_steps=30, beta=0.01)
 
-    assert result.tuned.metrics["preference_accuracy"] > 0.7
+    assert result.tuned.metrics["preference_accuracy"] > 0.9
     failed = [check.name for check in result.checks if check.outcome == "failed"]
     assert (result.status, failed) == ("rejected", ["Still writes good answers"])
 

@@ -2,19 +2,25 @@
 
 import csv
 import json
+import runpy
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
+from kfp import local
 from support import tiny
 from support.guides import Guide, execute, pretrain
 from support.processes import ROOT, read_jsonl
+from support.rows import turn
+from transformers import AutoTokenizer
 
 from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.cli.flags import given_settings
 from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE
-from kfp_finetune.records import Result
+from kfp_finetune.outcomes.record import outcomes
+from kfp_finetune.records import Result, Training
 from kfp_finetune.settings import Settings
 
 pytestmark = pytest.mark.slow
@@ -40,6 +46,16 @@ def desk_model(tmp_path_factory):
         for row in tickets
     ]
     return pretrain(tmp_path_factory.mktemp("desks"), rows, tiny.CHATML, steps=250)
+
+
+@pytest.fixture(scope="module")
+def reply_model(tmp_path_factory):
+    rows = [
+        {"messages": [turn("user", row["prompt"]), turn("assistant", row[side])]}
+        for row in read_csv(ROOT / "examples/bike_shop_pairs.csv")
+        for side in ("chosen", "rejected")
+    ]
+    return pretrain(tmp_path_factory.mktemp("replies"), rows, tiny.CHATML, steps=250)
 
 
 def read_csv(path):
@@ -178,3 +194,73 @@ def test_retrain_nightly(hub, desk_model, webhook, monkeypatch):
     assert (settings.name, settings.init_adapter) == ("bike-desks", "published")
     assert settings.dataset.startswith("s3://")
     assert settings.notify_names_a_secret
+
+
+def compiled_form(guide):
+    guide.follow("compile")
+    (path,) = Path().glob("*.yaml")
+    assert guide.remaining == []
+    return next(yaml.safe_load_all(path.read_text()))["root"]["inputDefinitions"]["parameters"]
+
+
+def test_learn_from_preferences(hub, reply_model):
+    hub.publish(SMOLLM, reply_model)
+    guide = Guide("learn-from-preferences.md")
+
+    assert [guide.follow("data show")] == guide.blocks("json")
+
+    guide.follow("run")
+    assert passed(Result.read(Path("kind"))) >= {
+        "preference_accuracy>=0.75",
+        "Still writes good answers",
+    }
+
+    guide.follow("run")
+    assert Result.read(Path("rated")).tuned.metrics["preference_accuracy"] > 0.75
+    assert {line["is_good"] for line in read_jsonl(Path("rated/predictions.jsonl"))} == {0, 1}
+
+    form = compiled_form(guide)
+    assert (form["training_objective"]["defaultValue"], "beta" in form) == ("dpo", True)
+
+
+def test_the_chain_continues_the_imitation_and_gates_once(reply_model, tmp_path, store):
+    local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=str(tmp_path / "kfp"))
+    chain = runpy.run_path("examples/sft_then_dpo.py")["sft_then_dpo"]
+
+    chain(model=str(reply_model), dataset=f"{tmp_path}/examples/bike_shop_pairs.csv", name="kind")
+
+    (outcome,) = outcomes(store)
+    settings = outcome.result.settings
+    first = Training.read(Path(settings["init_adapter"]).parent)
+    assert (first.data.objective, settings["training_objective"]) == ("sft", "dpo")
+    assert first.data.eval_rows == outcome.result.eval_rows
+    assert (outcome.result.published_version, len(store.keys("gates"))) == (1, 1)
+
+
+def test_learn_from_a_teacher(hub, reply_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(reply_model)
+    student = tiny.make_model(tmp_path / "small", tokenizer=tokenizer, vocab_size=len(tokenizer))
+    hub.publish(SMOLLM, student)
+    hub.publish(SMOLLM.replace("135M", "360M"), reply_model)
+    guide = Guide("learn-from-a-teacher.md")
+
+    guide.follow("predict")
+    guide.follow("run")
+
+    change = Result.read(Path("student")).comparisons[0].changes[0]
+    assert (change.metric, change.outcome) == ("teacher_kl", "better")
+    assert 'id="curve-teacher_kl"' in Path("student/report.html").read_text()
+    assert "teacher" in compiled_form(guide)
+
+
+def test_learn_from_a_grader(hub, reply_model):
+    hub.publish(SMOLLM, reply_model)
+    guide = Guide("learn-from-a-grader.md")
+
+    guide.follow("run")
+
+    result = Result.read(Path("brief"))
+    assert result.base.metrics["reward"] < 0.5
+    assert "reward>=0.9" in passed(result)
+    assert 'id="samples"' in Path("brief/report.html").read_text()
+    assert {"grader", "max_new_tokens"} <= compiled_form(guide).keys()
