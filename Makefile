@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 # Packages are installed without bytecode. Python writes it for the few modules that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-full test-cluster test-kubeflow bench bench-gpu bench-ranks bench-memory bench-generate bench-data bench-start bench-busy test-gpu check generate tools environment nemo-environment
+.PHONY: demo test test-unit test-full test-cluster test-kubeflow bench bench-objectives bench-gpu bench-ranks bench-memory bench-generate bench-data bench-start bench-busy test-gpu check generate tools environment nemo-environment
 
 demo: .venv/train.installed
 	$(BIN)/kfp-finetune run --config examples/bike_shop.yaml --output out
@@ -40,6 +40,9 @@ test-gpu:
 
 bench: .venv/dev.installed $(PEERS)/installed
 	$(BIN)/python benchmarks/train_speed.py --peers $(PEERS)/bin/python
+
+bench-objectives: .venv/dev.installed
+	$(BIN)/python benchmarks/objective_speed.py
 
 bench-gpu:
 	$(ON_A_GPU) benchmarks/gpu.py

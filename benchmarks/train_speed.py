@@ -19,6 +19,7 @@ import driving
 import numpy as np
 import torch
 import workloads
+from driving import report, seconds
 from trainers import RANK, ROWS
 
 from kfp_finetune.data.trie import build_trie
@@ -109,31 +110,12 @@ class Bench:
 
             length = statistics.mean(len(row.ids) for row in rows[:size])
             print(f"\n{name}: {length:.0f} tokens a row")
-            self.report(rounds := take_turns(""), settings)
+            report(rounds := take_turns(""), settings)
             share = self.flops(rows[:size]) / sum(map(seconds, rounds["ours"])) / peak_flops
             print(f"  ours does its matrix products at {share:.0%} of the peak", flush=True)
             if matmul.prefers_onednn():
                 print("With oneDNN forced on the peers:")
-                self.report(take_turns("onednn"), settings)
-
-    @staticmethod
-    def report(rounds: dict[str, list], settings: dict[str, dict]) -> None:
-        for tool, turns in rounds.items():
-            ratios = sorted(
-                seconds(a) / seconds(b) for a, b in zip(turns, rounds["ours"], strict=True)
-            )
-            pairs = list(
-                zip(*map(itertools.chain.from_iterable, (turns, rounds["ours"])), strict=True)
-            )
-            apart = [max(abs(a[k] / b[k] - 1) for a, b in pairs) for k in ("loss", "norm")]
-            rate = len(turns[0]) * ROWS / statistics.median(map(seconds, turns))
-            print(
-                f"  {tool:9} {rate:6.2f} rows/s  "
-                f"ours is {ratios[1]:.2f}x ({ratios[0]:.2f} to {ratios[2]:.2f})  "
-                f"peak {turns[-1][-1]['peak'] / 1e9:.2f} GB  "
-                f"loss within {apart[0]:.0e}, norm {apart[1]:.0e}  {settings[tool]}",
-                flush=True,
-            )
+                report(take_turns("onednn"), settings)
 
     def flops(self, rows: list) -> float:
         """Count the FLOPs of the linear layers, adapters and head, for the tokens of the tries."""
@@ -149,10 +131,6 @@ class Bench:
             tokens * layer * config["num_hidden_layers"]
             + learned * 4 * width * config["vocab_size"]
         )
-
-
-def seconds(steps: list[dict]) -> float:
-    return sum(step["seconds"] for step in steps)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ The peers run their own trainers, unmodified, in an environment without kfp-fine
 same token ids, masks, first adapter and optimiser, so their curves can be compared.
 """
 
+import itertools
 import json
 import re
 import runpy
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -59,39 +61,70 @@ def seed_adapter(named_weights) -> None:
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.02)
 
 
-def ours(job: dict, rows: list[dict], clock: Clock) -> None:
+def token_rows(rows: list[dict]) -> list:
     import numpy as np
 
     from kfp_finetune.data import TokenRow
+
+    return [TokenRow(np.array(r["tokens"], np.int32), np.array(r["labels"]) >= 0) for r in rows]
+
+
+def run_ours(job: dict, clock: Clock, backward: Callable[..., float], **workload) -> None:
+    """Train for as long as the clock allows. ``backward`` gets the replica and a step, from 0."""
     from kfp_finetune.engine.loaded_model import load_model
     from kfp_finetune.engine.optimizer import Optimizer
     from kfp_finetune.engine.ranks import join
     from kfp_finetune.models.network import LoraSpec
     from kfp_finetune.settings.training import ComputeSettings, OptimizerSettings
 
-    tokens = [TokenRow(np.array(r["tokens"], np.int32), np.array(r["labels"]) >= 0) for r in rows]
-    size = job["setting"].get("rows", ROWS)
-    steps = [tokens[start : start + size] for start in range(0, len(tokens), size)]
     settings = ComputeSettings(micro_batch_tokens=job["setting"].get("tokens"))
     with join(None, int(job["gpu"]), 5) as ranks:
         lora = LoraSpec(rank=RANK, alpha=ALPHA)
-        longest = max(len(row.ids) for row in tokens)
-        model = load_model(Path(job["model"]), settings, ranks, train=lora, longest_row=longest)
-        replica = model.replica
+        replica = load_model(Path(job["model"]), settings, ranks, train=lora, **workload).replica
         seed_adapter(replica.weights.items())
         optimizer = Optimizer(replica.weights, OptimizerSettings())
         clock.start()
-        for step, following in zip(steps, [*steps[1:], ()], strict=True):
-            loss, norm = replica.backward(step, following), replica.clip_gradients(1.0)
+        for step in itertools.count():
+            loss, norm = backward(replica, step), replica.clip_gradients(1.0)
             optimizer.step(RATE)
             clock.note(loss, norm)
 
 
-def trl(job: dict, rows: list[dict], clock: Clock) -> None:
+def ours(job: dict, rows: list[dict], clock: Clock) -> None:
+    tokens, size = token_rows(rows), job["setting"].get("rows", ROWS)
+    steps = [*(tokens[start : start + size] for start in range(0, len(tokens), size)), ()]
+    longest = max(len(row.ids) for row in tokens)
+    run_ours(
+        job, clock, lambda replica, i: replica.backward(*steps[i : i + 2]), longest_row=longest
+    )
+
+
+def trl_config(job: dict, rows_per_step: int = ROWS) -> dict:
+    """Give the options that every trainer of TRL has."""
+    setting = job["setting"]
+    return {
+        "output_dir": job["scratch"],
+        "per_device_train_batch_size": setting["micro_batch"],
+        "gradient_accumulation_steps": rows_per_step // setting["micro_batch"],
+        "torch_compile": setting.get("compile", False),
+        "train_sampling_strategy": "sequential",
+        "gradient_checkpointing": False,
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": not job["gpu"],
+        "bf16": job["gpu"],
+    }
+
+
+def run_trl(trainer_class: type, job: dict, rows: list[dict], clock: Clock, **inputs) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
 
     class Timing(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -101,40 +134,28 @@ def trl(job: dict, rows: list[dict], clock: Clock) -> None:
             if "grad_norm" in logs:
                 clock.note(logs["loss"], logs["grad_norm"])
 
-    setting, dtype = job["setting"], torch.bfloat16 if job["gpu"] else torch.float32
-    arguments = SFTConfig(
-        job["scratch"],
-        per_device_train_batch_size=setting["micro_batch"],
-        gradient_accumulation_steps=ROWS // setting["micro_batch"],
-        padding_free=setting.get("packed", False),
-        torch_compile=setting.get("compile", False),
-        train_sampling_strategy="sequential",
-        gradient_checkpointing=False,
-        learning_rate=RATE,
-        lr_scheduler_type="constant",
-        num_train_epochs=1,
-        max_length=None,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        use_cpu=not job["gpu"],
-        bf16=job["gpu"],
-    )
-    trainer = SFTTrainer(
+    dtype = torch.bfloat16 if job["gpu"] else torch.float32
+    trainer = trainer_class(
         AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype),
-        arguments,
-        train_dataset=Dataset.from_list(
-            [{"input_ids": r["tokens"], "labels": r["labels"]} for r in rows]
-        ),
+        train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(job["model"]),
         peft_config=LoraConfig(
             r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"
         ),
         callbacks=[Timing()],
+        **inputs,
     )
     seed_adapter(trainer.model.named_parameters())
     trainer.train()
+
+
+def trl(job: dict, rows: list[dict], clock: Clock) -> None:
+    from trl import SFTConfig, SFTTrainer
+
+    packed = job["setting"].get("packed", False)
+    config = SFTConfig(**trl_config(job), padding_free=packed, max_length=None)
+    rows = [{"input_ids": row["tokens"], "labels": row["labels"]} for row in rows]
+    run_trl(SFTTrainer, job, rows, clock, args=config)
 
 
 def torchtune(job: dict, rows: list[dict], clock: Clock) -> None:
@@ -226,7 +247,11 @@ def torchtune(job: dict, rows: list[dict], clock: Clock) -> None:
     recipe.train()
 
 
-if __name__ == "__main__":
+def main(tools: dict[str, Callable[..., None]]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         job, clock = json.loads(Path(sys.argv[1]).read_bytes()) | {"scratch": scratch}, Clock()
-        {"ours": ours, "trl": trl, "torchtune": torchtune}[job["tool"]](job, job["rows"], clock)
+        tools[job["tool"]](job, job["rows"], clock)
+
+
+if __name__ == "__main__":
+    main({"ours": ours, "trl": trl, "torchtune": torchtune})

@@ -30,9 +30,18 @@ def conversations(name: str) -> list[list[str]]:
             ]
             rows.append([text, *turns[0], *turns[1]])
         return rows
-    labels = ", ".join(sorted({row["category"] for row in intents}))
-    system = f"Answer with one of these categories: {labels}" if name == "prompted" else ""
+    system = long_system_prompt() if name == "prompted" else ""
     return [[system, row["text"], row["category"]] for row in draw.sample(intents, 400)]
+
+
+def long_system_prompt() -> str:
+    labels = sorted(json.loads((DATA / "banking77/categories.json").read_bytes()))
+    return f"Answer with one of these categories: {', '.join(labels)}"
+
+
+def letters(answer: str, **_: object) -> float:
+    """A grader under which hardly any group has equal rewards, so that none is skipped."""
+    return sum(map(str.isalpha, answer)) / max(1, len(answer))
 
 
 def prepare(name: str, model: object, folder: Path):

@@ -249,7 +249,7 @@ def test_learn_from_a_teacher(hub, reply_model, tmp_path):
 
     change = Result.read(Path("student")).comparisons[0].changes[0]
     assert (change.metric, change.outcome) == ("teacher_kl", "better")
-    assert 'id="curve-teacher_kl"' in Path("student/report.html").read_text()
+    assert 'id="curve-loss"' in Path("student/report.html").read_text()
     assert "teacher" in compiled_form(guide)
 
 

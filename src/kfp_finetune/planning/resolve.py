@@ -38,6 +38,8 @@ def resolve(
     # Where it can, evaluate no more rows in all than are trained on.
     rows_trained = steps * min(batch_size, data.train_rows)
     evaluations = min(20, max(4, rows_trained // data.eval_rows))
+    if data.objective == "grpo":  # Its sampled reward is too noisy to show a few steps' progress.
+        evaluations = min(20, max(4, steps // 10))
     is_lora = settings.method != "full"
     automatic = {
         "batch_size": batch_size,
