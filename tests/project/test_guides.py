@@ -55,7 +55,8 @@ def reply_model(tmp_path_factory):
         for row in read_csv(ROOT / "examples/bike_shop_pairs.csv")
         for side in ("chosen", "rejected")
     ]
-    return pretrain(tmp_path_factory.mktemp("replies"), rows, tiny.CHATML, steps=250)
+    endings = ("", "", ";", ";", ";")
+    return pretrain(tmp_path_factory.mktemp("replies"), rows, tiny.CHATML, 250, endings)
 
 
 def read_csv(path):

@@ -54,7 +54,7 @@ def execute(line):
     return status, printed.getvalue()
 
 
-def pretrain(folder, rows, template, steps):
+def pretrain(folder, rows, template, steps, endings=("", ";", ";", ";")):
     """Make a tiny model that, like a real one, knows the subject but does not answer as wanted.
 
     A random model could not meet a guide's floors. This one has seen all the rows, held-out ones
@@ -71,7 +71,7 @@ def pretrain(folder, rows, template, steps):
     chance, stop = random.Random(0), tokenizer.eos_token
     for _ in range(steps):
         chosen = [
-            "".join(turn + chance.choice(["", ";", ";", ";"]) + stop for turn in turns)
+            "".join(turn + chance.choice(endings) + stop for turn in turns)
             for *turns, _ in chance.sample(texts, 16)
         ]
         batch = tokenizer(chosen, padding=True, return_tensors="pt")

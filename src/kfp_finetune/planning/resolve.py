@@ -15,7 +15,7 @@ _LEARNING_RATES = {
     **dict.fromkeys(("sft", "distill"), (2e-4, 2e-5)),
     **dict.fromkeys(PREFERENCES, (2e-5, 1e-6)),
     "orpo": (1e-4, 8e-6),
-    "grpo": (1e-4, 5e-6),
+    "grpo": (2e-4, 5e-6),
 }
 """For an adapter and for a full fine-tune, by objective."""
 _BETAS = dict.fromkeys(PREFERENCES, 0.1) | {"simpo": 2.0}
