@@ -261,7 +261,7 @@ def test_the_ranks_of_a_tensor_or_context_parallel_group_share_a_batch(read, ove
 def test_an_epoch_ends_with_its_rows_or_its_limit_and_the_key_holds_only_the_steps(
     read, limit, steps
 ):
-    data = SimpleNamespace(train_rows=30, eval_rows=5)
+    data = SimpleNamespace(objective="sft", train_rows=30, eval_rows=5)
 
     limited = resolve(read(f"{SMALL}max_steps_per_epoch: {limit}", epochs=2), data)
     counted = resolve(read(SMALL, epochs=2, max_steps=steps), data)

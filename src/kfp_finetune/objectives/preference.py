@@ -113,7 +113,7 @@ class PreferenceLoss:
         tokens = sum(len(row.ids) for each in examples for row in each[:2])
         figures = []
 
-        @torch.enable_grad()  # type: ignore[no-untyped-call]
+        @torch.enable_grad()
         def weigh(of_rows: NDArray[np.float64]) -> NDArray[np.float64]:
             logps = torch.tensor(of_rows, requires_grad=True)
             loss, metrics = self(logps.reshape(len(examples), -1), reference, examples)
