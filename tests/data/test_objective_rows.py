@@ -7,8 +7,8 @@ import pytest
 from support import objectives, tiny
 from support.rows import exchange, turn
 
-from kfp_finetune.data import PreparedData
-from kfp_finetune.data.held_out import held_out_rows, render_again
+from kfp_finetune.data import PreparedData, prepare_dataset
+from kfp_finetune.data.held_out import held_out_rows, render_again, selection_sequences
 from kfp_finetune.data.tokenizer import load_tokenizer
 from kfp_finetune.errors import DataError, SettingsError
 from kfp_finetune.settings import DataSettings
@@ -22,6 +22,7 @@ LAYOUTS = {
     "TRL, turns": {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
     "TRL, implicit turns": WHOLE,
     "TRL, implicit strings": {"chosen": "Hi? Hello.", "rejected": "Hi? Go away."},
+    "implicit, with an id": {"pair_id": "a1", "chosen": "Hi? Hello.", "rejected": "Hi? Go away."},
     "UltraFeedback": {"prompt": "Hi?", **WHOLE, "score_chosen": 9, "score_rejected": 2},
     "OpenAI": {
         "input": {"messages": [ASKED], "tools": [], "parallel_tool_calls": True},
@@ -123,6 +124,11 @@ def test_a_pair_of_equal_answers_is_left_out(shown):
         (WHOLE | {"rejected": [turn("user", "Other?"), BAD]}, "dpo", "different prompts"),
         ({"prompt": "Hi?", "chosen": "a", "rejected": ""}, "dpo", "(rejected) is empty"),
         ({"topic": "Hi?", **TEXTS}, "dpo", "--prompt-column"),
+        (
+            {"ticket": "Hi?", "chosen": "Dear Al, yes", "rejected": "Dear Al, no"},
+            "auto",
+            "dpo --pr",
+        ),
         ({"prompt": "a", "completion": "b"}, "kto", "feedback=COLUMN"),
         ({"prompt": "a", "completion": "b", "label": "meh"}, "kto", "--good-label"),
         ({"colour": "a", "size": "b"}, "grpo", "--prompt-column"),
@@ -231,3 +237,34 @@ def test_distill_says_how_to_get_answers_for_bare_prompts(model, tmp_path):
         objectives.prepared("distill", model, tmp_path, rows=objectives.rows_for("grpo"))
     with pytest.raises(SettingsError, match="kfp-finetune predict --model TEACHER"):
         DataSettings(training_objective="distill", prompt_column="message")
+
+
+def test_a_pair_after_several_turns_is_never_read_as_those_turns_alone(shown):
+    turns = [ASKED, BAD, ASKED]
+    row = {"messages": turns, "chosen_response": "Hello.", "rejected_response": "Go away."}
+    whole = {"q": "Hi?", "chosen": [*turns, GOOD], "rejected": [*turns, BAD]}
+
+    assert shown([row])[1] == [PAIR | {"messages": [ASKED, BAD | {"weight": 0}, ASKED]}]
+    status, _, error = shown([whole], "--training-objective=dpo", "--prompt-column=q")
+    assert (status, "earlier turns" in error) == (2, True)
+
+
+def test_a_prompt_for_a_grader_is_dropped_and_never_cut(model, tmp_path):
+    rows = [{"prompt": f"{i:02} " + "x" * (i % 2 * 20)} for i in range(40)]
+    longest = objectives.prepared("grpo", model, tmp_path, rows=rows).report.longest_row
+
+    report = objectives.prepared("grpo", model, tmp_path, rows=rows, max_length=longest - 3).report
+
+    assert (report.cut_rows, report.too_long_rows) == (0, 20)
+
+
+def test_held_out_labels_are_divided_only_if_each_part_has_both(model, tmp_path):
+    def selection(bad):
+        rows = [{"prompt": f"{i}?", "completion": "a", "label": i >= bad} for i in range(320)]
+        held_out = tiny.write_jsonl(tmp_path / "held_out.jsonl", rows)
+        path = tiny.write_jsonl(tmp_path / "rows.jsonl", objectives.labelled_rows())
+        settings = DataSettings(training_objective="kto")
+        return selection_sequences(prepare_dataset(path, model, settings, eval_dataset=held_out))
+
+    assert selection(bad=1) is None
+    assert 80 < len(selection(bad=100)) < 135

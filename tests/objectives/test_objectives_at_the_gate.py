@@ -11,6 +11,7 @@ from support import objectives, reference, tiny
 from support.nights import night
 
 from kfp_finetune.cli.summary import summary
+from kfp_finetune.errors import DataError, SettingsError
 from kfp_finetune.metrics.preference import accuracies
 from kfp_finetune.records import Result
 from kfp_finetune.report import shared_page
@@ -128,6 +129,53 @@ def test_a_model_that_ranks_well_but_has_unlearned_the_good_answers_is_rejected(
     assert result.tuned.metrics["preference_accuracy"] > 0.9
     failed = [check.name for check in result.checks if check.outcome == "failed"]
     assert (result.status, failed) == ("rejected", ["Still writes good answers"])
+
+
+def test_a_collapse_is_measured_from_the_adapter_that_was_continued(model, tmp_path):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", objectives.pair_rows(80))
+    night(model, pairs, name="start", training_objective="sft", max_steps=20)
+
+    result = night(model, pairs, init_adapter="published:start", learning_rate=0.05, max_steps=10)
+
+    assert result.tuned.loss < result.base.loss
+    (failed,) = (check for check in result.checks if check.outcome == "failed")
+    assert "against the initial adapter's" in failed.finding
+
+
+def test_dpo_may_follow_an_imitation_unless_it_moves_far_from_its_answers(model, tmp_path):
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", objectives.pair_rows(80))
+    night(model, pairs, training_objective="sft", max_steps=20)
+
+    def own_rows_check(rate):
+        result = night(model, pairs, init_adapter="published", learning_rate=rate, publish=False)
+        change = result.comparisons[1].changes[0]
+        assert (change.metric, change.outcome) == ("loss", "worse")
+        return next(check for check in result.checks if check.name.startswith("Not worse on"))
+
+    assert own_rows_check(2e-3).outcome == "passed"
+    far = own_rows_check(1e-2)
+    assert (far.outcome, "sft_weight" in far.advice) == ("failed", True)
+
+
+def test_other_data_cannot_replace_a_rewarded_model_unseen(whole_run, model, tmp_path):
+    whole_run("grpo", max_steps=4, learning_rate=1e-2)
+    rows = [{"prompt": f"{i} count", "completion": "1 2 3"} for i in range(48)]
+
+    result = whole_run("sft", rows)
+
+    assert (result.status, "gate_metric=reward" in result.verdict) == ("rejected", True)
+    with pytest.raises(SettingsError, match=r"without references\. Set grader"):
+        evaluate_model("published:colours", tmp_path / "grpo.jsonl")
+
+
+def test_a_guard_without_readable_answers_is_refused_before_training(whole_run, tmp_path, store):
+    rows = [{"message": f"{i} hello", "reply": "hi"} for i in range(48)]
+    guard = tiny.write_jsonl(tmp_path / "guard.jsonl", rows)
+
+    with pytest.raises(DataError, match=r"guard\.jsonl"):
+        whole_run("grpo", rows, prompt_column="message", guard_dataset=str(guard))
+
+    assert not store.keys("trainings")
 
 
 def test_a_student_is_gated_by_its_divergence_from_the_teacher(whole_run, model, tmp_path):

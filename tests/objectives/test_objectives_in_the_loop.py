@@ -143,6 +143,9 @@ def test_a_search_over_beta_is_decided_by_the_preference_accuracy(model, tmp_pat
     with pytest.raises(SettingsError, match="a part of the loss"):
         tune(model, data.folder, SearchSettings(**space))
 
+    with pytest.raises(SettingsError, match="cannot vary lora_dropout"):
+        tune(model, data.folder, SearchSettings(search="lora_dropout=0,0.1"))
+
     search = SearchSettings(**space, objective="preference_accuracy")
     tuned = tune(model, data.folder, search, TrainingSettings(**SHORT))
 
@@ -223,6 +226,7 @@ def test_another_grader_or_other_columns_train_again(graded_by):
     ("given", "cause"),
     [
         ({"teacher": "t"}, "teacher is given.*training_objective to distill"),
+        ({"gate_metric": "teacher_kl"}, "teacher_kl is given"),
         ({"training_objective": "distill"}, "Set teacher"),
         ({"training_objective": "grpo"}, "Set grader"),
         ({"training_objective": "sft", "beta": 0.2}, "beta is given"),

@@ -236,6 +236,9 @@ class BlockMaker:
         if any(is_cut) and not self._may_cut:
             cause = f"the row is longer than the model's context of {limit} tokens"
             return DroppedRow(where=row.where, cause=f"{cause} (max_length={limit} would cut it)")
+        if any(is_cut) and (row.columns is not None or row.content.is_unanswered):
+            cause = f"the prompt leaves a grader's reference no room within {limit} tokens"
+            return DroppedRow(where=row.where, cause=cause, kind="too_long")
         fitted = [
             TokenRow(each.ids[:limit], each.learned[:limit], None if cut else each.answer)
             for each, cut in zip(tokens, is_cut, strict=True)

@@ -131,7 +131,7 @@ def _with_other_columns(
 
     found = {role: among(keys) for role, keys in _USUAL_NAMES.items()}
     found["feedback"] = among(usual.FEEDBACK, free)  # Spark may have partitioned by it.
-    answers = among((*usual.ANSWERS, "chosen")) if layout.messages else ()
+    answers = among((*usual.ANSWERS, *usual.CHOSEN)) if layout.messages else ()
     if layout.messages:
         # Beside whole turns, a column such as reasoning is more often a grader's.
         found["reasoning"] = found["reasoning"] if answers else among(usual.TURN_REASONING)

@@ -66,6 +66,10 @@ def selection_sequences(data: PreparedData) -> list[int] | None:
     prompts = {index: row.prompt_id for row in read_rows(path) for index in row.answers}
     if len(set(prompts.values())) < MIN_PROMPTS_TO_DIVIDE:
         return None
+    if data.report.objective == "kto":  # Each part must have both labels, or it can rank nothing.
+        kinds = {(prompt % 3 == 0, data.eval[index].is_good) for index, prompt in prompts.items()}
+        if len(kinds) < 4:
+            return None
     return [index for index, prompt in prompts.items() if prompt % 3 == 0]
 
 

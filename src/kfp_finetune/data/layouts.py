@@ -181,7 +181,7 @@ class Layout:
                         f"{column} ends with an answer, and {name} is another. Remove one of them"
                     )
             return turns
-        if len(answers) > 1 or any(normalised(name) == "chosen" for name in answers):
+        if len(answers) > 1 or any(usual_form(name) in column_names.CHOSEN for name in answers):
             raise WrongColumns(
                 f"the answer to {column} may be in {' or '.join(answers)}. Name it with "
                 f"--prompt-column {column} --response-column {answers[0]}"

@@ -27,6 +27,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 """Starts a turn in the transcripts of Anthropic's HH dataset."""
 _HOLDS_TURNS = re.compile(r"""\[\s*\{|\{\s*["'](role|from|content|value|messages)["']""")
 _PROMPT_COLUMNS = frozenset({*usual.PROMPTS, *usual.CONVERSATIONS, *usual.OTHER_CONVERSATIONS})
+_NO_PROMPT = re.compile(r"(^|_)(u?u?id|source|split|model|category|system|tools)($|_)")
 _ANSWERERS = ("assistant", "gpt", "model", "bot", "ai")
 
 
@@ -62,13 +63,15 @@ def with_separate_prompt(cells: Cells, pair: tuple[str, str], *, is_named: bool)
     if _has_prompt(chosen) and _has_prompt(rejected):
         start = _first_difference(chosen, rejected)
         prompt = {"messages": chosen[:start]}
+        if is_named and start > 1 and chosen[:start] not in cells.values():
+            raise WrongColumns(
+                "the two answers begin with a conversation, whose earlier turns a named prompt "
+                "would lose. Name no columns, and that conversation is the prompt"
+            )
     elif isinstance(chosen, str) and isinstance(rejected, str) and not (prompts or is_named):
         shared = re.match(r"(?s).*\s", os.path.commonprefix([chosen, rejected]))  # noqa: RUF071
-        if not shared:
-            raise WrongColumns(
-                "the row has no prompt, and its two answers do not start alike. Name the prompt "
-                "with --prompt-column"
-            )
+        if not shared or any(_may_be_prompt(n, c) for n, c in cells.items() if n not in pair):
+            raise WrongColumns(_no_prompt(pair))
         start, prompt = shared.end(), {"prompt": shared[0].rstrip()}
     else:
         return cells
@@ -97,10 +100,7 @@ def pair_layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
     except WrongColumns as cause:
         if settings.names_columns:
             raise
-        raise WrongColumns(
-            f"no column beside {pair[0]} and {pair[1]} is recognised as the prompt. Name it with "
-            "--prompt-column"
-        ) from cause
+        raise WrongColumns(_no_prompt(pair)) from cause
     chosen, rejected = (Template((Field(column),)) for column in pair)
     return dataclasses.replace(
         layout,
@@ -111,6 +111,20 @@ def pair_layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
         rejected=rejected,
         ignored=tuple(sorted([*layout.ignored, *unused])),
     )
+
+
+def _no_prompt(pair: tuple[str, str]) -> str:
+    return (
+        f"no column beside {pair[0]} and {pair[1]} is recognised as the prompt. Name it with "
+        "--training-objective dpo --prompt-column COLUMN. If both begin with it, remove the other "
+        "columns of text"
+    )
+
+
+def _may_be_prompt(name: str, cell: Any) -> bool:
+    """Two answers may begin alike by chance, so that is the prompt only if nothing else can be."""
+    is_text = isinstance(cell, str | list | dict) and any(map(str.isalpha, str(cell)))
+    return is_text and not _NO_PROMPT.search(usual_form(name))
 
 
 def _structure(cell: Any) -> Any:

@@ -164,9 +164,8 @@ class MicroBatch:
         def head_fn(hidden: Tensor, head: LMHead) -> Tensor:
             if weigh:
                 self._weights = self._weights_of_targets(weigh(self._log_probs(hidden, head)))
-            teacher = self._teacher and self._teacher._replace(
-                weights=self._teacher.weights * weight
-            )
+            taught = self._teacher
+            teacher = taught and Teacher(taught.summaries, taught.weights * weight)
             loss = weighted_cross_entropy(
                 hidden,
                 head.at_temperature(temperature),

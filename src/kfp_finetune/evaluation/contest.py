@@ -110,6 +110,11 @@ class Contest:
         # Old rows may have no calls for tool_call, or lack a column that a grader reads.
         if not self.judge.can_compare(pairs, metric):
             metric = "loss"
+            if pairs and not any(old.tokens for old, _ in pairs):
+                raise DataError(
+                    "Its own held-out prompts have no references, so only a grader could score "
+                    "the two on them. Set grader, and gate_metric=reward."
+                )
         ids = trained_prompts(self.data.folder)
         learned = {pair[0].prompt_id for pair in pairs}.intersection(() if ids is None else ids)
         if self.parent != other.held_out:

@@ -23,7 +23,9 @@ def read_guard(settings: DataSettings, read: Callable[[DataSettings], T]) -> T:
     try:
         return read(DataSettings(**settings.model_dump(include=_SHARED)))
     except DataError:
-        if not settings.names_columns:
+        names_answers = settings.response_column or settings.response_template
+        is_only_prompts = settings.training_objective == "grpo" and not names_answers
+        if is_only_prompts or not settings.names_columns:
             raise
     return read(settings.model_copy(update={"system_prompt": ""}))
 

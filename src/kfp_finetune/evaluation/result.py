@@ -18,11 +18,12 @@ from kfp_finetune.records import (
     Search,
 )
 from kfp_finetune.settings import MetricSettings, VerdictSettings
-from kfp_finetune.settings.metrics import metric_name
+from kfp_finetune.settings.metrics import ANSWER_LOSS, metric_name
 from kfp_finetune.storage import Store
-from kfp_finetune.storage.output import PREDICTIONS_FILE
+from kfp_finetune.storage.output import METRICS_FILE, PREDICTIONS_FILE
 from kfp_finetune.storage.versions import VersionHistory
 from kfp_finetune.training import TrainedModel
+from kfp_finetune.training.tracking import read_records
 
 
 class ReportInputs(Record):
@@ -120,6 +121,7 @@ class Findings:
             best_step=training.best_step,
             initial_loss=training.base_loss or self.evaluation.base.loss or 0.0,
             rewards=training.rewards,
+            answer_losses=self._answer_losses() if parent else None,
             initial_score=None if score is None else (metric_name(metric), score),
             init_adapter=parent.uri if parent else training.settings.get("init_adapter", ""),
             location=self.store.address(self.trained.tuned) if self.trained.tuned else "",
@@ -130,6 +132,13 @@ class Findings:
             gate=self.gate,
         )
         return decide(measured, self.inputs.verdict)
+
+    def _answer_losses(self) -> tuple[float, float] | None:
+        """Only the training has scored the adapter that it began with."""
+        name, best = f"eval_{ANSWER_LOSS}", self.trained.record.best_step
+        lines = read_records((self.trained.folder / METRICS_FILE).read_bytes())
+        losses = {line["step"]: line[name] for line in lines if name in line}
+        return (losses[0], losses[best]) if losses.keys() >= {0, best} else None
 
     def result(self) -> Result:
         """Return the content of ``result.json``."""

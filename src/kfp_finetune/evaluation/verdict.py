@@ -37,6 +37,8 @@ class Measurements:
     """The held-out loss before the first step."""
     initial_score: tuple[str, float] | None = None
     """The name of ``stop_metric`` and its figure then, unless it is the loss."""
+    answer_losses: tuple[float, float] | None = None
+    """The loss on the good answers under an adapter that preferences have continued, and after."""
     init_adapter: str = ""
     """The location of the adapter that training started from."""
     location: str = ""
@@ -69,7 +71,7 @@ def decide(measured: Measurements, settings: VerdictSettings) -> Verdict:
     else:
         checks = [
             *_recorded_checks(gate),
-            *_collapse_checks(measured.assessment),
+            *_collapse_checks(measured),
             _base_check(measured.assessment, settings),
         ]
     warnings = list(_warnings(measured))
@@ -108,7 +110,8 @@ def gate_checks(
         elif each.rows == "guard":
             checks.append(_forgetting_check(each.changes[0], settings.max_forgetting))
         elif each.rows == "own" and each.against not in undecidable:
-            checks.append(_own_rows_check(each, MetricSpec(settings.gate_metric).sign))
+            sign = MetricSpec(settings.gate_metric).sign
+            checks.append(_own_rows_check(each, sign, assessment.own_metric))
         elif each.changes:
             checks.append(_incumbent_check(each))
     checks += floor_checks(settings.floors, assessment.tuned, class_f1)
@@ -215,18 +218,22 @@ def _base_check(assessment: Assessment, settings: VerdictSettings) -> Check:
     )
 
 
-def _collapse_checks(assessment: Assessment) -> Iterator[Check]:
+def _collapse_checks(measured: Measurements) -> Iterator[Check]:
     """A model can learn to rank answers by making all of them unlikely, and then writes neither."""
-    base, tuned = assessment.base.loss, assessment.tuned.loss
-    if assessment.own_metric == PREFERENCE_ACCURACY and base is not None and tuned is not None:
-        has_collapsed = tuned > base + _COLLAPSE
-        yield Check(
-            name="Still writes good answers",
-            outcome="failed" if has_collapsed else "passed",
-            finding=f"Its loss on the good answers is {tuned:.4f}, against the base's {base:.4f}; "
-            f"it may rise by {_COLLAPSE:g} at most.",
-            advice="Lower learning_rate, raise beta, or set sft_weight=0.2." * has_collapsed,
-        )
+    assessment = measured.assessment
+    start, before, after = "base", assessment.base.loss, assessment.tuned.loss
+    if assessment.own_metric != PREFERENCE_ACCURACY or before is None or after is None:
+        return
+    if (losses := measured.answer_losses) and losses[1] - losses[0] > after - before:
+        start, before, after = "initial adapter", *losses
+    has_collapsed = after > before + _COLLAPSE
+    yield Check(
+        name="Still writes good answers",
+        outcome="failed" if has_collapsed else "passed",
+        finding=f"Its loss on the good answers is {after:.4f}, against the {start}'s {before:.4f}; "
+        f"it may rise by {_COLLAPSE:g} at most.",
+        advice="Lower learning_rate, raise beta, or set sft_weight=0.2." * has_collapsed,
+    )
 
 
 def _not_comparable(comparison: Comparison) -> Check:
@@ -248,7 +255,7 @@ def _incumbent_check(comparison: Comparison) -> Check:
     )
 
 
-def _own_rows_check(comparison: Comparison, sign: int) -> Check:
+def _own_rows_check(comparison: Comparison, sign: int, own_metric: str) -> Check:
     """Wrong or missing labels reach today's held-out rows too. Only the old rows show them."""
     change = comparison.changes[0]
     check = Check(
@@ -257,10 +264,18 @@ def _own_rows_check(comparison: Comparison, sign: int) -> Check:
         finding=describe(change, comparison),
     )
     sign = 1 if change.metric == "loss" else sign
+    is_far = is_far_worse(change.after, change.before, sign=sign)
+    # The other objectives do not minimise this loss, so a small rise is no sign of wrong data.
+    is_side_effect = change.metric == "loss" != own_metric
     # A large setback that too few rows cannot prove is no reason to reject, and none to replace.
-    if change.outcome != "worse" and not is_far_worse(change.after, change.before, sign=sign):
+    if not is_far and (change.outcome != "worse" or is_side_effect):
         return check
     advice = f"Check whether the new data contradicts the old, or lacks a part of it. {_OVERRIDE}"
+    if is_side_effect:
+        advice = (
+            "This objective has moved the model away from the answers that the old one was judged "
+            f"by. Lower learning_rate, or keep it near them with sft_weight. {_OVERRIDE}"
+        )
     outcome = "failed" if change.outcome == "worse" else "undecided"
     return check.model_copy(update={"outcome": outcome, "advice": advice})
 

@@ -18,10 +18,10 @@ from torch import Tensor
 from kfp_finetune.data import PreparedData, TokenRow
 from kfp_finetune.data.stored_scores import RowScores
 from kfp_finetune.engine.objective import Objective, StepFigures
-from kfp_finetune.engine.replica import Replica
+from kfp_finetune.engine.replica import Replica, count_learned
 from kfp_finetune.metrics.preference import accuracies
 from kfp_finetune.planning.schedule import Schedule
-from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY
+from kfp_finetune.settings.metrics import ANSWER_LOSS, PREFERENCE_ACCURACY
 
 Example = tuple[TokenRow, ...]
 """The rows that are scored together: see :func:`example`."""
@@ -143,6 +143,9 @@ class Preference(Objective):
         examples = [example(self.data, self.data.eval, index) for index in rows]
         logps = torch.from_numpy(log_probs(replica, examples))
         loss, metrics = self._loss(logps, self._reference("eval", rows), examples)
+        good = [index for index, each in enumerate(examples) if each[0].is_good is not False]
+        if tokens := count_learned([examples[index][0] for index in good]):
+            metrics[ANSWER_LOSS] = -logps[good, 0].sum().item() / tokens
         return {"loss": loss.item(), **metrics}
 
     def _reference(self, side: str, rows: Sequence[int]) -> Tensor:

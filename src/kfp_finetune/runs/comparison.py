@@ -71,6 +71,9 @@ def evaluate_model(
     entrants = [Entrant.open(model, "model", store)]
     entrants += [Entrant.open(against, "against", store)] if against else []
     rows = prepare_rows(source, entrants[0], entrants[-1] if against else None, given)
+    has_references = rows[0].report.unanswered_rows < rows[0].report.eval_rows
+    if not (has_references or settings.named_metrics):
+        raise SettingsError("The rows are prompts without references. Set grader to score them.")
     evaluations = [
         evaluate(
             each.base.path,

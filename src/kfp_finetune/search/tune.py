@@ -29,7 +29,7 @@ from kfp_finetune.settings import (
 from kfp_finetune.settings.groups import check_space
 from kfp_finetune.settings.keys import answering_key, search_key, training_key
 from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
-from kfp_finetune.settings.objectives import USED_BY, WITH_REFERENCE
+from kfp_finetune.settings.objectives import PREFERENCES, USED_BY, WITH_REFERENCE
 from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store, open_store
 from kfp_finetune.tasks.specs import CHECKPOINTS, TrainTask
@@ -203,8 +203,9 @@ def _check_objective(search: SearchSettings, settings: TrainingSettings, objecti
             raise SettingsError(
                 f"search has {name}, which has no effect under training_objective={objective}."
             )
-    if objective != "sft" and "max_length" in varied:
-        raise SettingsError(f"search cannot vary max_length under training_objective={objective}.")
+    fixed = ["max_length"] * (objective != "sft") + ["lora_dropout"] * (objective in PREFERENCES)
+    for name in varied.keys() & fixed:
+        raise SettingsError(f"search cannot vary {name} under training_objective={objective}.")
     methods = (settings.method, *(search.space["method"].choices if "method" in varied else ()))
     if objective in WITH_REFERENCE and len({Method(each).is_quantized for each in methods}) > 1:
         raise SettingsError(

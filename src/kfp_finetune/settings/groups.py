@@ -155,7 +155,6 @@ class Settings(
 
     @property
     def metrics(self) -> list[str]:
-        """Every metric that the settings name."""
         return [self.objective, *self.named_metrics.values()]
 
     @property

@@ -16,6 +16,8 @@ TEACHER_KL = "teacher_kl"
 WITHOUT_ANSWERS = ("loss", PREFERENCE_ACCURACY, TEACHER_KL)
 """These follow from the probabilities that a model gives to the rows, so nothing is generated."""
 BUILT_IN = ("loss", *ROW_METRICS, "macro_f1", PREFERENCE_ACCURACY, TEACHER_KL)
+ANSWER_LOSS = "answer_loss"
+"""In the curves of a preference training, the cross-entropy of the good held-out answers."""
 REWARD = "reward"
 """The name under which results list the ``grader``."""
 METRIC_FORMS = f"{', '.join(BUILT_IN)}, or module:function (min:module:function if lower is better)"

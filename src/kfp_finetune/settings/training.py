@@ -368,11 +368,16 @@ class TrainingSettings(
 ):
     """The settings that ``train`` takes."""
 
+    @property
+    def metrics(self) -> list[str]:
+        """Every metric that the settings name."""
+        return [self.stop_metric]
+
     def require_fit(self, *objectives: str) -> None:
         """Refuse settings that fit none of some objectives. Data decides what ``auto`` is."""
         objective = f"training_objective={objectives[0]}"
         users = USED_BY | {PREFERENCE_ACCURACY: PREFERENCES, TEACHER_KL: ("distill",)}
-        for name in [*(each for each in USED_BY if not self.is_default(each)), self.stop_metric]:
+        for name in [*(each for each in USED_BY if not self.is_default(each)), *self.metrics]:
             if name in users and not set(objectives).intersection(users[name]):
                 raise SettingsError(
                     f"{name} is given, but {objective} does not use it. "
