@@ -35,7 +35,7 @@ def step_on_meta(replica):
     replica.network.device = META
     allocate(replica.network, META)
     with OneDevice():
-        return replica._forward_backward(branching_rows())[0]
+        return replica._forward_backward(branching_rows(), 1, 1, None)[0]
 
 
 @pytest.mark.parametrize("name", ["Llama 3", "Gemma 2", "Qwen3"])

@@ -80,7 +80,7 @@ def test_the_committed_yaml_is_current_and_loads_without_the_package(tmp_path):
     for path in paths:
         assert content(ROOT / path) == content(tmp_path / path), "run `make generate`"
         assert load_component_from_file(str(ROOT / path)).name == path.stem.replace("_", "-")
-    assert len(paths) == len(STEPS) + 5
+    assert len(paths) == len(STEPS) + 8
     assert sorted(load_component_from_file(str(COMMITTED)).required_inputs) == ["dataset", "model"]
 
 
