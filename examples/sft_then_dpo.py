@@ -9,11 +9,6 @@ from kfp_finetune import components as ft
 from kfp_finetune.pipelines import finetune_steps
 
 
-@dsl.component(base_image="python:3.11-slim")
-def adapter_of(training: str) -> str:
-    return f"{training}/adapter"
-
-
 @dsl.pipeline
 def sft_then_dpo(model: str, dataset: str, name: str, epochs: int = 1):
     with dsl.ExitHandler(ft.use_store(ft.clean_up())):
@@ -22,7 +17,10 @@ def sft_then_dpo(model: str, dataset: str, name: str, epochs: int = 1):
             dataset=dataset, model=base.outputs["model"], training_objective="sft"
         )
         imitated = ft.train(
-            model=base.outputs["model"], data=answers.outputs["data"], epochs=epochs
+            model=base.outputs["model"],
+            data=answers.outputs["data"],
+            epochs=epochs,
+            export="adapter",
         )
         for task in (base, answers, imitated):
             ft.use_secrets(ft.use_store(task))
@@ -33,7 +31,7 @@ def sft_then_dpo(model: str, dataset: str, name: str, epochs: int = 1):
             name=name,
             epochs=epochs,
             training_objective="dpo",
-            init_adapter=adapter_of(training=imitated.outputs["training"]).output,
+            init_adapter=imitated.outputs["tuned_model"],
         )
 
 

@@ -167,7 +167,7 @@ def test_reward_is_the_runs_grader():
     settings = Settings(model="m", dataset="d", stop_metric="reward", grader="own.py:score")
 
     assert settings.stop_metric == "own.py:score"
-    assert settings.named_metrics == {"loss": "loss", "reward": "own.py:score"}
+    assert settings.named_metrics == {"reward": "own.py:score"}
 
 
 @pytest.mark.parametrize(
