@@ -17,8 +17,9 @@ from kfp_finetune.launch.control import Control
 
 def stall(*arguments):
     """Wait for ever, and let the rest of the default 30 minutes pass at once."""
-    assert 60 < signal.setitimer(signal.ITIMER_REAL, 0.01)[0] <= 30 * 60
-    time.sleep(600)
+    for _ in range(600):  # A checkpoint that is still being written starts the time anew.
+        assert 60 < signal.setitimer(signal.ITIMER_REAL, 0.01)[0] <= 30 * 60
+        time.sleep(1)
 
 
 def test_a_training_that_stalls_fails_and_the_next_run_continues_it(model, data, monkeypatch):
