@@ -25,6 +25,7 @@ from kfp_finetune.settings.training import TrainingSettings
 from kfp_finetune.storage import open_store
 from kfp_finetune.trainers.logged import clean_metrics
 from kfp_finetune.trainers.prepared_rows import PreparedRows
+from kfp_finetune.trainers.weights import require_usable
 from kfp_finetune.training import train
 
 PRELUDE = """
@@ -236,6 +237,55 @@ def test_a_failed_script_is_not_retried_by_its_run_and_the_next_run_finds_what_i
 
     assert train(model, data.folder, settings, run_id="second").model
     assert script.starts == 2
+
+
+def test_an_adapter_is_merged_into_the_weights_that_a_script_was_given(model, data, ours, script):
+    trained = run(model, data, method="qlora", **script(f"leave({str(ours.adapter)!r}, 'adapter')"))
+
+    assert trained.record.settings["method"] == "lora"
+    assert files(trained.model) == files(ours.model)
+
+
+def test_a_failed_starts_adapter_does_not_win_over_the_next_ones_model(model, data, ours, script):
+    given = script(f"""
+        if not (output / "adapter").exists():
+            leave({str(ours.adapter)!r}, "adapter")
+            sys.exit(1)
+        leave({str(ours.model)!r})
+        (output / "model/model.safetensors").touch()
+    """)
+    with pytest.raises(JobError):
+        run(model, data, **given)
+
+    assert run(model, data, **given).record.settings["method"] == "full"
+
+
+def test_a_scripts_variables_count_and_no_password_of_its_arguments_is_stored(
+    model, dataset, ours, script, store
+):
+    given = script(f"leave({str(ours.model)!r})") | {"trainer_args": "--db x://u:PASSW0RD@h/db"}
+    night(model, dataset, **given)
+    folder = prepare_dataset(dataset, model, DataSettings(eval_fraction=0.2)).folder
+
+    for value in "aab":
+        train(model, folder, TrainingSettings(**given), launch=LaunchSettings(env={"RATE": value}))
+
+    assert script.starts == 3
+    stored = (path for path in store.root.rglob("*") if path.is_file())
+    assert [path for path in stored if b"PASSW0RD" in path.read_bytes()] == []
+
+
+def test_weights_that_the_base_has_no_place_for_are_refused(ours, tmp_path):
+    tied, untied = (
+        tiny.make_model(tmp_path / str(flag), tie_word_embeddings=flag) for flag in (True, False)
+    )
+
+    require_usable(tied, tied, "it")
+    require_usable(untied, untied, "it")
+    with pytest.raises(ModelError, match="an output head of its own"):
+        require_usable(untied, tied, "it")
+    with pytest.raises(ModelError, match="does not fit the base model"):
+        require_usable(ours.adapter, tiny.make_model(tmp_path / "wide", hidden_size=48), "it")
 
 
 def test_a_failed_export_costs_no_second_training(model, data, ours, script):

@@ -9,6 +9,7 @@ key. For the same reason, the default of such a setting must never change.
 from collections.abc import Collection
 from typing import Any
 
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.jobs import LaunchSettings
 from kfp_finetune.settings.preparation import DataSettings
@@ -62,6 +63,8 @@ def training_key(settings: TrainingSettings, launch: LaunchSettings) -> dict[str
     if settings.backend in OUTSIDE_TRAINERS:
         # Only our own loop is known to give the same weights on any number of ranks.
         key |= {"backend": settings.backend, "ranks": launch.num_nodes * launch.processes}
+        if settings.trainer_args:  # Keys are published, and arguments may hold credentials.
+            key["trainer_args"] = digest(settings.trainer_args)
     return key
 
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
 from kfp_finetune.errors import SourceError
 from kfp_finetune.settings import LaunchSettings, TrainingSettings
@@ -13,6 +14,7 @@ from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE
 from kfp_finetune.trainers.logged import clean_metrics, read_objects
 from kfp_finetune.trainers.trainer import IMPORTS_NEIGHBOURS, Checkpoint, Program, Request, Trainer
+from kfp_finetune.trainers.weights import is_adapter
 
 _SCRIPT, _SETTINGS = "trainer_script.py", "settings.json"
 
@@ -21,6 +23,7 @@ class Script(Trainer):
     """Runs a copy of the file, so that an edit during the run cannot falsify the key."""
 
     title = "the script"
+    has_our_nf4 = False
 
     def __init__(self, settings: TrainingSettings, launch: LaunchSettings, store: Store) -> None:
         super().__init__(settings, launch, store)
@@ -34,7 +37,9 @@ class Script(Trainer):
             ) from None
 
     def identity(self) -> dict[str, str]:
-        return {"trainer_script": hashlib.sha256(self._source).hexdigest()}
+        """The variables count too, since a script may take its own options from them."""
+        variables = {"env": digest(self.launch.env)} if self.launch.env else {}
+        return {"trainer_script": hashlib.sha256(self._source).hexdigest(), **variables}
 
     def program(self, request: Request) -> Program:
         values = request.settings.values_of(TrainingSettings)
@@ -56,8 +61,16 @@ class Script(Trainer):
         return read_objects(output / METRICS_FILE)
 
     def checkpoint(self, request: Request) -> Checkpoint:
-        adapter = request.output / "adapter"
+        adapter, folder = request.output / "adapter", request.output / "model"
         records = clean_metrics(self.metrics(request.output))
         named = [int(record["best_step"]) for record in records if "best_step" in record]
-        folder = adapter if adapter.is_dir() else request.output / "model"
+        # The folder outlasts a failed start, whose adapter must not win over a later model.
+        is_newer = _written(folder) > _written(request.folder, _SCRIPT) > _written(adapter)
+        if is_adapter(adapter) and not is_newer:
+            folder = adapter
         return Checkpoint(folder, named[-1] if named and named[-1] > 0 else None)
+
+
+def _written(folder: Path, pattern: str = "*.safetensors") -> float:
+    """Return when the last of some files was written. The script is copied at every start."""
+    return max((path.stat().st_mtime for path in folder.glob(pattern)), default=0)

@@ -102,6 +102,8 @@ class Trainer(ABC):
     """How a sentence names it."""
     validates: ClassVar[bool] = True
     """Whether it may choose a checkpoint by held-out rows."""
+    has_our_nf4 = True
+    """Whether, under a 4-bit method, it trains on the very weights that our export rounds to."""
 
     def __init__(self, settings: TrainingSettings, launch: LaunchSettings, store: Store) -> None:
         self.settings, self.launch, self.store = settings, launch, store

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from kfp_finetune.errors import ModelError, TrainingError
+from kfp_finetune.model_info.adapters import PEFT_PREFIX
+from kfp_finetune.model_info.config import read_model_config
 from kfp_finetune.storage.sources.models import ADAPTER_FILES, WEIGHT_INDEX, WEIGHTS, weight_files
 
 _EXPONENTS = {
@@ -20,6 +22,8 @@ _EXPONENTS = {
 }
 """For each type of float, the integer of its size and its exponent's bits. NaN and the infinities
 have all of those set. NumPy has no bf16, so its own test would not do."""
+_OUTER_AXES = {"A.weight": 1, "B.weight": 0}
+"""The axis of each of LoRA's matrices that has a size of the adapted layer."""
 _CHUNK_BYTES = 32 << 20
 
 
@@ -65,11 +69,30 @@ def require_usable(folder: Path, base: Path, trainer: str) -> None:
                 f"{shapes[tensor.name]} in the base model. Have {trainer} save whole, unquantised "
                 "weights, and resize the embeddings in the base model if they must grow."
             )
+        layer, _, side = tensor.name.removeprefix(PEFT_PREFIX).partition(".lora_")
+        of_base = shapes.get(f"{layer}.weight")  # Either way round, since GPT-2's is transposed.
+        if of_base and side in _OUTER_AXES and tensor.shape[_OUTER_AXES[side]] not in of_base:
+            raise ModelError(
+                f"{tensor.name} in {folder} has the shape {tensor.shape}, which does not fit "
+                f"the base model's {of_base}. Have {trainer} adapt the model that it is given."
+            )
+        if tensor.name == "lm_head.weight" and _has_untied(folder, base, shapes):
+            raise ModelError(
+                f"The model in {folder} has an output head of its own, and the base model's is "
+                "tied to its embeddings. Untie it in the base model, and train from that."
+            )
         if tensor.dtype in _EXPONENTS and not tensor.is_finite():
             raise TrainingError(
                 f"The training diverged: {tensor.name} in {folder} holds NaN or infinity. "
                 "Lower learning_rate."
             )
+
+
+def _has_untied(folder: Path, base: Path, base_names: Collection[str]) -> bool:
+    """A config that does not say whether it is tied has its family's default."""
+    now, before = (read_model_config(each).get("tie_word_embeddings") for each in (folder, base))
+    had_head = any(name.endswith("lm_head.weight") for name in base_names)
+    return now is False and (before is True or not had_head)
 
 
 def _tensors(folder: Path, files: list[str]) -> Iterator[_Tensor]:

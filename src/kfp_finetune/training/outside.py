@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from kfp_finetune.core.credentials import without_secrets
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
 from kfp_finetune.data import PreparedData
@@ -19,6 +20,7 @@ from kfp_finetune.dispatch.jobs import run_task
 from kfp_finetune.dispatch.retries import failing_once
 from kfp_finetune.errors import JobError, ModelError, SettingsError, TrainingError
 from kfp_finetune.launch import Job, run_job
+from kfp_finetune.launch.job import runs_locally
 from kfp_finetune.model_info.adapters import read_adapter
 from kfp_finetune.model_info.method import Method
 from kfp_finetune.records import DataReport, Record, Training, replace_file
@@ -102,7 +104,7 @@ def train_outside(
         ranks=trainer.ranks,
         model=task.base.origin,
         data=prepared.report,
-        settings=settings.values_of(TrainingSettings),
+        settings=without_secrets(settings.values_of(TrainingSettings)),
         export_recipe=EXPORT_RECIPE,
     )
     log.info("Exporting the weights that %s has left.", trainer.title)
@@ -154,6 +156,8 @@ def _run(trainer: Trainer, program: Program, request: Request, run_id: str) -> N
             **program.env,
         },
     )
+    if settings.trainer_image and runs_locally(launch):
+        log.warning("The job runs on this machine, so trainer_image is not used.")
     log.info("Training with %s.", trainer.title)
     started = time.monotonic()
     run_job(job)
@@ -161,7 +165,13 @@ def _run(trainer: Trainer, program: Program, request: Request, run_id: str) -> N
     checkpoint = trainer.checkpoint(request)
     require_usable(checkpoint.folder, request.model, trainer.title)
     if is_adapter(checkpoint.folder):
-        read_adapter(checkpoint.folder)  # This refuses one that we could not merge.
+        try:
+            read_adapter(checkpoint.folder)
+        except ModelError:
+            raise ModelError(
+                f"{checkpoint.folder} is not a plain LoRA or DoRA adapter of linear layers and "
+                f"experts. Have {trainer.title} call PEFT's merge_and_unload, and save to model/."
+            ) from None
     weights = checkpoint.folder.relative_to(request.folder)
     _Finished(weights=weights, step=checkpoint.step, seconds=seconds).write(request.folder)
 
@@ -173,7 +183,7 @@ def _as_trained(settings: TrainingSettings, weights: Path, trainer: Trainer) -> 
     found["method"] = "full"
     if is_adapter(weights):
         adapter = read_adapter(weights)
-        prefix = "q" if Method(settings.method).is_quantized else ""
+        prefix = "q" if trainer.has_our_nf4 and Method(settings.method).is_quantized else ""
         found = {
             "method": prefix + ("dora" if adapter.dora else "lora"),
             "lora_rank": adapter.rank,

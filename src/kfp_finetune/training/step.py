@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+from kfp_finetune.core.credentials import without_secrets
 from kfp_finetune.core.logs import log
 from kfp_finetune.core.watchdog import stall_limit
 from kfp_finetune.data import PreparedData
@@ -100,7 +101,7 @@ def train(
             parameters={
                 "model": base.origin.uri,
                 "dataset": prepared.report.dataset.uri,
-                **resolved.values_of(TrainingSettings),
+                **without_secrets(resolved.values_of(TrainingSettings)),
             },
         )
 

@@ -152,10 +152,12 @@ def _subset_folder(uri: str, data: list[str], subset: str) -> list[str]:
     subsets = [name for name in folders if not split_of(name)]
     if subset not in ("", "default"):
         raise _subset_error(uri, subset, subsets)
-    if len(subsets) < 2:
-        return data
     outside = [name for name in data if name.partition("/")[0] not in subsets]
-    if not any(_split_in(name) for name in outside if "/" not in name):
+    at_the_top = {_split_in(name) for name in outside if "/" not in name} - {None}
+    # A single folder may hold the splits that the top lacks, but not a second copy of one.
+    if len(subsets) < 2 and at_the_top.isdisjoint(map(_split_in, set(data) - set(outside))):
+        return data
+    if not at_the_top:
         raise _subset_error(uri, "", subsets)
     # Beside a train.jsonl at the top, folders that name no split hold something else than rows.
     if not subset and any(map(_split_in, set(data) - set(outside))):
