@@ -39,7 +39,8 @@ def clone(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def desk_model(tmp_path_factory):
-    tickets = [row for path in sorted(ROOT.glob("examples/*.csv")) for row in read_csv(path)]
+    files = ("bike_shop.csv", "bike_shop_later.csv")
+    tickets = [row for name in files for row in read_csv(ROOT / "examples" / name)]
     turns = {"user": "message", "assistant": "desk"}
     rows = [
         {"messages": [{"role": role, "content": row[column]} for role, column in turns.items()]}
