@@ -183,7 +183,8 @@ def test_only_what_has_changed_is_run_and_nothing_goes_online(model, tmp_path, j
     compare(model, None, pick, miss)
     tiny.write_jsonl(tmp_path / "pick/rows.jsonl", ROWS[:5])
     assert compare(model, None, pick, miss).changes[0].prompts == 5
-    (tmp_path / "miss/code.py").write_text(CODE.replace("!=", "=="))
+    # Python takes a file of the same size, written in the same second, for the one it has compiled.
+    (tmp_path / "miss/code.py").write_text(CODE.replace("!=", " == "))
     assert figures(compare(model, None, pick, miss), "after")["miss/misses"] == 0
 
     assert jobs == [[pick], [miss], [pick], [miss]]
