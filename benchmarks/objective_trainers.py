@@ -9,6 +9,10 @@ from trainers import ROWS, Clock, main, run_ours, run_trl, token_rows, trl_confi
 GROUP_SIZE, NEW_TOKENS = 8, 32
 
 
+def prompt_of(row: dict) -> list[int]:
+    return row["tokens"][: next(i for i, label in enumerate(row["labels"]) if label >= 0)]
+
+
 def our_dpo(job: dict, rows: list[dict], clock: Clock) -> None:
     from kfp_finetune.objectives.preference import PreferenceLoss
 
@@ -38,7 +42,7 @@ def trl_dpo(job: dict, rows: list[dict], clock: Clock) -> None:
     answers = [[token for token in row["labels"] if token >= 0] for row in rows]
     pairs = [
         {
-            "prompt_ids": rows[i]["tokens"][: -len(answers[i])],
+            "prompt_ids": prompt_of(rows[i]),
             "chosen_ids": answers[i],
             "rejected_ids": answers[i + 1],
             "ref_chosen_logps": job["reference"][i],
@@ -81,8 +85,7 @@ def trl_grpo(job: dict, rows: list[dict], clock: Clock) -> None:
         return list(map(workloads.letters, completions))
 
     decode = AutoTokenizer.from_pretrained(job["model"]).decode
-    starts = [next(i for i, label in enumerate(row["labels"]) if label >= 0) for row in rows]
-    prompts = [{"prompt": decode(r["tokens"][:n])} for r, n in zip(rows, starts, strict=True)]
+    prompts = [{"prompt": decode(prompt_of(row))} for row in rows]
     config = GRPOConfig(
         **trl_config(job, ROWS * GROUP_SIZE),
         num_generations=GROUP_SIZE,
