@@ -263,6 +263,6 @@ def test_learn_from_a_grader(hub, reply_model):
 
     result = Result.read(Path("brief"))
     assert result.base.metrics["reward"] < 0.5
-    assert "reward>=0.9" in passed(result)
+    assert result.tuned.metrics["reward"] >= 0.9
     assert 'id="samples"' in Path("brief/report.html").read_text()
     assert {"grader", "max_new_tokens"} <= compiled_form(guide).keys()
