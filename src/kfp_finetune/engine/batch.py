@@ -217,8 +217,7 @@ class MicroBatch:
 
     def _repeats(self) -> Tensor:
         """Return ``[tokens]``: how many rows have each token. Padding belongs to none."""
-        rows = (row for row, _ in self._places)
-        paths = zip(rows, self._input.paths, strict=True)
+        paths = zip(self.rows, self._input.paths, strict=True)
         used = np.concatenate([path[: len(input_ids(row))] for row, path in paths])
         repeats = np.bincount(used, minlength=self.size[0]).astype(np.float32)
         return to_device(repeats, self._input.device)

@@ -19,6 +19,7 @@ from kfp_finetune.records import (
 )
 from kfp_finetune.settings import MetricSettings, VerdictSettings
 from kfp_finetune.settings.metrics import ANSWER_LOSS, metric_name
+from kfp_finetune.settings.objectives import PREFERENCES
 from kfp_finetune.storage import Store
 from kfp_finetune.storage.output import METRICS_FILE, PREDICTIONS_FILE
 from kfp_finetune.storage.versions import VersionHistory
@@ -121,7 +122,7 @@ class Findings:
             best_step=training.best_step,
             initial_loss=training.base_loss or self.evaluation.base.loss or 0.0,
             rewards=training.rewards,
-            answer_losses=self._answer_losses() if parent else None,
+            answer_losses=self._answer_losses(),
             initial_score=None if score is None else (metric_name(metric), score),
             init_adapter=parent.uri if parent else training.settings.get("init_adapter", ""),
             location=self.store.address(self.trained.tuned) if self.trained.tuned else "",
@@ -135,7 +136,10 @@ class Findings:
 
     def _answer_losses(self) -> tuple[float, float] | None:
         """Only the training has scored the adapter that it began with."""
-        name, best = f"eval_{ANSWER_LOSS}", self.trained.record.best_step
+        training = self.trained.record
+        if not (training.init_adapter and training.data.objective in PREFERENCES):
+            return None
+        name, best = f"eval_{ANSWER_LOSS}", training.best_step
         lines = read_records((self.trained.folder / METRICS_FILE).read_bytes())
         losses = {line["step"]: line[name] for line in lines if name in line}
         return (losses[0], losses[best]) if losses.keys() >= {0, best} else None
