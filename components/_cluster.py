@@ -3,7 +3,7 @@
 from typing import Any
 
 from kfp_finetune.components._component import is_constant
-from kfp_finetune.core.credentials import HF_SECRETS, MLFLOW_SECRETS, S3_KEYS
+from kfp_finetune.core.credentials import HF_SECRETS, MLFLOW_SECRETS, PUBLISH_SECRETS, S3_KEYS
 from kfp_finetune.core.locations import (
     CA_BUNDLE,
     CA_VARIABLES,
@@ -27,6 +27,7 @@ _SECRET_KEYS = {
     "hf": (*HF_SECRETS, "HTTPS_PROXY"),
     "s3": S3_KEYS,
     "mlflow": (*MLFLOW_SECRETS, "MLFLOW_TRACKING_USERNAME"),
+    "publish": (*PUBLISH_SECRETS, "OCI_USERNAME"),
 }
 _SECRET_FILES = " ".join(f"{role}/{key}" for role, keys in _SECRET_KEYS.items() for key in keys)
 # Kubernetes expands $(NAME) in a container's arguments, which is where KFP puts parameters. So a
@@ -82,6 +83,11 @@ def use_secrets(
 def use_tracking(task: Task, mlflow_secret: str = _FIELDS["mlflow_secret"].default) -> Task:
     """Put MLflow's credentials into the environment of train or tune, where they exist."""
     return _use_secret(task, "mlflow", mlflow_secret)
+
+
+def use_publishing(task: Task, publish_secret: str = _FIELDS["publish_secret"].default) -> Task:
+    """Put the registries' credentials into the environment of publish, where they exist."""
+    return _use_secret(task, "publish", publish_secret)
 
 
 def use_notify(task: Task, notify: str) -> Task:

@@ -24,7 +24,7 @@ from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings import Settings, SettingsGroup, StorageSettings, parameters
 from kfp_finetune.settings.training import ComputeSettings
 
-_WITHOUT_TORCH = ("prepare_dataset", "deliver")
+_WITHOUT_TORCH = ("prepare_dataset", "export_gguf", "deliver")
 
 
 @contextlib.contextmanager

@@ -42,6 +42,7 @@
 #    gate_metric: str [Default: 'auto']
 #    generate_samples: int [Default: -1.0]
 #    generate_tokens: int [Default: 100000.0]
+#    gguf: str [Default: 'none']
 #    good_label: str [Default: '']
 #    gpu_resource: str [Default: 'nvidia.com/gpu']
 #    gpus_per_node: str [Default: 'auto']
@@ -104,9 +105,11 @@
 #    prompt_template: str [Default: '']
 #    publish: bool [Default: True]
 #    publish_public: bool [Default: False]
+#    publish_secret: str [Default: 'kfp-finetune-publish']
 #    publish_to: str [Default: '']
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
+#    registry: str [Default: '']
 #    require: str [Default: '']
 #    response_column: str [Default: '']
 #    response_template: str [Default: '']
@@ -120,6 +123,7 @@
 #    search_engine: str [Default: 'auto']
 #    seed: int [Default: 0.0]
 #    serve_account: str [Default: '']
+#    serve_args: str [Default: '']
 #    serve_as: str [Default: '']
 #    serve_cpu: str [Default: '']
 #    serve_gpus: int [Default: 1.0]
@@ -411,6 +415,14 @@ components:
             A turn counts as at least 32.
           isOptional: true
           parameterType: NUMBER_INTEGER
+        gguf:
+          defaultValue: none
+          description: 'Also export the model for llama.cpp and Ollama, in this type.
+            It needs the extra gguf, and the types with a k need llama-quantize. One
+            of: none, f16, bf16, q8_0, q6_k, q5_k_m, q5_k_s, q4_k_m, q4_k_s, q3_k_m,
+            q2_k.'
+          isOptional: true
+          parameterType: STRING
         good_label:
           defaultValue: ''
           description: 'The value of the feedback column that marks a good answer.
@@ -771,9 +783,16 @@ components:
             or false.'
           isOptional: true
           parameterType: BOOLEAN
+        publish_secret:
+          defaultValue: kfp-finetune-publish
+          description: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD,
+            or MODEL_REGISTRY_TOKEN. It need not exist.
+          isOptional: true
+          parameterType: STRING
         publish_to:
           defaultValue: ''
-          description: Also copy each version to s3://bucket/prefix or hf://org/name.
+          description: Also copy each version to s3://bucket/prefix, hf://org/name
+            or oci://registry/repository.
           isOptional: true
           parameterType: STRING
         pvc_name:
@@ -784,6 +803,12 @@ components:
         queue:
           defaultValue: ''
           description: A Kueue LocalQueue, which admits all the pods together.
+          isOptional: true
+          parameterType: STRING
+        registry:
+          defaultValue: ''
+          description: The URL of a Kubeflow Model Registry, to register each version
+            in.
           isOptional: true
           parameterType: STRING
         require:
@@ -860,6 +885,13 @@ components:
         serve_account:
           defaultValue: ''
           description: Its ServiceAccount, which for a bucket holds the credentials.
+          isOptional: true
+          parameterType: STRING
+        serve_args:
+          defaultValue: ''
+          description: 'Arguments for the model server, as in a shell: ''--max_model_len=32768
+            --dtype=bfloat16''. Empty: what the service has, at first a context that
+            fits the rows.'
           isOptional: true
           parameterType: STRING
         serve_as:
@@ -1249,6 +1281,8 @@ root:
               componentInputParameter: generate_samples
             generate_tokens:
               componentInputParameter: generate_tokens
+            gguf:
+              componentInputParameter: gguf
             good_label:
               componentInputParameter: good_label
             gpu_resource:
@@ -1373,12 +1407,16 @@ root:
               componentInputParameter: publish
             publish_public:
               componentInputParameter: publish_public
+            publish_secret:
+              componentInputParameter: publish_secret
             publish_to:
               componentInputParameter: publish_to
             pvc_name:
               componentInputParameter: pvc_name
             queue:
               componentInputParameter: queue
+            registry:
+              componentInputParameter: registry
             require:
               componentInputParameter: require
             response_column:
@@ -1405,6 +1443,8 @@ root:
               componentInputParameter: seed
             serve_account:
               componentInputParameter: serve_account
+            serve_args:
+              componentInputParameter: serve_args
             serve_as:
               componentInputParameter: serve_as
             serve_cpu:
@@ -1729,6 +1769,14 @@ root:
           A turn counts as at least 32.
         isOptional: true
         parameterType: NUMBER_INTEGER
+      gguf:
+        defaultValue: none
+        description: 'Also export the model for llama.cpp and Ollama, in this type.
+          It needs the extra gguf, and the types with a k need llama-quantize. One
+          of: none, f16, bf16, q8_0, q6_k, q5_k_m, q5_k_s, q4_k_m, q4_k_s, q3_k_m,
+          q2_k.'
+        isOptional: true
+        parameterType: STRING
       good_label:
         defaultValue: ''
         description: 'The value of the feedback column that marks a good answer. Any
@@ -2087,9 +2135,16 @@ root:
           or false.'
         isOptional: true
         parameterType: BOOLEAN
+      publish_secret:
+        defaultValue: kfp-finetune-publish
+        description: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD,
+          or MODEL_REGISTRY_TOKEN. It need not exist.
+        isOptional: true
+        parameterType: STRING
       publish_to:
         defaultValue: ''
-        description: Also copy each version to s3://bucket/prefix or hf://org/name.
+        description: Also copy each version to s3://bucket/prefix, hf://org/name or
+          oci://registry/repository.
         isOptional: true
         parameterType: STRING
       pvc_name:
@@ -2100,6 +2155,12 @@ root:
       queue:
         defaultValue: ''
         description: A Kueue LocalQueue, which admits all the pods together.
+        isOptional: true
+        parameterType: STRING
+      registry:
+        defaultValue: ''
+        description: The URL of a Kubeflow Model Registry, to register each version
+          in.
         isOptional: true
         parameterType: STRING
       require:
@@ -2176,6 +2237,13 @@ root:
       serve_account:
         defaultValue: ''
         description: Its ServiceAccount, which for a bucket holds the credentials.
+        isOptional: true
+        parameterType: STRING
+      serve_args:
+        defaultValue: ''
+        description: 'Arguments for the model server, as in a shell: ''--max_model_len=32768
+          --dtype=bfloat16''. Empty: what the service has, at first a context that
+          fits the rows.'
         isOptional: true
         parameterType: STRING
       serve_as:

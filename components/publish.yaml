@@ -29,6 +29,7 @@
 #    publish_to: str [Default: '']
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
+#    registry: str [Default: '']
 #    report: str
 #    run_id: str [Default: '']
 #    run_settings: str [Default: '']
@@ -187,7 +188,8 @@ components:
           parameterType: BOOLEAN
         publish_to:
           defaultValue: ''
-          description: Also copy each version to s3://bucket/prefix or hf://org/name.
+          description: Also copy each version to s3://bucket/prefix, hf://org/name
+            or oci://registry/repository.
           isOptional: true
           parameterType: STRING
         pvc_name:
@@ -198,6 +200,12 @@ components:
         queue:
           defaultValue: ''
           description: A Kueue LocalQueue, which admits all the pods together.
+          isOptional: true
+          parameterType: STRING
+        registry:
+          defaultValue: ''
+          description: The URL of a Kubeflow Model Registry, to register each version
+            in.
           isOptional: true
           parameterType: STRING
         report:
@@ -393,6 +401,8 @@ root:
               componentInputParameter: pvc_name
             queue:
               componentInputParameter: queue
+            registry:
+              componentInputParameter: registry
             report:
               componentInputParameter: report
             run_id:
@@ -556,7 +566,8 @@ root:
         parameterType: BOOLEAN
       publish_to:
         defaultValue: ''
-        description: Also copy each version to s3://bucket/prefix or hf://org/name.
+        description: Also copy each version to s3://bucket/prefix, hf://org/name or
+          oci://registry/repository.
         isOptional: true
         parameterType: STRING
       pvc_name:
@@ -567,6 +578,12 @@ root:
       queue:
         defaultValue: ''
         description: A Kueue LocalQueue, which admits all the pods together.
+        isOptional: true
+        parameterType: STRING
+      registry:
+        defaultValue: ''
+        description: The URL of a Kubeflow Model Registry, to register each version
+          in.
         isOptional: true
         parameterType: STRING
       report:

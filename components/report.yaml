@@ -4,6 +4,7 @@
 # Inputs:
 #    evaluation: str
 #    gate: str [Default: '']
+#    gguf_export: str [Default: '']
 #    min_improvement: float [Default: 0.0]
 #    pvc_name: str [Default: 'kfp-finetune']
 #    run_settings: str [Default: '{}']
@@ -26,6 +27,12 @@ components:
         gate:
           defaultValue: ''
           description: 'The output of gate. Empty: compare only with the base model.'
+          isOptional: true
+          parameterType: STRING
+        gguf_export:
+          defaultValue: ''
+          description: The output of export_gguf, to show its check and to publish
+            and deliver it.
           isOptional: true
           parameterType: STRING
         min_improvement:
@@ -136,6 +143,8 @@ root:
               componentInputParameter: evaluation
             gate:
               componentInputParameter: gate
+            gguf_export:
+              componentInputParameter: gguf_export
             min_improvement:
               componentInputParameter: min_improvement
             pvc_name:
@@ -162,6 +171,12 @@ root:
       gate:
         defaultValue: ''
         description: 'The output of gate. Empty: compare only with the base model.'
+        isOptional: true
+        parameterType: STRING
+      gguf_export:
+        defaultValue: ''
+        description: The output of export_gguf, to show its check and to publish and
+          deliver it.
         isOptional: true
         parameterType: STRING
       min_improvement:

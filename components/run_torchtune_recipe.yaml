@@ -27,6 +27,7 @@
 #    pod_patch: str [Default: '']
 #    priority_class: str [Default: '']
 #    procs_per_node: str [Default: 'auto']
+#    publish_secret: str [Default: 'kfp-finetune-publish']
 #    pvc_name: str [Default: 'kfp-finetune']
 #    queue: str [Default: '']
 #    run_id: str [Default: '']
@@ -180,6 +181,12 @@ components:
         procs_per_node:
           defaultValue: auto
           description: 'Processes in each pod. auto: one a GPU, or one.'
+          isOptional: true
+          parameterType: STRING
+        publish_secret:
+          defaultValue: kfp-finetune-publish
+          description: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD,
+            or MODEL_REGISTRY_TOKEN. It need not exist.
           isOptional: true
           parameterType: STRING
         pvc_name:
@@ -357,6 +364,8 @@ root:
               componentInputParameter: priority_class
             procs_per_node:
               componentInputParameter: procs_per_node
+            publish_secret:
+              componentInputParameter: publish_secret
             pvc_name:
               componentInputParameter: pvc_name
             queue:
@@ -519,6 +528,12 @@ root:
       procs_per_node:
         defaultValue: auto
         description: 'Processes in each pod. auto: one a GPU, or one.'
+        isOptional: true
+        parameterType: STRING
+      publish_secret:
+        defaultValue: kfp-finetune-publish
+        description: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD,
+          or MODEL_REGISTRY_TOKEN. It need not exist.
         isOptional: true
         parameterType: STRING
       pvc_name:

@@ -9,6 +9,7 @@
 #    s3_endpoint: str [Default: '']
 #    s3_region: str [Default: '']
 #    serve_account: str [Default: '']
+#    serve_args: str [Default: '']
 #    serve_as: str [Default: '']
 #    serve_cpu: str [Default: '']
 #    serve_gpus: int [Default: 1.0]
@@ -55,6 +56,13 @@ components:
         serve_account:
           defaultValue: ''
           description: Its ServiceAccount, which for a bucket holds the credentials.
+          isOptional: true
+          parameterType: STRING
+        serve_args:
+          defaultValue: ''
+          description: 'Arguments for the model server, as in a shell: ''--max_model_len=32768
+            --dtype=bfloat16''. Empty: what the service has, at first a context that
+            fits the rows.'
           isOptional: true
           parameterType: STRING
         serve_as:
@@ -146,6 +154,8 @@ root:
               componentInputParameter: s3_region
             serve_account:
               componentInputParameter: serve_account
+            serve_args:
+              componentInputParameter: serve_args
             serve_as:
               componentInputParameter: serve_as
             serve_cpu:
@@ -194,6 +204,13 @@ root:
       serve_account:
         defaultValue: ''
         description: Its ServiceAccount, which for a bucket holds the credentials.
+        isOptional: true
+        parameterType: STRING
+      serve_args:
+        defaultValue: ''
+        description: 'Arguments for the model server, as in a shell: ''--max_model_len=32768
+          --dtype=bfloat16''. Empty: what the service has, at first a context that
+          fits the rows.'
         isOptional: true
         parameterType: STRING
       serve_as:

@@ -123,14 +123,17 @@ def check_settings(
     max_forgetting: float = 0.05,
     shard_count: int = 1,
     output: str = "",
+    gguf: str = "none",
     publish: bool = True,
     keep_versions: int = 5,
     publish_to: str = "",
     publish_public: bool = False,
+    registry: str = "",
     serve_as: str = "",
     serve_gpus: int = 1,
     serve_cpu: str = "",
     serve_memory: str = "24Gi",
+    serve_args: str = "",
     serve_account: str = "",
     serve_minutes: float = 30.0,
     mlflow_uri: str = "",
@@ -141,6 +144,7 @@ def check_settings(
     s3_region: str = "",
     hf_secret: str = "kfp-finetune-hf",
     s3_secret: str = "kfp-finetune-s3",
+    publish_secret: str = "kfp-finetune-publish",
     launcher: str = "torchrun",
     num_nodes: int = 1,
     gpus_per_node: str = "auto",
@@ -355,16 +359,23 @@ def check_settings(
         shard_count: Steps that tokenise the data side by side. Each uses all of its cores.
         output: The folder, pvc://claim/path or s3://bucket/prefix that receives the model and the
             report. Empty: a folder in the store, called as the run's name is.
+        gguf: Also export the model for llama.cpp and Ollama, in this type. It needs the extra gguf,
+            and the types with a k need llama-quantize. One of: none, f16, bf16, q8_0, q6_k, q5_k_m,
+            q5_k_s, q4_k_m, q4_k_s, q3_k_m, q2_k.
         publish: Make an accepted model the current version: true or false.
         keep_versions: Newest versions to keep, beside the current and the served ones. 0: delete
             nothing from the store.
-        publish_to: Also copy each version to s3://bucket/prefix or hf://org/name.
+        publish_to: Also copy each version to s3://bucket/prefix, hf://org/name or
+            oci://registry/repository.
         publish_public: Make a new Hub repository public, and allow one that is: true or false.
+        registry: The URL of a Kubeflow Model Registry, to register each version in.
         serve_as: A KServe InferenceService to point at the current version.
         serve_gpus: GPUs of each replica (nvidia.com/gpu).
         serve_cpu: CPUs of each replica, as its request and its limit, such as 8 or 500m. Empty:
             what the service has, at first its runtime's, which is 1 in KServe's own.
         serve_memory: Memory of each replica.
+        serve_args: Arguments for the model server, as in a shell: '--max_model_len=32768
+            --dtype=bfloat16'. Empty: what the service has, at first a context that fits the rows.
         serve_account: Its ServiceAccount, which for a bucket holds the credentials.
         serve_minutes: Time to wait for it to be ready. 0: do not wait.
         mlflow_uri: An MLflow server for the metrics. Empty: MLFLOW_TRACKING_URI.
@@ -378,6 +389,8 @@ def check_settings(
         hf_secret: Name of the Secret with the key HF_TOKEN. It need not exist.
         s3_secret: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It
             need not exist.
+        publish_secret: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD, or
+            MODEL_REGISTRY_TOKEN. It need not exist.
         launcher: What starts the processes. The training is the same. One of: torchrun, accelerate,
             mpirun, deepspeed.
         num_nodes: Pods that train together.
@@ -959,6 +972,42 @@ def evaluate_model(
     return EvaluateModelOutputs(*run_step("evaluate_model", locals()))
 
 
+class ExportGgufOutputs(NamedTuple):
+    gguf: str
+
+
+@component
+def export_gguf(
+    model: str,
+    gguf: str = "none",
+    pvc_name: str = "kfp-finetune",
+    s3_endpoint: str = "",
+    s3_region: str = "",
+    data: str = "",
+    evaluation: str = "",
+    run_settings: str = "",
+) -> ExportGgufOutputs:
+    """Write a model as a GGUF file with a Modelfile, for llama.cpp and Ollama.
+
+    Args:
+        model: The output tuned_model of train, or the location of any merged model.
+        gguf: Also export the model for llama.cpp and Ollama, in this type. It needs the extra gguf,
+            and the types with a k need llama-quantize. One of: none, f16, bf16, q8_0, q6_k, q5_k_m,
+            q5_k_s, q4_k_m, q4_k_s, q3_k_m, q2_k.
+        pvc_name: The PersistentVolumeClaim that holds the store.
+        s3_endpoint: URL of an S3-compatible server such as MinIO. Empty: AWS_ENDPOINT_URL, or else
+            AWS.
+        s3_region: Region of the bucket. Empty: AWS_REGION or AWS_DEFAULT_REGION.
+        data: The output of prepare_dataset.
+        evaluation: The output of evaluate. With data, llama-server verifies the file on its rows.
+        run_settings: The output of check_settings. It sets each input that is left at its default.
+
+    Returns:
+        gguf: The folder that has both files in gguf/, for report.
+    """
+    return ExportGgufOutputs(*run_step("export_gguf", locals()))
+
+
 class GateOutputs(NamedTuple):
     gate: str
 
@@ -1133,6 +1182,7 @@ def launch_job(
     s3_region: str = "",
     hf_secret: str = "kfp-finetune-hf",
     s3_secret: str = "kfp-finetune-s3",
+    publish_secret: str = "kfp-finetune-publish",
     model: str = "",
     data: str = "",
     output: str = "",
@@ -1183,6 +1233,8 @@ def launch_job(
         hf_secret: Name of the Secret with the key HF_TOKEN. It need not exist.
         s3_secret: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It
             need not exist.
+        publish_secret: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD, or
+            MODEL_REGISTRY_TOKEN. It need not exist.
         model: The output of download_model. The command finds it in KFP_FINETUNE_MODEL.
         data: The output of download_dataset or prepare_dataset, in KFP_FINETUNE_DATA.
         output: A pvc://claim/path that a later run can continue in. Empty: a new folder.
@@ -1331,6 +1383,7 @@ def publish(
     keep_versions: int = 5,
     publish_to: str = "",
     publish_public: bool = False,
+    registry: str = "",
     launcher: str = "torchrun",
     num_nodes: int = 1,
     gpus_per_node: str = "auto",
@@ -1373,8 +1426,10 @@ def publish(
         publish: Make an accepted model the current version: true or false.
         keep_versions: Newest versions to keep, beside the current and the served ones. 0: delete
             nothing from the store.
-        publish_to: Also copy each version to s3://bucket/prefix or hf://org/name.
+        publish_to: Also copy each version to s3://bucket/prefix, hf://org/name or
+            oci://registry/repository.
         publish_public: Make a new Hub repository public, and allow one that is: true or false.
+        registry: The URL of a Kubeflow Model Registry, to register each version in.
         launcher: What starts the processes. The training is the same. One of: torchrun, accelerate,
             mpirun, deepspeed.
         num_nodes: Pods that train together.
@@ -1444,6 +1499,7 @@ def report(
     run_settings: str = "{}",
     gate: str = "",
     trials: str = "",
+    gguf_export: str = "",
 ) -> ReportOutputs:
     """Judge a fine-tune and show it on one page: the change, the checks, the rows and the inputs.
 
@@ -1462,6 +1518,7 @@ def report(
         run_settings: The output of check_settings, or any JSON object of settings to list.
         gate: The output of gate. Empty: compare only with the base model.
         trials: The output search of tune, to show its trials.
+        gguf_export: The output of export_gguf, to show its check and to publish and deliver it.
 
     Returns:
         report: The folder with result.json and report.html.
@@ -1511,6 +1568,7 @@ def run_torchtune_recipe(
     s3_region: str = "",
     hf_secret: str = "kfp-finetune-hf",
     s3_secret: str = "kfp-finetune-s3",
+    publish_secret: str = "kfp-finetune-publish",
     method: str = "lora",
     overrides: str = "",
     run_id: str = "",
@@ -1562,6 +1620,8 @@ def run_torchtune_recipe(
         hf_secret: Name of the Secret with the key HF_TOKEN. It need not exist.
         s3_secret: Name of the Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It
             need not exist.
+        publish_secret: Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD, or
+            MODEL_REGISTRY_TOKEN. It need not exist.
         method: Train a small LoRA or DoRA adapter, the same over 4-bit weights (q), or every
             weight. One of: lora, qlora, dora, qdora, full.
         overrides: As after tune run, with spaces between: optimizer.lr=1e-4 epochs=2.
@@ -1585,6 +1645,7 @@ def serve(
     serve_gpus: int = 1,
     serve_cpu: str = "",
     serve_memory: str = "24Gi",
+    serve_args: str = "",
     serve_account: str = "",
     serve_minutes: float = 30.0,
     pvc_name: str = "kfp-finetune",
@@ -1602,6 +1663,8 @@ def serve(
         serve_cpu: CPUs of each replica, as its request and its limit, such as 8 or 500m. Empty:
             what the service has, at first its runtime's, which is 1 in KServe's own.
         serve_memory: Memory of each replica.
+        serve_args: Arguments for the model server, as in a shell: '--max_model_len=32768
+            --dtype=bfloat16'. Empty: what the service has, at first a context that fits the rows.
         serve_account: Its ServiceAccount, which for a bucket holds the credentials.
         serve_minutes: Time to wait for it to be ready. 0: do not wait.
         pvc_name: The PersistentVolumeClaim that holds the store.

@@ -72,6 +72,7 @@ class RunState(Value):
     training: str = ""
     tuned_model: str = ""
     evaluation: str = ""
+    gguf: str = ""
     gate: str = ""
     report: str = ""
 
@@ -247,16 +248,14 @@ def download(run: str) -> str:
     """Download the dataset and then the model, so that a wrong dataset costs no gigabytes."""
     with _stage("download", run) as stage:
         from kfp_finetune.data.inputs import download_mix
-        from kfp_finetune.model_info.backend import choose_backend
+        from kfp_finetune.runs.start import check_model
         from kfp_finetune.storage import download_dataset, download_model
 
         settings = stage.settings
         dataset, eval_dataset = download_dataset(settings, stage.store)
         stage.state = stage.state.model_copy(update={"mix": download_mix(settings, stage.store)})
-        require_trainable = partial(
-            choose_backend, backend=settings.backend, trust_remote_code=settings.trust_remote_code
-        )
-        model = download_model(settings.model, stage.store, check=require_trainable)
+        check = partial(check_model, settings=settings)
+        model = download_model(settings.model, stage.store, check=check)
         eval_path = eval_dataset.path if eval_dataset else None
         return stage.advance(
             dataset=dataset.path, eval_dataset=eval_path, model=model.path
@@ -304,6 +303,10 @@ def prepare(run: str, row_counts: dsl.Output[dsl.Metrics]) -> str:
             store=stage.store,
         )
         log_row_counts(row_counts, prepared.report)
+        if stage.settings.gguf != "none":
+            from kfp_finetune.gguf import check_gguf
+
+            check_gguf(stage.store.folder(stage.state.model, "model"), prepared)
         return stage.advance(data=prepared.folder).as_text()
 
 
@@ -360,6 +363,17 @@ def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.H
         )
         log_scores(scores, Evaluation.read(evaluated))
         state = stage.advance(evaluation=evaluated)
+        if settings.gguf != "none" and state.tuned_model:
+            from kfp_finetune.gguf import export_gguf
+
+            exported = export_gguf(
+                state.tuned_model,
+                settings,
+                data=state.data,
+                evaluation=state.evaluation,
+                store=stage.store,
+            )
+            state = stage.advance(gguf=exported)
         gated = gate(
             state.model,
             state.data,
@@ -381,6 +395,7 @@ def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.H
             run_settings=settings.model_dump(mode="json", exclude=unlisted),
             gate=state.gate,
             search=state.search,
+            gguf=state.gguf,
             store=stage.store,
         )
         page = shared_page(reported, share_rows=settings.share_rows, store=stage.store)

@@ -13,10 +13,11 @@ RUN pip install --no-cache-dir --no-compile ${TORCH_INDEX_URL:+--index-url "$TOR
     && pip install --no-cache-dir --no-compile --requirement /etc/kfp-finetune/requirements.txt \
     && sh /etc/kfp-finetune/compile.sh
 
+# The steps' image always has the extras gguf and oci. Further ones are
 # deepspeed or accelerate for those launchers, benchmarks for lm-eval, or several with commas.
 ARG EXTRAS=train
 COPY . /tmp/source
-RUN pip install --no-cache-dir --constraint /etc/kfp-finetune/requirements.txt "/tmp/source[$EXTRAS]" \
+RUN pip install --no-cache-dir --constraint /etc/kfp-finetune/requirements.txt "/tmp/source[gguf,oci,$EXTRAS]" \
     && rm -r /tmp/source
 
 USER 1000:1000

@@ -97,6 +97,8 @@ def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDE
     published = graph.configure(
         stages.publish(run=judged.outputs["Output"]), "Publish", secrets=True
     )
+    for task in (checked, published):
+        components.use_publishing(task, graph.setting("publish_secret"))
     for task in (fetched, prepared, trained, judged, published):
         _with_retries(graph, task)
         kubernetes.add_pod_annotation(

@@ -401,7 +401,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -438,7 +439,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -475,7 +477,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -512,7 +515,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -549,7 +553,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -614,7 +619,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -651,7 +657,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -858,6 +865,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-clean-up:
           pvcMount:
           - constant: kfp-finetune
@@ -977,6 +990,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-train:
           podMetadata:
             annotations:

@@ -181,7 +181,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -218,7 +219,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -255,7 +257,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -292,7 +295,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -357,7 +361,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -394,7 +399,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -715,6 +721,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-deliver:
           pvcMount:
           - constant: kfp-finetune
@@ -814,6 +826,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-train:
           podMetadata:
             annotations:

@@ -410,7 +410,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -447,7 +448,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -484,7 +486,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -521,7 +524,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -558,7 +562,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -623,7 +628,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -660,7 +666,8 @@ deploymentSpec:
         - -c
         - for key in hf/HF_TOKEN hf/HTTPS_PROXY s3/AWS_ACCESS_KEY_ID s3/AWS_SECRET_ACCESS_KEY
           s3/AWS_SESSION_TOKEN s3/AWS_ENDPOINT_URL s3/AWS_REGION mlflow/MLFLOW_TRACKING_TOKEN
-          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
+          mlflow/MLFLOW_TRACKING_PASSWORD mlflow/MLFLOW_TRACKING_USERNAME publish/OCI_PASSWORD
+          publish/MODEL_REGISTRY_TOKEN publish/OCI_USERNAME; do file=/etc/kfp-finetune/secrets/$key;
           [ -f $file ] && export "${key#*/}=$(cat $file)"; done; file=/etc/kfp-finetune/ca/ca-bundle.crt;
           [ -f $file ] && export SSL_CERT_FILE=$file REQUESTS_CA_BUNDLE=$file AWS_CA_BUNDLE=$file;
           exec "$@"
@@ -878,6 +885,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-clean-up:
           pvcMount:
           - constant: kfp-finetune
@@ -997,6 +1010,12 @@ platforms:
             secretNameParameter:
               runtimeValue:
                 constant: kfp-finetune-s3
+          - mountPath: /etc/kfp-finetune/secrets/publish
+            optional: true
+            secretName: kfp-finetune-publish
+            secretNameParameter:
+              runtimeValue:
+                constant: kfp-finetune-publish
         exec-train:
           podMetadata:
             annotations:

@@ -72,7 +72,7 @@ def pytest_runtest_protocol():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"smollm", "minio", "chromium"} & set(item.fixturenames):
+        if {"smollm", "minio", "chromium", "llama_cpp", "oci_registry"} & set(item.fixturenames):
             item.add_marker(pytest.mark.integration)
 
 
@@ -115,6 +115,13 @@ def offline(request, monkeypatch):
 @pytest.fixture(scope="session")
 def chromium():
     return program("chromium", "chromium-browser", "google-chrome")
+
+
+@pytest.fixture
+def llama_cpp(monkeypatch):
+    """Put llama.cpp's programs on PATH."""
+    folder = Path(program("llama-server")).resolve().parent
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{folder}")
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ def report(
     run_settings: str = "{}",
     gate: str = "",
     trials: str = "",
+    gguf_export: str = "",
 ) -> Outputs:
     """Judge a fine-tune and show it on one page: the change, the checks, the rows and the inputs.
 
@@ -29,6 +30,7 @@ def report(
         run_settings: The output of check_settings, or any JSON object of settings to list.
         gate: The output of gate. Empty: compare only with the base model.
         trials: The output search of tune, to show its trials.
+        gguf_export: The output of export_gguf, to show its check and to publish and deliver it.
 
     Returns:
         report: The folder with result.json and report.html.
@@ -45,6 +47,7 @@ def report(
         run_settings=json.loads(run_settings),
         gate=gate,
         search=trials,
+        gguf=gguf_export,
         store=store,
     )
     Path(html.path).write_bytes(shared_page(folder, share_rows=settings.share_rows, store=store))

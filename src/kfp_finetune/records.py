@@ -646,6 +646,47 @@ class Gate(Record):
     """The digest of the model that was in the output folder."""
 
 
+class GgufCheck(Value):
+    """A GGUF file in llama-server against its model, on the first turns of some held-out rows."""
+
+    rows: int
+    same_prompts: int
+    """The rows for which the server's template and tokenizer give the tokens of the training."""
+    answered: int
+    same_answers: int
+    model: Scores
+    file: Scores
+
+
+class Gguf(Record):
+    """What ``export_gguf`` wrote."""
+
+    file_name = "gguf.json"
+
+    model: str
+    """The fingerprint of the model."""
+    type: str
+    file: str
+    size: int
+    context: int
+    """The most tokens that the file may be given."""
+    check: GgufCheck | None = None
+    unchecked: str = ""
+    """Why there is no check."""
+    llama_cpp: str = ""
+    """The build that made the check."""
+
+    def __str__(self) -> str:
+        if not (check := self.check):
+            return f"{self.type}, not verified, since {self.unchecked}"
+        parts = [f"the same prompt tokens in {check.same_prompts} of {check.rows} rows"]
+        if check.answered:
+            parts.append(f"the same answer in {check.same_answers} of {check.answered}")
+        if check.model.loss is not None and check.file.loss is not None:
+            parts.append(f"loss {check.file.loss:.4f} against {check.model.loss:.4f}")
+        return f"{self.type}: {', '.join(parts)}"
+
+
 class Result(Record):
     """What a run that came to its end has found."""
 
@@ -685,6 +726,7 @@ class Result(Record):
     metric_errors: dict[str, str] = {}
     data_changes: DataChanges | None = None
     """What has changed in the data since the current version."""
+    gguf: Gguf | None = None
 
     def models(self) -> dict[str, Scores]:
         """Return each model's scores by its role. The one that the result is about comes last."""

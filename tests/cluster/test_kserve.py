@@ -6,9 +6,11 @@ import shutil
 import pytest
 from support.processes import ROOT
 
+from kfp_finetune.core.hashing import list_files
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.publishing import serving
 from kfp_finetune.settings import ServeSettings
+from kfp_finetune.storage.manifests import Manifest
 from kfp_finetune.storage.versions import VersionHistory
 
 URL = "http://bot.example"
@@ -73,7 +75,12 @@ def bot(cluster, store, monkeypatch):
     shutil.rmtree(store.root / "published/colours/pins")
     service = Service(*cluster("kserve"))
     for version in service.line.versions():
-        version.model_copy(update={"has_model": True}).write(service.line.folder(version.number))
+        folder = service.line.folder(version.number)
+        files = {name: (folder / name).read_bytes() for name in list_files(folder)}
+        del files[Manifest.file_name]
+        files[version.file_name] = version.model_copy(update={"has_model": True}).as_bytes()
+        config = {"max_position_embeddings": {1: 131072, 2: 4096}[version.number]}
+        store.assemble(folder, {}, files | {"model/config.json": json.dumps(config).encode()})
     service.serve(1, serve_minutes=0)
     return service
 
@@ -195,6 +202,32 @@ def test_serve_cpu_is_both_request_and_limit_and_stays_when_it_is_left_out(bot):
     for wrong in ("8Gi", "0", "many"):
         with pytest.raises(SettingsError, match="8 or 500m"):
             ServeSettings(serve_cpu=wrong)
+
+
+def test_the_context_fits_each_version_unless_someone_has_chosen_one(bot):
+    def after(version, **given):
+        bot.serve(version, serve_minutes=0, **given)
+        return bot.get()["spec"]["predictor"]["model"]["args"]
+
+    assert after(1) == ["--max_model_len=8192"]
+    assert after(2) == ["--max_model_len=4096"]
+    named = ["--model_name", "a $$(HOME) b"]
+    assert after(2, serve_args="--model_name 'a $(HOME) b'") == [*named, "--max_model_len=4096"]
+    assert after(1) == [*named, "--max_model_len=8192"]
+    assert after(1, serve_args="--max_model_len=8192") == ["--max_model_len=8192"]
+    assert after(2) == ["--max_model_len=8192"]
+
+
+def test_a_service_that_answers_with_its_whole_context_keeps_it(bot):
+    bot.space.kubectl("annotate", "inferenceservice/bot", "kfp-finetune/added-arguments-")
+    bot.patch_predictor(model={"args": None})
+    bot.report()
+    bot.add_pod("old", 1)
+
+    bot.serve(2, serve_minutes=0)
+    bot.serve(2, serve_minutes=0)
+
+    assert "args" not in bot.get()["spec"]["predictor"]["model"]
 
 
 def test_a_service_of_someone_elses_is_left_alone(bot):

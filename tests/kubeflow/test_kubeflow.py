@@ -1,5 +1,6 @@
 """The pipelines on an installed Kubeflow, with its own operators. The longest tests come first."""
 
+import os
 import re
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -9,7 +10,9 @@ from kfp import dsl
 from support import own_pipeline
 from support.kfp_server import look_too_early
 from support.kubeflow import TOKEN
+from support.model_registry import registered
 from support.processes import flags, wait_until
+from support.tiny import colour_rows, write_jsonl
 from support.volume import MOUNT
 
 from kfp_finetune import components
@@ -17,7 +20,7 @@ from kfp_finetune.cli import main
 from kfp_finetune.client.cluster_run import ClusterRun
 from kfp_finetune.errors import JobError, TerminatedError
 from kfp_finetune.launch.kinds import KINDS
-from kfp_finetune.pipelines import Site, compile_pipeline, evaluate_on
+from kfp_finetune.pipelines import FOR_A_SITE, Site, compile_pipeline, evaluate_on
 from kfp_finetune.settings import Settings
 
 AWKWARD = '$$ $(HF_TOKEN) $(KFP_POD_NAME) {{workflow.name}} [[RunUUID]] "é" \\ python3'
@@ -219,6 +222,67 @@ def test_an_existing_model_is_evaluated_against_another(kubeflow, team, tmp_path
     result = team.volume.json(f"outputs/evaluation-{run_id}/result.json")
     assert (result["eval_rows"], result["base"]) == (64, result["tuned"])
     assert result["comparisons"][0]["changes"][0]["outcome"] == "cannot tell"
+
+
+@pytest.mark.parametrize("name", ["preferences", "distill", "grpo"])
+def test_the_pipeline_of_an_objective_trains_in_a_job(kubeflow, team, tmp_path, name):
+    path, given = tmp_path / f"{name}.yaml", dict(team.inputs)
+    compile_pipeline(FOR_A_SITE[name](Site(defaults=team.site)), path, kubeflow.image)
+    if name == "preferences":
+        pairs = (
+            {"prompt": r["prompt"], "chosen": r["completion"], "rejected": "?"}
+            for r in colour_rows()
+        )
+        given["dataset"] = team.volume.put("pairs", write_jsonl(tmp_path / "pairs", pairs))
+    elif name == "distill":
+        teacher = kubeflow.client().train(**team.settings | IN_THE_STEP).wait(1500).result
+        given |= {"teacher": f"published:{teacher.name}"}
+    else:
+        given |= {"grader": "chrf", "max_new_tokens": "4"}
+    settings = {"max_steps": 12, "eval_fraction": 0.2, "job_kind": "job"}
+
+    run_id = kubeflow.start(
+        path, **given | {"name": name, "learning_rate": "1e-2"}, settings=settings
+    )
+
+    assert kubeflow.ended(run_id) in ("SUCCEEDED", "FAILED")  # A rejection fails the run.
+    result = team.volume.json(f"outputs/{name}/result.json")
+    metric = {"preferences": "preference_accuracy", "distill": "teacher_kl", "grpo": "reward"}[name]
+    assert result["comparisons"][0]["changes"][0]["metric"] == metric
+    assert result["status"] == "succeeded" or name == "grpo"  # Four random tokens may earn nothing.
+    assert "Started the Job ft-train-" in logs_of(kubeflow, run_id)
+    assert kubeflow.jobs(run_id) == []
+
+
+def test_a_run_exports_gguf_in_its_step(kubeflow, team):
+    result = kubeflow.client().train(**team.settings | IN_THE_STEP, gguf="q8_0").wait(1500).result
+
+    files = team.volume.shell(f"ls outputs/{team.name}/gguf published/{team.name}/v1/gguf").split()
+    assert files.count(result.gguf.file) == files.count("Modelfile") == 2
+
+
+def test_a_version_and_its_roll_back_are_in_the_model_registry(kubeflow, team):
+    here, _, in_pods = os.environ.get("KFP_FINETUNE_TEST_REGISTRY", "").partition(" ")
+    if not here:
+        pytest.skip("set KFP_FINETUNE_TEST_REGISTRY to a Model Registry's URL, then that in pods")
+    settings = team.settings | IN_THE_STEP | {"registry": in_pods or here}
+
+    def run(**changes):
+        return kubeflow.client().train(**settings | changes).wait(1500)
+
+    first, _ = run(), run(seed=1, compare_published=False)
+    team.volume.shell(f"ln -sfn v1 published/{team.name}/current")
+    assert run().result.status == "unchanged"
+
+    model, versions = registered(here, team.name)
+    (artifact,) = versions["v1"]["artifacts"]
+    assert model["current_version"] == "v1"
+    assert {tag: each["state"] for tag, each in versions.items()} == {
+        "v1": "LIVE",
+        "v2": "ARCHIVED",
+    }
+    assert versions["v1"]["loss"] == first.result.tuned.loss
+    assert (artifact["modelSourceId"], artifact["uri"][:6]) == (first.id, "pvc://")
 
 
 def test_a_store_that_cannot_be_written_still_gives_the_cause(kubeflow, team, outcome_of):

@@ -2,9 +2,12 @@
 
 import csv
 import json
+import os
+import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ import yaml
 from kfp import local
 from support import tiny
 from support.guides import Guide, execute, pretrain
+from support.llama import ollama
 from support.processes import ROOT, read_jsonl
 from support.rows import turn
 from transformers import AutoTokenizer
@@ -22,6 +26,7 @@ from kfp_finetune.data.tokenizer import DEFAULT_TEMPLATE
 from kfp_finetune.outcomes.record import outcomes
 from kfp_finetune.records import Result, Training
 from kfp_finetune.settings import Settings
+from kfp_finetune.settings.other_tools import OTHER_NAMES
 
 pytestmark = pytest.mark.slow
 
@@ -266,3 +271,74 @@ def test_learn_from_a_grader(hub, reply_model):
     assert result.tuned.metrics["reward"] >= 0.9
     assert 'id="samples"' in Path("brief/report.html").read_text()
     assert {"grader", "max_new_tokens"} <= compiled_form(guide).keys()
+
+
+def test_extract_json(hub, tmp_path_factory):
+    rows = []
+    for row in read_csv(ROOT / "examples/bike_shop_bookings.csv"):
+        message = row.pop("message")
+        answer = json.dumps(row | {"count": int(row["count"])})
+        rows.append({"messages": [turn("user", message), turn("assistant", answer)]})
+    hub.publish(SMOLLM, pretrain(tmp_path_factory.mktemp("json"), rows, tiny.CHATML, steps=400))
+    guide = Guide("extract-json.md")
+
+    assert [guide.follow("data show")] == guide.blocks("json")
+
+    guide.follow("run")
+    result = Result.read(Path("bookings"))
+    assert passed(result) >= {"json_valid>=1", "json_fields>=0.9"}
+    assert result.breakdown.fields.keys() == {"bike", "day", "count"}
+
+    guide.follow("predict")
+    (row,) = read_jsonl(Path("extracted.jsonl"))
+    assert json.loads(row["answer"]) == {"bike": "tandem", "day": "Monday", "count": 2}
+    assert guide.remaining == []
+
+
+def test_run_in_ollama(hub, desk_model, llama_cpp, tmp_path):
+    hub.publish(SMOLLM, desk_model)
+    guide = Guide("run-in-ollama.md")
+
+    summary = guide.follow("run")
+    check = Result.read(Path("desks")).gguf.check
+    assert "gguf check" in summary
+    assert ">GGUF in q8_0</h2>" in Path("desks/report.html").read_text()
+    assert check.same_prompts == check.rows > 0
+
+    with ollama(tmp_path) as server:
+        answers = [server.command(*shlex.split(line)[1:]) for line in guide.remaining.pop(0)]
+    assert answers[-1].strip() == "rentals"
+
+    assert "q4_k_m: the same prompt tokens in" in guide.follow("export")
+    assert names("desks-small/gguf") == {"Modelfile", "model-q4_k_m.gguf"}
+    assert guide.remaining == []
+
+
+def test_your_own_pipeline(hub, desk_model, monkeypatch, store):
+    hub.publish(SMOLLM, desk_model)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    guide = Guide("your-own-pipeline.md")
+    assert guide.blocks("python") == [
+        Path("examples/own_pipeline.py").read_text().split("\n", 2)[2]
+    ]
+
+    ran, _ = (execute(line)[1] for (line,) in guide.remaining)
+
+    assert f"The fine-tune ended as succeeded: {store}/published/cleaned-desks/v1" in ran
+    assert "image: registry.example.com/" in Path("cleaned_finetune.yaml").read_text()
+
+
+def test_coming_from_another_tool(hub, desk_model, capsys):
+    hub.publish(SMOLLM, desk_model)
+    guide = Guide("coming-from-another-tool.md")
+
+    assert "tools" in json.loads(guide.follow("data show"))
+    write, plan = guide.remaining.pop(0)
+    capsys.readouterr()
+    assert (execute(write)[0], execute(plan)[0]) == (0, 2)
+    assert [capsys.readouterr().err] == guide.blocks("text")
+    for ours, theirs in re.findall(r"^\| `(\w+)`.*? \|(.*)", guide.text, re.MULTILINE):
+        assert {OTHER_NAMES[name] for name in re.findall(r"`(\w+)`", theirs)} == {ours}
+
+    assert "Succeeded" in guide.follow("run")
+    assert guide.remaining == []

@@ -6,6 +6,7 @@ import sys
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from support import tiny
 from support.kfp_server import KfpServer
 from support.processes import ROOT
 
@@ -15,6 +16,7 @@ SHOWN = {
     "2": "Held-out loss: base",
     "3": "Recurring run",
     "4": r"(?s)Held-out loss fell.*a rank has +40 GB.*running",
+    "5": r"(?s)preference_accuracy.*teacher_kl.*reward",
 }
 
 
@@ -31,6 +33,8 @@ def test_a_notebook_runs(path, hub, model, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "notebooks").mkdir()
     hub.publish("HuggingFaceTB/SmolLM2-135M-Instruct", model)  # A tiny one, under its name.
+    teacher = tiny.make_model(tmp_path / "teacher", hidden_size=64)
+    hub.publish("HuggingFaceTB/SmolLM2-360M-Instruct", teacher)
     notebook = nbformat.read(path, 4)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
 

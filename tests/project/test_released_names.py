@@ -66,10 +66,15 @@ def test_a_pipeline_is_there_in_python_and_as_yaml(name):
 
 @pytest.mark.parametrize("verb", DOCUMENTED["verbs"])
 def test_a_command_keeps_its_flags(verb, capsys):
-    with pytest.raises(SystemExit):
-        main([*verb.split(), "--help"])
+    def printed(flag):
+        with pytest.raises(SystemExit):
+            main([*verb.split(), flag])
+        return set(re.findall(r"--[\w-]+", capsys.readouterr().out))
 
-    assert set(SIGNATURES["flags"][verb]) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    shown = printed("--help")
+    assert set(SIGNATURES["flags"][verb]) <= (
+        printed("--help-all") if "--help-all" in shown else shown
+    )
 
 
 def test_every_released_setting_is_still_one():

@@ -4,6 +4,7 @@ from unittest.mock import create_autospec
 
 import pytest
 
+from kfp_finetune.cli.commands import build_parser
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.launch.api import Api
 from kfp_finetune.publishing.serving import check_service, serve
@@ -40,3 +41,14 @@ def test_a_service_with_a_model_that_was_not_compared_is_refused(store, served, 
     api.patch.assert_not_called()
     check_service(history, BOT, api, replace=True)
     check_service(history, BOT, cluster_that_serves("desk"))
+
+
+def test_serve_args_may_follow_their_flag_and_hold_no_credential():
+    parsed = build_parser().parse_args(["run", "--serve-args", "--dtype=bfloat16", "--seed", "1"])
+
+    assert (parsed.serve_args, parsed.seed) == ("--dtype=bfloat16", "1")
+    assert ServeSettings(serve_args=["--name", "a b"]).serve_args == "--name 'a b'"
+    for text, words in [("--api-key sk-4417", "a credential"), ("'", "split"), ("{{.Name}}", "{{")]:
+        with pytest.raises(SettingsError, match=words) as caught:
+            ServeSettings(serve_args=text)
+        assert "4417" not in str(caught.value)

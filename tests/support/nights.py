@@ -6,6 +6,7 @@ from kfp_finetune.data import prepare_dataset
 from kfp_finetune.errors import RejectedError
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.evaluation.gate import gate
+from kfp_finetune.gguf import export_gguf
 from kfp_finetune.publishing.publish import publish
 from kfp_finetune.records import Result
 from kfp_finetune.report import write_report
@@ -31,6 +32,9 @@ def judge(settings):
     data = prepare_dataset(settings.dataset, model, settings, eval_dataset=settings.eval_dataset)
     trained = train(model, data.folder, resolve_init_adapter(settings), answering=settings)
     evaluation = evaluate(model, trained.tuned, data.folder, settings)
+    gguf = ""
+    if settings.gguf != "none":
+        gguf = export_gguf(trained.tuned, settings, data=data.folder, evaluation=evaluation)
     inputs = (
         model,
         data.folder,
@@ -40,7 +44,8 @@ def judge(settings):
         settings,
     )
     gated = gate(*inputs, output=str(output), is_release=settings.is_release, compute=settings)
-    return settings, trained, write_report(trained.folder, evaluation, settings, gate=gated)
+    report = write_report(trained.folder, evaluation, settings, gate=gated, gguf=gguf)
+    return settings, trained, report
 
 
 def finish(settings, trained, report):

@@ -1,5 +1,6 @@
 """Helpers that run the command, find programs and wait for conditions."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from kfp_finetune.core.processes import descendants, kill
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-P", "-m", "kfp_finetune"]
@@ -42,6 +45,17 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def descendants_killed(process):
+    """End a server that a test has started, with all that it has started itself."""
+    try:
+        yield process
+    finally:
+        kill(descendants(process.pid))
+        process.kill()
+        process.wait()
 
 
 def free_port():

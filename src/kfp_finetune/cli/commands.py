@@ -76,10 +76,13 @@ def build_parser() -> Parser:
         )
         add_settings(command, Settings.model_fields, *left_out)
 
-    add_settings(add(commands, "plan", _plan), Settings.model_fields)
+    plan = add(commands, "plan", _plan)
+    plan.usage = "%(prog)s --model URI --dataset URI [SETTINGS]"
+    add_settings(plan, Settings.model_fields)
 
     using.add_evaluate_flags(add(commands, "evaluate", using.evaluate))
     using.add_flags(add(commands, "predict", using.predict), add(commands, "chat", using.chat))
+    using.add_export_flags(add(commands, "export", using.export))
 
     data = commands.add_parser("data", help="Look at a dataset, or tokenise it.")
     data_commands = data.add_subparsers(required=True, metavar="COMMAND")
@@ -177,6 +180,8 @@ def build_parser() -> Parser:
         command.add_argument(
             "--store", default="", metavar="URI", help="An s3://bucket/prefix in place of a volume."
         )
+    for command in (run, tune, plan, submit, schedule):
+        command.shorten_help()
     compile_.add_argument("--output", dest="file", type=Path, metavar="FILE")
     return parser
 

@@ -2,20 +2,26 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
 
+from kfp_finetune.cli.help import brief_help
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings import GROUPS, read_config
 from kfp_finetune.settings.base import AUTO, choices, is_switch
+from kfp_finetune.settings.other_tools import translation
 from kfp_finetune.settings.overrides import OVERRIDE
 
 
 class Parser(argparse.ArgumentParser):
     """A parser with one-sentence errors, suggestions for mistyped flags, and no abbreviations."""
+
+    is_brief = False
+    """Whether ``--help`` has only the usual settings."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -23,10 +29,22 @@ class Parser(argparse.ArgumentParser):
             r"-\.?\d"
         )  # So that -1e-4 is a value, not a flag.
 
+    def shorten_help(self) -> None:
+        """Leave most settings to ``--help-all``."""
+        self.is_brief = True
+        self.add_argument("--help-all", action=_HelpAll, nargs=0, help="Show every setting.")
+
+    def format_help(self) -> str:
+        return brief_help(self, self._actions) if self.is_brief else super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        words = list(sys.argv[1:] if args is None else args)
+        if "--serve-args" in words[:-1]:  # Its value looks like a flag.
+            index = words.index("--serve-args")
+            args = [*words[:index], "=".join(words[index : index + 2]), *words[index + 2 :]]
         parsed, unknown = super().parse_known_args(args, namespace)
         if self.get_default("overrides") is not None:
             parsed.overrides = list(filter(OVERRIDE.fullmatch, unknown))
@@ -34,10 +52,19 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             name = unknown[0].partition("=")[0]
             flags = [flag[2:] for flag in self._option_string_actions if flag.startswith("--")]
-            advice = suggestion(name.lstrip("-"), flags, "--") or f" See {self.prog} --help."
+            word, everything = name.lstrip("-"), "--help-all" if self.is_brief else "--help"
+            advice = translation(word, as_flag=True) or suggestion(word, flags, "--")
+            advice = advice or f" See {self.prog} {everything}."
             kind = "flag" if name.startswith("-") else "argument"
             raise SettingsError(f"{self.prog} has no {kind} {name}.{advice}")
         return parsed, unknown
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        parser.is_brief = False
+        parser.print_help()
+        parser.exit()
 
 
 class _Joined(argparse.Action):

@@ -88,7 +88,8 @@ def versions(arguments: argparse.Namespace) -> None:
 
 
 def rollback(arguments: argparse.Namespace) -> None:
-    """Make another version the current one, in the store and in the name's output folders."""
+    """Make another version the current one, in the store, its output folders and its registry."""
+    from kfp_finetune.publishing.model_registry import update_registries
     from kfp_finetune.runs.deliver import restore_outputs
     from kfp_finetune.storage.versions import VersionHistory
 
@@ -96,6 +97,8 @@ def rollback(arguments: argparse.Namespace) -> None:
     print(f"{arguments.name} v{history.roll_back(arguments.version).number} is current.")
     for output in restore_outputs(history):
         print(f"{output} now holds it.")
+    for url in update_registries(history):
+        print(f"The Model Registry at {url} shows it as current.")
     log.info(
         "The next run also rolls back the copy in publish_to. To roll back a service now, "
         "call Client.serve."

@@ -77,6 +77,8 @@ def _details(result: Result) -> Iterator[Line]:
         yield f"best of {len(result.trials)}", ", ".join(varied)
     if result.data_changes:
         yield "data", str(result.data_changes)
+    if result.gguf:
+        yield "gguf check", str(result.gguf)
 
 
 def _places(result: Result, folder: object, names: Collection[str]) -> Iterator[Line]:
@@ -87,7 +89,7 @@ def _places(result: Result, folder: object, names: Collection[str]) -> Iterator[
         yield "published" if result.status == "succeeded" else "current", result.published
     if aside and aside in names:
         yield "new model", f"{folder}/{aside}"
-    for name in ("model", "adapter") if result.steps else ():
+    for name in ("model", "adapter", "gguf") if result.steps else ():
         if name in names:
             yield f"old {name}" if aside else name, f"{folder}/{name}"
     for name in ("predictions.jsonl", "report.html"):

@@ -12,7 +12,7 @@ from kfp_finetune.cli.flags import Parser, add_settings, given_settings
 from kfp_finetune.core.logs import log
 from kfp_finetune.errors import RejectedError
 from kfp_finetune.records import Result
-from kfp_finetune.settings import LaunchSettings, StorageSettings
+from kfp_finetune.settings import GgufSettings, LaunchSettings, StorageSettings
 from kfp_finetune.settings.comparison import COMPARISON_SETTINGS
 from kfp_finetune.settings.inference import CHAT_SETTINGS, PREDICT_SETTINGS, AnswerSettings
 
@@ -67,6 +67,29 @@ def add_evaluate_flags(command: Parser) -> None:
     command.add_argument("--store", default="", metavar="URI", help="Default: KFP_FINETUNE_STORE.")
     names = COMPARISON_SETTINGS - {"dataset", "share_rows"} | {"gpus_per_node", "procs_per_node"}
     add_settings(command, names | _STORE_SETTINGS)
+
+
+def add_export_flags(command: Parser) -> None:
+    """Add the flags of ``export``."""
+    command.usage = "%(prog)s --model URI --gguf TYPE --output DIR"
+    command.add_argument(
+        "--model",
+        required=True,
+        metavar="URI",
+        help="A merged model, an output folder, or published:NAME[@vN].",
+    )
+    command.add_argument("--output", required=True, metavar="DIR", help="Gets the folder gguf/.")
+    command.add_argument("--store", default="", metavar="URI", help="Default: KFP_FINETUNE_STORE.")
+    add_settings(command, {"gguf", *_STORE_SETTINGS})
+
+
+def export(arguments: argparse.Namespace) -> None:
+    """Write a model as a GGUF file with a Modelfile, for llama.cpp and Ollama."""
+    given, store = _settings_and_store(arguments)
+    from kfp_finetune.runs.export import export_model
+
+    written = export_model(arguments.model, GgufSettings(**given), arguments.output, store)
+    print(f"{arguments.output.rstrip('/')}/gguf/{written.file}\n{written}")
 
 
 def evaluate(arguments: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 HF_SECRETS = ("HF_TOKEN",)
 S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 MLFLOW_SECRETS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD")
+PUBLISH_SECRETS = ("OCI_PASSWORD", "MODEL_REGISTRY_TOKEN")
 KFP_TOKEN = "KFP_TOKEN"
 S3_KEYS = (*S3_SECRETS, "AWS_ENDPOINT_URL", "AWS_REGION")
 """The keys that are read from the Secret that ``s3_secret`` names."""
@@ -24,7 +25,7 @@ _run_patterns: list[tuple[re.Pattern[str], str]] = []
 
 def redact(text: str) -> str:
     """Hide the credentials of this process, the variables of its run, and those inside URLs."""
-    for name in (*HF_SECRETS, *S3_SECRETS, *MLFLOW_SECRETS, KFP_TOKEN):
+    for name in (*HF_SECRETS, *S3_SECRETS, *MLFLOW_SECRETS, *PUBLISH_SECRETS, KFP_TOKEN):
         secret = os.environ.get(name, "").strip()
         if len(secret) >= _MIN_LENGTH:
             text = text.replace(secret, f"<{name}>")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from kfp_finetune.errors import SourceError
+from kfp_finetune.errors import SettingsError, SourceError
 
 STORE_VARIABLE = "KFP_FINETUNE_STORE"
 POD_NAME, POD_UID = "KFP_POD_NAME", "KFP_POD_UID"
@@ -18,7 +18,7 @@ OTHER_CLAIMS = Path("/mnt/pvc")
 MODEL_CACHE_VARIABLE = "KFP_FINETUNE_MODEL_CACHE"
 """This variable names the folder of a read-only store whose models are used without copying."""
 SECRETS_MOUNT = Path("/etc/kfp-finetune/secrets")
-"""A step's pod mounts each Secret here as files, in the subfolders hf, s3, mlflow and notify."""
+"""A step's pod mounts each Secret here as files, in a subfolder for its role, such as hf."""
 CA_BUNDLE = Path("/etc/kfp-finetune/ca/ca-bundle.crt")
 """Where a pod mounts the site's own certificate authorities, if there are any."""
 CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE")
@@ -32,6 +32,12 @@ _PUBLISHED = re.compile(
     re.ASCII,
 )
 _FORMS = "hf://org/name[@revision], s3://bucket/key, pvc://claim/path or a path"
+_COPY_SCHEME = re.compile(r"\s*(hf|s3a?)://", re.IGNORECASE)
+_OCI = re.compile(
+    r"(?P<registry>localhost(:\d+)?|[\w-]+(\.[\w-]+)+(:\d+)?|[\w-]+:\d+)"
+    r"/(?P<repository>[a-z0-9]+((\.|__?|-+|/)[a-z0-9]+)*)",
+    re.ASCII,
+)
 _HUB = re.compile(
     r"(?:datasets/)?(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>refs/\w+/\w+|[^/\s]+))?"
     r"(?:/(?P<path>[^@]*))?",
@@ -85,6 +91,17 @@ class PublishedLocation:
         return f"{PUBLISHED_SCHEME}{self.name}" + (f"@v{self.number}" if self.number else "")
 
 
+@dataclass(frozen=True)
+class OciLocation:
+    """A repository of images in an OCI registry."""
+
+    registry: str
+    repository: str
+
+    def __str__(self) -> str:
+        return f"oci://{self.registry}/{self.repository}"
+
+
 Location = HubLocation | S3Location | VolumeLocation | Path
 
 
@@ -100,6 +117,25 @@ def parse_model_location(text: str, setting: str) -> Location | PublishedLocatio
     if not (found := _PUBLISHED.fullmatch(text.strip())):
         raise SourceError(f"{setting} must look like published:NAME or published:NAME@v3.")
     return PublishedLocation(found["name"], int(found["number"]) if found["number"] else None)
+
+
+def parse_destination(text: str) -> HubLocation | S3Location | OciLocation:
+    """Parse the setting ``publish_to``."""
+    if text.strip().lower().startswith("oci://"):
+        if not (found := _OCI.fullmatch(text.strip()[len("oci://") :].rstrip("/"))):
+            raise SourceError(
+                "publish_to must look like oci://registry/repository, in lower case and without a "
+                "tag: each version gets its own. Credentials go in OCI_USERNAME and OCI_PASSWORD."
+            )
+        return OciLocation(found["registry"], found["repository"])
+    place = parse_location(text, "publish_to") if _COPY_SCHEME.match(text) else None
+    if isinstance(place, S3Location) or (
+        isinstance(place, HubLocation) and place == HubLocation(place.repo)
+    ):
+        return place
+    raise SettingsError(
+        "publish_to must be s3://bucket/prefix, hf://org/name or oci://registry/repository."
+    )
 
 
 def parse_location(text: str, setting: str) -> Location:

@@ -89,7 +89,7 @@ class ChatTemplate:
     def apply(self, conversation: Conversation, *, prompt: bool = False, **forms: bool) -> str:
         """Render a conversation, with the generation prompt if ``prompt`` is set.
 
-        ``forms`` are options of :func:`_as_message`; by default, those that the template needs.
+        ``forms`` are options of :func:`as_message`; by default, those that the template needs.
 
         Raises:
             BadRow: if the template refuses the conversation.
@@ -102,7 +102,7 @@ class ChatTemplate:
         try:
             # As a batch of one, because Transformers cannot tell what an empty list is.
             (text,) = self._tokenizer.apply_chat_template(
-                [[_as_message(turn, **forms) for turn in conversation.turns]],
+                [[as_message(turn, **forms) for turn in conversation.turns]],
                 tools=conversation.tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
@@ -354,7 +354,7 @@ class ChatTemplate:
                 )
 
 
-def _as_message(
+def as_message(
     turn: Turn, *, as_parts: bool = False, text_arguments: bool = False
 ) -> dict[str, Any]:
     """Return a turn as chat templates expect it. They differ in their name for the reasoning."""

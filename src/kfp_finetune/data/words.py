@@ -26,9 +26,11 @@ _MAX_CACHED_WORDS = 1 << 17
 _MAX_CACHED_WORD_LENGTH = 64
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_SPLIT = _CONTRACTION + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]" + _SPACES
+QWEN2_SPLIT = _CONTRACTION + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]" + _SPACES
 _KNOWN_SPLITS = {
-    _CONTRACTION + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]" + _SPACES,  # Llama 3
-    _CONTRACTION + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]" + _SPACES,  # Qwen2
+    LLAMA3_SPLIT,
+    QWEN2_SPLIT,
     _CONTRACTION + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]" + _SPACES,  # Qwen3.5
 }
 """The supported expressions. So is GPT-2's, which the ByteLevel pre-tokenizer has built in."""

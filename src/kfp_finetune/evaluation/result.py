@@ -12,6 +12,7 @@ from kfp_finetune.records import (
     Assessment,
     Evaluation,
     Gate,
+    Gguf,
     ListedSettings,
     Record,
     Result,
@@ -38,6 +39,7 @@ class ReportInputs(Record):
     search: str
     verdict: VerdictSettings
     run_settings: ListedSettings
+    gguf: str = ""
     version: int | None = None
     """The number under which the model was published."""
 
@@ -54,6 +56,8 @@ class Findings:
     predictions: bytes
     """The content of ``predictions.jsonl``."""
     search: Search | None
+    gguf: Path | None
+    """The entry that ``export_gguf`` wrote."""
     folders: list[Path]
     """The store entries that were read."""
     store: Store
@@ -65,6 +69,7 @@ class Findings:
         evaluation = store.folder(inputs.evaluation, "evaluation")
         gate = store.folder(inputs.gate, "gate") if inputs.gate else None
         search = store.folder(inputs.search, "search") if inputs.search else None
+        gguf = store.folder(inputs.gguf, "gguf") if inputs.gguf else None
         trained = TrainedModel(training)
         if gate and (gate / Assessment.file_name).is_file():
             assessment, predictions = Assessment.read(gate), (gate / PREDICTIONS_FILE).read_bytes()
@@ -81,12 +86,13 @@ class Findings:
             assessment=assessment,
             predictions=predictions,
             search=Search.read(search) if search else None,
-            folders=[folder for folder in (training, evaluation, gate, search) if folder],
+            gguf=gguf,
+            folders=[folder for folder in (training, evaluation, gate, search, gguf) if folder],
             store=store,
         )
 
     def require_one_training(self) -> None:
-        """Refuse an evaluation or a gate that was made for another training."""
+        """Refuse an evaluation, a gate or a GGUF file that was made for another training."""
         trained, subjects = self.trained, self.evaluation.subjects
         exports = [
             open_tuned(path, self.store).origin.fingerprint
@@ -102,6 +108,10 @@ class Findings:
             raise SourceError(
                 "The evaluation is not of this training. Give evaluate the model and data that "
                 "train had, and train's tuned_model."
+            )
+        if self.gguf and Gguf.read(self.gguf).model not in exports:
+            raise SourceError(
+                "The GGUF file is not of this training. Give export_gguf train's tuned_model."
             )
         if self.gate and self.gate.training != trained.folder.name:
             raise SourceError(
@@ -131,6 +141,7 @@ class Findings:
             dropped_rows=training.data.bad_rows + training.data.too_long_rows,
             cut_rows=training.data.cut_rows,
             gate=self.gate,
+            gguf=Gguf.read(self.gguf).check if self.gguf else None,
         )
         return decide(measured, self.inputs.verdict)
 
@@ -201,4 +212,5 @@ class Findings:
             breakdown=self.assessment.breakdown,
             metric_errors=self.assessment.metric_errors,
             data_changes=gate.data_changes if gate else None,
+            gguf=Gguf.read(self.gguf) if self.gguf else None,
         )

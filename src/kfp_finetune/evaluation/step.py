@@ -83,6 +83,7 @@ def evaluate(
             settings=settings,
             scores_base=scores_base,
             teacher_scores=teacher,
+            names=(_name(base, store), _name(source or base, store)),
         )
         run_task(task, folder, launch, store, run_id)
         require_unchanged([base, source], store, discard=folder)
@@ -103,6 +104,12 @@ def evaluate(
     if not is_side_check and prepared.report.objective == "sft":
         log.info("Held-out loss: base %.4f, tuned %.4f", found.base.loss, found.tuned.loss)
     return folder
+
+
+def _name(model: Source, store: Store) -> str:
+    """Call a model what its user does, and not by its folder in the store."""
+    is_new = store.entry_name(model.path).startswith(("trainings/", "exports/"))
+    return "the new model" if is_new else model.origin.uri
 
 
 def open_tuned(tuned_model: str | Path, store: Store) -> Source:

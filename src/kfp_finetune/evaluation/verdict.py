@@ -12,6 +12,7 @@ from kfp_finetune.records import (
     Check,
     Comparison,
     Gate,
+    GgufCheck,
     RewardLog,
     Scores,
     Status,
@@ -52,6 +53,7 @@ class Measurements:
     cut_rows: int = 0
     rewards: RewardLog | None = None
     gate: Gate | None = None
+    gguf: GgufCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -321,6 +323,8 @@ def _warnings(measured: Measurements) -> Iterator[str]:
         yield f"Beware: {measured.dropped_rows} bad or too long rows were left out."
     if measured.cut_rows:
         yield f"Beware: max_length cut an answer short in {measured.cut_rows} rows."
+    if (gguf := measured.gguf) and (others := gguf.rows - gguf.same_prompts):
+        yield f"Beware: llama.cpp gives {others} of {gguf.rows} prompts other tokens than training."
 
 
 def weaknesses(breakdown: Breakdown) -> Iterator[str]:

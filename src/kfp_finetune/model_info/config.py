@@ -7,6 +7,7 @@ from typing import Any
 from kfp_finetune.errors import ModelError
 
 QUANTIZATION_KEYS = ("quantization_config", "quantization")
+_LEAST_SERVED_TOKENS = 8192
 
 
 def read_model_config(folder: Path) -> dict[str, Any]:
@@ -65,3 +66,12 @@ def context_length(config: dict[str, Any]) -> int | None:
     """Return the most tokens that a model can attend to, if its config says."""
     names = ("max_position_embeddings", "n_positions", "max_seq_len")
     return next((int(length) for length in map(text_config(config).get, names) if length), None)
+
+
+def serving_context(context: int, longest_row: int) -> int:
+    """Return the context to serve a model with: ample for its rows, but not all that it has.
+
+    A server sets memory aside for its whole context, which for 128k tokens is as much as the
+    weights of an 8B model.
+    """
+    return min(context, max(_LEAST_SERVED_TOKENS, 2 << (longest_row - 1).bit_length()))

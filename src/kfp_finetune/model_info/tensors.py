@@ -55,11 +55,24 @@ def open_matrix(path: Path, key: str, store: Store) -> StoredMatrix | None:
     """Find a tensor in a file, if it is an unquantised matrix."""
     tensors, start = _header(path, store)
     found = tensors.get(key)
-    if not found or found["dtype"] not in _FLOATS or len(found["shape"]) != 2:
+    return _matrix(path, store, start, found) if found and len(found["shape"]) == 2 else None
+
+
+def stored_tensors(folder: Path, store: Store) -> dict[str, StoredMatrix | None]:
+    """Return a model's matrices, its vectors as columns, and None for any other tensor."""
+    found = {}
+    for path in set(tensor_files(folder, store).values()):
+        tensors, start = _header(path, store)
+        found |= {key: _matrix(path, store, start, each) for key, each in tensors.items()}
+    return found
+
+
+def _matrix(path: Path, store: Store, start: int, tensor: dict[str, Any]) -> StoredMatrix | None:
+    if tensor["dtype"] not in _FLOATS or len(tensor["shape"]) not in (1, 2):
         return None
-    rows, columns = found["shape"]
-    offset = start + found["data_offsets"][0]
-    return StoredMatrix(path, store, offset, found["dtype"], (rows, columns))
+    rows, columns, *_ = *tensor["shape"], 1
+    offset = start + tensor["data_offsets"][0]
+    return StoredMatrix(path, store, offset, tensor["dtype"], (rows, columns))
 
 
 def _header(path: Path, store: Store) -> tuple[dict[str, Any], int]:

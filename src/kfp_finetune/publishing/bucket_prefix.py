@@ -25,6 +25,9 @@ class BucketDestination(Destination):
         assert isinstance(self.location, S3Location)
         return Bucket(self.location, self.history.store.settings)
 
+    def uri_of(self, version: Version) -> str:
+        return f"{self.location}/v{version.number}/{version.export}"
+
     def check(self) -> None:
         self._inspect(f"v{self.history.next_number()}", set(), self._bucket.read(Copy.file_name))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from kfp_finetune.publishing.usage import code_block, how_to_run
 from kfp_finetune.records import Result, Scores
 from kfp_finetune.settings import DataSettings, TrainingSettings
 from kfp_finetune.settings.base import choices
@@ -16,10 +17,13 @@ _WORD = re.compile(r"[^\s/\\:@=\x80-\U0010ffff]{0,20}")
 """Such as ``high`` or ``False``: no location, and no sentence of a script without spaces."""
 
 
-def model_card(result: Result, *, has_model: bool) -> str:
+def model_card(
+    result: Result, *, has_model: bool, has_gguf: bool = False, is_at_top: bool = False
+) -> str:
     """Return Markdown with the Hub's front matter, and no row, prompt or cluster setting.
 
-    The only location in it is that of a base model on the Hub.
+    The only location in it is that of a base model on the Hub. ``is_at_top`` says that the model's
+    files lie beside the card, and not in ``model/`` or ``adapter/``.
     """
     base = result.inputs["model"]
     front = {
@@ -47,7 +51,9 @@ def model_card(result: Result, *, has_model: bool) -> str:
             "The model learned its prompts with these template variables. Pass them to "
             f"`apply_chat_template`, or add this to a server's requests:\n\n{request}\n"
         )
-    serving = serving and f"## Serving\n\n{serving}"
+    folder = "." if is_at_top else "./model" if has_model else "./adapter"
+    commands = how_to_run(result, folder, arguments, has_model=has_model, has_gguf=has_gguf)
+    serving = f"## Running it\n\n{serving}{commands}"
     rows_held_out = f"{result.eval_rows:,} held-out rows"
     origin = (
         f"This is step {result.best_step} of {result.steps}, the best on {rows_held_out}, which "
@@ -90,10 +96,7 @@ def _public_settings(result: Result) -> dict[str, object]:
 
 
 def _json_block(value: object) -> str:
-    text = json.dumps(value, indent=2)
-    # A setting may hold backticks, so the code fence must be longer than any run of them.
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}json\n{text}\n{fence}\n"
+    return code_block("json", json.dumps(value, indent=2))
 
 
 def _flat_scores(scores: Scores) -> dict[str, str]:

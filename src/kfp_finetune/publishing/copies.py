@@ -3,7 +3,7 @@
 To add a kind of destination, subclass ``Destination`` and return it from ``_destination``.
 """
 
-from kfp_finetune.core.locations import HubLocation, parse_location
+from kfp_finetune.core.locations import HubLocation, OciLocation, parse_destination
 from kfp_finetune.core.logs import log
 from kfp_finetune.errors import SourceError, TransferError
 from kfp_finetune.publishing.destination import Destination
@@ -23,15 +23,15 @@ def check_copy(
 
 def copy_version(
     history: VersionHistory, version: Version, settings: PublishSettings, *, replace: bool = False
-) -> None:
-    """Make a version the current one at ``publish_to``, unless it already is.
+) -> str:
+    """Make a version the current one at ``publish_to``, unless it is, and return the copy's URI.
 
     Only with ``replace`` may it take the place of another name's or another store's model, which
     the gate has not compared it with. Files that we did not write are never replaced.
     """
     destination, tag = _destination(history, settings, replace), f"v{version.number}"
     if destination.last_tag == tag and not (replace and _is_taken(history, settings)):
-        return
+        return destination.uri_of(version)
     try:
         destination.write(version)
     except (SourceError, TransferError) as error:
@@ -39,6 +39,7 @@ def copy_version(
         raise type(error)(f"{error} {advice}") from None
     destination.note_copied(tag)
     log.info("Copied %s %s to %s.", history.name, tag, destination.location)
+    return destination.uri_of(version)
 
 
 def _is_taken(history: VersionHistory, settings: PublishSettings) -> bool:
@@ -51,8 +52,12 @@ def _is_taken(history: VersionHistory, settings: PublishSettings) -> bool:
 
 
 def _destination(history: VersionHistory, settings: PublishSettings, replace: bool) -> Destination:
-    location = parse_location(settings.publish_to, "publish_to")
-    # Both clients are slow to import.
+    location = parse_destination(settings.publish_to)
+    # The clients are slow to import.
+    if isinstance(location, OciLocation):
+        from kfp_finetune.publishing.oci_image import OciDestination
+
+        return OciDestination(location, history, settings, replace)
     if isinstance(location, HubLocation):
         from kfp_finetune.publishing.hub_repository import HubDestination
 

@@ -1,18 +1,15 @@
 """What every kind of ``publish_to`` has in common: it belongs to one name in one store."""
 
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from kfp_finetune.core.hashing import digest
-from kfp_finetune.core.locations import Location
+from kfp_finetune.core.locations import Location, OciLocation
 from kfp_finetune.errors import SourceError
 from kfp_finetune.publishing.card import CARD_FILE, subject_of
 from kfp_finetune.records import Record
 from kfp_finetune.settings import PublishSettings
 from kfp_finetune.storage.versions import Version, VersionHistory
-
-_HISTORY_ID = "copies/id"
 
 
 class Copy(Record):
@@ -42,13 +39,21 @@ class Destination(ABC):
     """A place that receives copies. With ``replace``, it may hold another name's or store's."""
 
     def __init__(
-        self, location: Location, history: VersionHistory, settings: PublishSettings, replace: bool
+        self,
+        location: Location | OciLocation,
+        history: VersionHistory,
+        settings: PublishSettings,
+        replace: bool,
     ) -> None:
         self.location = location
         self.history = history
         self.settings = settings
         self.replace = replace
         self._note = f"copies/{digest(str(location))[:24]}"
+
+    @abstractmethod
+    def uri_of(self, version: Version) -> str:
+        """Return the storage URI by which KServe would load the copy of a version."""
 
     @abstractmethod
     def check(self) -> None:
@@ -68,9 +73,8 @@ class Destination(ABC):
         self.history.place.write(self._note, tag.encode())
 
     def _record(self, files: Iterable[str]) -> Copy:
-        if not self._history_id():
-            self.history.place.write(_HISTORY_ID, uuid.uuid4().hex.encode())
-        return Copy(name=self.history.name, history=self._history_id(), files=sorted(files))
+        history = self.history.identifier(create=True)
+        return Copy(name=self.history.name, history=history, files=sorted(files))
 
     def _record_from_card(self, card: bytes | None, files: Iterable[str]) -> Copy | None:
         """Make the record that release 0.1.0 did not write, if the current card is one of ours."""
@@ -78,11 +82,17 @@ class Destination(ABC):
             return None
         name, tag = subject
         is_ours = tag == self.last_tag or card == self.history.place.read(f"{tag}/{CARD_FILE}")
-        return Copy(name=name, history=self._history_id() if is_ours else "?", files=sorted(files))
+        return Copy(
+            name=name, history=self.history.identifier() if is_ours else "?", files=sorted(files)
+        )
 
     def _require_ours(self, found: Copy | None) -> None:
         name = self.history.name
-        if found and not self.replace and (found.name, found.history) != (name, self._history_id()):
+        if (
+            found
+            and not self.replace
+            and (found.name, found.history) != (name, self.history.identifier())
+        ):
             advice = other_model_advice(found.name, name, "publish_to")
             raise SourceError(f"{self.location} {advice}")
 
@@ -92,6 +102,3 @@ class Destination(ABC):
                 f"{self.location} holds files that kfp-finetune did not write "
                 f"({', '.join(names[:3])}). Move them, or choose another publish_to."
             )
-
-    def _history_id(self) -> str:
-        return (self.history.place.read(_HISTORY_ID) or b"").decode()

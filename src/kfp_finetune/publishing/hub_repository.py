@@ -35,6 +35,9 @@ class HubDestination(Destination):
     def _repo(self) -> str:
         return str(self.location).removeprefix("hf://")
 
+    def uri_of(self, version: Version) -> str:
+        return f"{self.location}:v{version.number}"
+
     def check(self) -> None:
         with self._translated_errors(), suppress(RepositoryNotFoundError):
             self._inspect()
@@ -45,11 +48,7 @@ class HubDestination(Destination):
 
     def _upload(self, version: Version) -> None:
         api, repo, tag = HfApi(), self._repo, f"v{version.number}"
-        # The adapter of a merged model stays in its subfolder: with an adapter_config.json at the
-        # repository's top, Transformers would load the adapter's base.
-        top = "model/" if version.has_model else "adapter/"
-        shared = shared_files(self.history, version)
-        files = {name.removeprefix(top): content for name, content in shared.items()}
+        files = shared_files(self.history, version, is_at_top=True)
         self.history.store.ensure_local(self.history.folder(version.number))
         with self._translated_errors():
             api.create_repo(repo, private=not self.settings.publish_public, exist_ok=True)

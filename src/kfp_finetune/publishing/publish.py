@@ -7,6 +7,7 @@ from kfp_finetune.errors import SourceError
 from kfp_finetune.evaluation.gate import gate
 from kfp_finetune.evaluation.result import Findings, ReportInputs
 from kfp_finetune.publishing.copies import copy_version
+from kfp_finetune.publishing.model_registry import register
 from kfp_finetune.publishing.retention import delete_old_runs, record_run
 from kfp_finetune.publishing.version import version_contents
 from kfp_finetune.records import Gate
@@ -35,7 +36,7 @@ def publish(
         settings: Where to publish, and what to keep.
         compute: How to run the models if the gate runs again.
         launch: Where to run them.
-        run_id: The label by which ``clean_up`` finds those jobs.
+        run_id: The label by which ``clean_up`` finds those jobs. The version records it too.
         store: The store; by default that of this machine or pod.
     """
     store, settings = store or open_store(), settings or PublishSettings()
@@ -68,7 +69,7 @@ def publish(
         if settings.publish and gated.is_release and result.status == "succeeded":
             number = history.next_number()
             final_report = store_report(findings.published_as(number))
-            files, written = version_contents(findings, final_report, number)
+            files, written = version_contents(findings, final_report, number, run_id)
             history.begin_switch(number)
             store.assemble(history.folder(number), files, written)
             history.switch(number)
@@ -82,7 +83,11 @@ def publish(
         record_run(history, gated.training, [first_report, final_report])
         if settings.keep_versions:
             delete_old_runs(history)
-        if settings.publish_to and (current := history.current()):
-            replace = not gated.settings["compare_published"]
-            copy_version(history, current, settings, replace=replace)
+        if current := history.current():
+            copy = ""
+            if settings.publish_to:
+                replace = not gated.settings["compare_published"]
+                copy = copy_version(history, current, settings, replace=replace)
+            if settings.registry:
+                register(history, settings.registry, copy)
     return final_report

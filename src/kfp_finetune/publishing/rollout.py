@@ -57,6 +57,11 @@ class Rollout:
         return {self.uri, *(_source(p) for p in self.pods if p["status"]["phase"] not in ended)}
 
     @property
+    def is_ready(self) -> bool:
+        """Whether the service is Ready, with this model or an earlier one."""
+        return _is_ready(self.service)
+
+    @property
     def answers(self) -> bool:
         """Whether requests reach a Ready pod that has loaded :attr:`uri`."""
         routed = self._predictor.get("latestReadyRevision")

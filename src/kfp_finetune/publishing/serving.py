@@ -1,6 +1,7 @@
 """Pointing a KServe InferenceService at the current version."""
 
 import re
+import shlex
 import time
 
 from kfp_finetune.core.locations import STORE_MOUNT
@@ -8,13 +9,18 @@ from kfp_finetune.core.logs import log
 from kfp_finetune.errors import ClusterError, SettingsError
 from kfp_finetune.launch.api import PODS, Api, Object
 from kfp_finetune.launch.checks import require_rights
+from kfp_finetune.model_info.config import context_length, read_model_config, serving_context
 from kfp_finetune.publishing.destination import other_model_advice
 from kfp_finetune.publishing.rollout import REPLACES_ANNOTATION, SERVICES, Rollout
+from kfp_finetune.records import DataReport, Result
 from kfp_finetune.settings import ServeSettings
 from kfp_finetune.storage import Store
-from kfp_finetune.storage.versions import PUBLISHED, VersionHistory
+from kfp_finetune.storage.versions import HELD_OUT, PUBLISHED, Version, VersionHistory
 
 NAME_ANNOTATION = "kfp-finetune/name"
+_CONTEXT = "max_model_len"
+_ADDED_ANNOTATION = "kfp-finetune/added-arguments"
+"""Tells the arguments that follow from the version from those that someone has chosen."""
 POLL_SECONDS = 5.0
 
 
@@ -68,11 +74,12 @@ def serve(
         if not version.has_model:
             raise SettingsError(f"{name} v{version.number} is only an adapter. Use export=both.")
         history.pin(service, version.number, *_versions_in_use(history, service, before))
-        uri = f"{_versions_uri(history)}/v{version.number}/model"
+        uri = f"{history.serving_uri}/v{version.number}/model"
+        manifest = _manifest(name, uri, settings, _arguments_for(history, version), before)
         if before:
-            api.patch(SERVICES, service, _manifest(name, uri, settings, before))
+            api.patch(SERVICES, service, manifest)
         else:
-            api.create(SERVICES, _manifest(name, uri, settings, None))
+            api.create(SERVICES, manifest)
     log.info("The InferenceService %s now points at %s v%d.", service, name, version.number)
     if not settings.serve_minutes:
         return ""
@@ -89,14 +96,8 @@ def _require_ours(history: VersionHistory, rollout: Rollout | None, replace: boo
     service = f"The InferenceService {metadata['name']}"
     if (theirs := metadata.get("annotations", {}).get(NAME_ANNOTATION)) is None:
         raise SettingsError(f"{service} was not made by kfp-finetune. Choose another serve_as.")
-    if not replace and not rollout.uri.startswith(f"{_versions_uri(history)}/"):
+    if not replace and not rollout.uri.startswith(f"{history.serving_uri}/"):
         raise SettingsError(f"{service} {other_model_advice(theirs, history.name, 'serve_as')}")
-
-
-def _versions_uri(history: VersionHistory) -> str:
-    store = history.store
-    root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
-    return f"{root}/{PUBLISHED}/{history.name}"
 
 
 def _versions_in_use(history: VersionHistory, service: str, rollout: Rollout | None) -> set[int]:
@@ -109,7 +110,46 @@ def _versions_in_use(history: VersionHistory, service: str, rollout: Rollout | N
     return numbers if rollout.is_complete else numbers | history.pinned(service)
 
 
-def _manifest(name: str, uri: str, settings: ServeSettings, before: Rollout | None) -> Object:
+def _arguments_for(history: VersionHistory, version: Version) -> list[str]:
+    """Return the arguments that the model server needs to start with a version."""
+    folder = history.open(version.number)
+    config, rows = read_model_config(folder / "model"), folder / HELD_OUT
+    arguments = []
+    if context := context_length(config):
+        has_rows = (rows / DataReport.file_name).is_file()
+        longest_row = DataReport.read(rows).longest_row if has_rows else 0
+        arguments.append(f"--{_CONTEXT}={serving_context(context, longest_row)}")
+    if Result.read(folder).settings.get("trust_remote_code") and "auto_map" in config:
+        arguments.append("--trust_remote_code")
+    return arguments
+
+
+def _merged_arguments(
+    settings: ServeSettings, needed: list[str], before: Rollout | None
+) -> tuple[list[str], list[str]]:
+    """Return the user's arguments, and those of ours that do not contradict them."""
+    given = [word.replace("$", "$$") for word in shlex.split(settings.serve_args)]
+    chosen = set(map(_flag, given))
+    if before:
+        added = before.service["metadata"].get("annotations", {}).get(_ADDED_ANNOTATION, "").split()
+        present = before.service["spec"]["predictor"].get("model", {}).get("args", [])
+        given = given or [word for word in present if word not in added]
+        chosen = set(map(_flag, given))
+        # A service that has started with its whole context may get requests that need it.
+        if before.is_ready and _CONTEXT not in map(_flag, present):
+            chosen.add(_CONTEXT)
+    return given, [word for word in needed if _flag(word) not in chosen]
+
+
+def _flag(argument: str) -> str:
+    name = argument.partition("=")[0].lstrip("-").replace("-", "_")
+    return _CONTEXT if name == "max_length" else name
+
+
+def _manifest(
+    name: str, uri: str, settings: ServeSettings, needed: list[str], before: Rollout | None
+) -> Object:
+    given, added = _merged_arguments(settings, needed, before)
     resources: Object = {"memory": settings.serve_memory}
     if settings.serve_gpus or before:
         # KServe treats even a count of 0 as a GPU request. In a patch, null removes the key.
@@ -119,11 +159,14 @@ def _manifest(name: str, uri: str, settings: ServeSettings, before: Rollout | No
     model = {
         "modelFormat": {"name": "huggingface"},
         "storageUri": uri,
+        "args": [*given, *added] or None,
         # Each request is also a limit, or the runtime's own limits (1 CPU, 2Gi) would lie below it.
         "resources": {"requests": resources, "limits": resources},
     }
     account = {"serviceAccountName": settings.serve_account} if settings.serve_account else {}
-    annotations = {NAME_ANNOTATION: name}
+    annotations: Object = {NAME_ANNOTATION: name}
+    if added or before:
+        annotations[_ADDED_ANNOTATION] = " ".join(added) or None
     # KServe copies annotations to the pods, so changing this one at any other time restarts them.
     if before and before.uri != uri:
         annotations[REPLACES_ANNOTATION] = before.revision

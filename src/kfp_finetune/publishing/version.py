@@ -13,14 +13,14 @@ from kfp_finetune.evaluation.result import Findings
 from kfp_finetune.publishing.card import CARD_FILE, model_card
 from kfp_finetune.records import Result
 from kfp_finetune.storage.output import METRICS_FILE, PREDICTIONS_FILE, REPORT_FILE
-from kfp_finetune.storage.versions import EXPORTS, HELD_OUT, ModelIdentity, Version
+from kfp_finetune.storage.versions import EXPORTS, GGUF, HELD_OUT, ModelIdentity, Version
 from kfp_finetune.training.provenance import provenance_files
 
 RECORDS = (Result.file_name, REPORT_FILE, PREDICTIONS_FILE)
 
 
 def version_contents(
-    findings: Findings, report: Path, number: int
+    findings: Findings, report: Path, number: int, run_id: str = ""
 ) -> tuple[dict[str, Path], dict[str, bytes]]:
     """Return the files to link and the files to write, by their names in the version."""
     store, trained, gate = findings.store, findings.trained, findings.gate
@@ -29,7 +29,10 @@ def version_contents(
     files = {name: trained.folder / name for name in (*names, METRICS_FILE)}
     identity = ModelIdentity.of(store.hashes(trained.folder, files))
     files |= {name: report / name for name in RECORDS if (report / name).is_file()}
-    written = {CARD_FILE: model_card(result, has_model=bool(trained.model)).encode()}
+    if gguf := findings.gguf:
+        files |= {name: gguf / name for name in store.names(gguf) if name.startswith(f"{GGUF}/")}
+    card = model_card(result, has_model=bool(trained.model), has_gguf=bool(gguf))
+    written = {CARD_FILE: card.encode()}
     search = findings.inputs.search
     written |= provenance_files(trained.folder, store.folder(search, "search") if search else None)
 
@@ -55,6 +58,7 @@ def version_contents(
         parent=training.init_adapter,
         files=data.files,
         data_changes=result.data_changes,
+        run_id=run_id,
     )
     return files, written | {Version.file_name: version.as_bytes()}
 

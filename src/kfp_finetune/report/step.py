@@ -20,6 +20,7 @@ def write_report(
     run_settings: Mapping[str, object] | None = None,
     gate: str | Path = "",
     search: str | Path = "",
+    gguf: str | Path = "",
     store: Store | None = None,
 ) -> Path:
     """Judge a fine-tune, and return the folder of its ``result.json`` and ``report.html``.
@@ -31,6 +32,7 @@ def write_report(
         run_settings: Further settings to list, beside those that the steps recorded.
         gate: The folder that ``gate`` wrote.
         search: The folder that ``tune`` wrote.
+        gguf: The folder that ``export_gguf`` wrote. The file is then published and delivered too.
         store: The store; by default that of this machine or pod.
     """
     inputs = ReportInputs(
@@ -38,6 +40,7 @@ def write_report(
         evaluation=str(evaluation),
         gate=str(gate),
         search=str(search),
+        gguf=str(gguf),
         verdict=settings or VerdictSettings(),
         run_settings=dict(run_settings or {}),
     )

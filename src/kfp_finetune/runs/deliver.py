@@ -24,12 +24,13 @@ from kfp_finetune.storage.output import (
     replace_contents,
 )
 from kfp_finetune.storage.permissions import Readers
-from kfp_finetune.storage.versions import EXPORTS, Version, VersionHistory
+from kfp_finetune.storage.versions import EXPORTS, GGUF, ModelIdentity, Version, VersionHistory
 from kfp_finetune.training import TrainedModel
 from kfp_finetune.training.tracking import read_records, write_events
 
 Contents = dict[str, Path | None]
 """Files and folders by their names in the output. A name that maps to None is removed."""
+_WITH_WEIGHTS = (*EXPORTS, f"{GGUF}/")
 
 
 def deliver(
@@ -57,9 +58,10 @@ def deliver(
         is_own = is_accepted and version.number == (gate.same_as or result.published_version)
     records = {name: reported / name for name in RECORDS if (reported / name).is_file()}
     contents: Contents = dict.fromkeys(SET_ASIDE.values())
+    own_gguf = findings.gguf / GGUF if findings.gguf else None
     if aside := SET_ASIDE.get(result.status):
         made = {"model": trained.model, "adapter": trained.adapter} if trained.tuned else {}
-        made |= records if made else {}
+        made |= records | {GGUF: own_gguf} if made else {}
         contents |= {f"{aside}/{name}": path for name, path in made.items() if path}
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -68,12 +70,16 @@ def deliver(
             contents |= _version_files(history, version, scratch)
         elif is_own:
             files, written = version_contents(findings, reported, 0)
-            contents |= {"model": trained.model, "adapter": trained.adapter}
+            contents |= {"model": trained.model, "adapter": trained.adapter, GGUF: None}
             contents[DELIVERED] = _gather(files, written, scratch / DELIVERED)
         else:
             place = open_output(folder, store) / DELIVERED
             kept = {name: content for name in RECORDS if (content := place.read(name))}
             _gather({}, kept, scratch / DELIVERED)
+        if is_own and own_gguf:
+            contents[GGUF] = own_gguf
+        elif GGUF in contents and _has_gguf_of(contents["model"], folder, store):
+            del contents[GGUF]
         # If the run's records describe another model than model/, that one's lie beside them.
         for name in RECORDS:
             if is_own or (scratch / DELIVERED / name).is_file():
@@ -135,6 +141,19 @@ def _version_to_deliver(
     return None
 
 
+def _has_gguf_of(model: Path | None, folder: Output, store: Store) -> bool:
+    """Return whether an output has a GGUF file that may stay, since its model does."""
+    place = open_output(folder, store)
+    if not (model and (place / GGUF).names()):
+        return False
+    found, export = DeliveredModel.find(folder, store), model.parent
+    new = ModelIdentity.of(store.hashes(export, store.names(export)))
+    if found and found.identity.files == new.files:
+        return True
+    log.info("The GGUF file in %s was of the model that is now replaced.", folder)
+    return False
+
+
 def _require_same_stakes(
     history: VersionHistory, gate: Gate, findings: Findings, folder: Output
 ) -> None:
@@ -162,7 +181,7 @@ def _version_files(history: VersionHistory, version: Version, scratch: Path) -> 
     names = history.store.names(source)
     contents: Contents = {
         top.rstrip("/"): source / top if any(name.startswith(top) for name in names) else None
-        for top in EXPORTS
+        for top in _WITH_WEIGHTS
     }
     files = {name: source / name for name in names if not name.startswith(".")}
     written = {Version.file_name: version.as_bytes()}
@@ -172,7 +191,7 @@ def _version_files(history: VersionHistory, version: Version, scratch: Path) -> 
 def _gather(files: Mapping[str, Path], written: Mapping[str, bytes], folder: Path) -> Path:
     """Fill a temporary folder with all of a version but its exports."""
     for name in {*files, *written}:
-        if name.startswith(EXPORTS):
+        if name.startswith(_WITH_WEIGHTS):
             continue
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name in written:

@@ -25,6 +25,7 @@ from kfp_finetune.model_info.backend import choose_backend
 from kfp_finetune.planning.resolve import resolve
 from kfp_finetune.planning.sizing import Sizing
 from kfp_finetune.publishing.copies import check_copy
+from kfp_finetune.publishing.model_registry import check_registry
 from kfp_finetune.settings import DataSettings, Settings
 from kfp_finetune.settings.training import OUTSIDE_TRAINERS
 from kfp_finetune.storage import Store, download_dataset, download_model, fetch_dataset, open_store
@@ -86,6 +87,10 @@ def check_run(settings: Settings, store: Store) -> None:
             f"{CA_BUNDLE.name}. Create it with kubectl create configmap --from-file."
         )
     open_trainer(settings, settings, store)  # This refuses what an outside trainer cannot do.
+    if settings.gguf != "none":
+        from kfp_finetune.gguf import require_gguf_tools  # Slow to import.
+
+        require_gguf_tools(settings)
     _check_launch(settings, store)
     for name in ("model", "teacher") if settings.teacher else ("model",):
         if open_version(uri := getattr(settings, name), name, store):
@@ -111,13 +116,22 @@ def check_run(settings: Settings, store: Store) -> None:
         download_adapter(adapter, store)
 
 
+def check_model(folder: Path, settings: Settings) -> None:
+    """Refuse a model by its ``config.json``, if it cannot be trained or exported as is asked."""
+    choose_backend(folder, settings.backend, trust_remote_code=settings.trust_remote_code)
+    if settings.gguf != "none":
+        from kfp_finetune.gguf.architecture import read_gguf_architecture  # Slow to import.
+
+        read_gguf_architecture(folder)
+
+
 def plan_run(settings: Settings, store: Store | None = None) -> Sizing:
     """Prepare a run's data, and say what the run needs. No weights are downloaded."""
     store = store or open_store(settings)
     settings = resolve_init_adapter(settings, store)
     dataset, held_out = download_dataset(settings, store)
     base = download_model(settings.model, store, weights=False)
-    choose_backend(base.path, settings.backend, trust_remote_code=settings.trust_remote_code)
+    check_model(base.path, settings)
     eval_rows = held_out.path if held_out else ""
     data = prepare_dataset(dataset.path, base.path, settings, eval_dataset=eval_rows, store=store)
     adapter = download_adapter(settings.init_adapter, store).path if settings.init_adapter else None
@@ -148,6 +162,8 @@ def _check_destinations(settings: Settings, store: Store) -> None:
     replace = not settings.compare_published
     if settings.publish_to:
         check_copy(history, settings, replace=replace)
+    if settings.registry:
+        check_registry(history, settings.registry)
     if settings.serve_as:
         from kfp_finetune.publishing.serving import check_service  # Slow to import.
 

@@ -14,6 +14,7 @@ from kfp_finetune.settings.places import (
 from kfp_finetune.settings.preparation import DataSettings
 from kfp_finetune.settings.publishing import (
     GateSettings,
+    GgufSettings,
     MetricSettings,
     NameSettings,
     PublishSettings,
@@ -31,6 +32,7 @@ __all__ = [
     "DatasetSettings",
     "EvaluationSettings",
     "GateSettings",
+    "GgufSettings",
     "JobSettings",
     "LaunchSettings",
     "MetricSettings",

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from kfp_finetune.errors import SettingsError, suggestion
+from kfp_finetune.settings.other_tools import translation
 
 AUTO = "auto"
 """Flags and KFP parameters spell ``None`` this way. It means that the library chooses the value."""
@@ -90,7 +91,7 @@ def check_url(name: str, value: str, variables: str) -> None:
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:
     """Give the error message for a name that is not a setting."""
-    advice = suggestion(name, known) or " See kfp-finetune run --help for the list."
+    advice = translation(name) or suggestion(name, known) or " See kfp-finetune run --help-all."
     return f"There is no setting {name}.{advice}"
 
 

@@ -110,10 +110,11 @@ def _settings(document: yaml.MappingNode, path: str) -> dict[str, object]:
     YAML's own guesses would turn the column name ``no`` into a boolean, and ``010`` into 8.
     """
     values: dict[str, object] = {}
-    for key, node in document.value:
-        name, where = str(key.value), f"{path}, line {key.start_mark.line + 1}"
-        if name not in Settings.model_fields:
-            raise SettingsError(f"{where}: {unknown_setting(name, Settings.model_fields)}")
+    places = [(str(k.value), f"{path}, line {k.start_mark.line + 1}", v) for k, v in document.value]
+    known = Settings.model_fields
+    if unknown := [f"{at}: {unknown_setting(n, known)}" for n, at, _ in places if n not in known]:
+        raise SettingsError("\n".join(unknown))  # All at once, since it may be another tool's file.
+    for name, where, node in places:
         if name in values:
             raise SettingsError(f"{where}: {name} is set twice; keep one.")
         if is_structured(Settings.model_fields[name]) and not isinstance(node, yaml.ScalarNode):

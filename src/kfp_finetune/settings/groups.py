@@ -48,6 +48,7 @@ from kfp_finetune.settings.preparation import DataSettings, MixSettings
 from kfp_finetune.settings.publishing import (
     GateRuleSettings,
     GateSettings,
+    GgufSettings,
     NameSettings,
     PublishSettings,
     ReportedSettings,
@@ -80,6 +81,7 @@ class Settings(
     TrackingSettings,
     ServeSettings,
     PublishSettings,
+    GgufSettings,
     OutputSettings,
     ShardSettings,
     GateSettings,
@@ -125,6 +127,8 @@ class Settings(
             raise SettingsError(
                 "serve_as needs a merged model that is published. Remove export or publish."
             )
+        if self.gguf != "none" and self.export == "adapter":
+            raise SettingsError("gguf needs a merged model. Remove export, or set it to both.")
         for name in SearchSettings.model_fields if not self.search else ():
             if not self.is_default(name) and name != "retrain":  # Its default once was false.
                 raise SettingsError(f"{name} is set, but search is empty. Name what to vary.")
@@ -160,8 +164,8 @@ class Settings(
     @property
     def is_release(self) -> bool:
         """Whether the run is for a name's current version, and not only for its output folder."""
-        follows_name = self.serve_as or self.publish_to or self.init_adapter == "published"
-        return bool(self.name or follows_name or not self.output)
+        is_shipped = self.serve_as or self.publish_to or self.registry
+        return bool(self.name or is_shipped or self.init_adapter == OWN_VERSION or not self.output)
 
 
 _PARTS = ("dataset_subset", "dataset_split", "sheet")
@@ -270,6 +274,7 @@ GROUPS: tuple[type[SettingsGroup], ...] = (
     ReportedSettings,
     VerdictSettings,
     GateRuleSettings,
+    GgufSettings,
     PublishSettings,
     ServeSettings,
     TrackingSettings,

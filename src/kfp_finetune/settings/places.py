@@ -87,5 +87,10 @@ class SecretSettings(SettingsGroup):
         description="Name of the Secret with the keys AWS_ACCESS_KEY_ID and "
         "AWS_SECRET_ACCESS_KEY. It need not exist.",
     )
+    publish_secret: str = Field(
+        default="kfp-finetune-publish",
+        description="Name of the Secret with the keys OCI_USERNAME and OCI_PASSWORD, or "
+        "MODEL_REGISTRY_TOKEN. It need not exist.",
+    )
 
-    _check_secrets = field_validator("hf_secret", "s3_secret")(kubernetes_name)
+    _check_secrets = field_validator("hf_secret", "s3_secret", "publish_secret")(kubernetes_name)

@@ -1,11 +1,12 @@
 """The settings of what follows a training: the gate, publishing, serving and tracking."""
 
 import re
-from typing import Self
+import shlex
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from kfp_finetune.core.locations import HubLocation, S3Location, parse_location
+from kfp_finetune.core.locations import parse_destination
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings.base import AUTO, SettingsGroup, check_url
 from kfp_finetune.settings.jobs import (
@@ -22,6 +23,9 @@ from kfp_finetune.settings.metrics import (
     read_floors,
 )
 from kfp_finetune.settings.objectives import GraderSettings
+
+NATIVE_GGUF_TYPES = ("f16", "bf16", "q8_0")
+"""The gguf package writes these by itself."""
 
 
 class NameSettings(SettingsGroup):
@@ -173,6 +177,24 @@ class GateSettings(GateRuleSettings, MetricSettings):
         return self._by_name([*specs, *(name for name in built_in if name not in own)])
 
 
+class GgufSettings(SettingsGroup):
+    """GGUF"""
+
+    gguf: Literal[
+        "none", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m",
+        "q2_k",
+    ] = Field(
+        default="none",
+        description="Also export the model for llama.cpp and Ollama, in this type. It needs the "
+        "extra gguf, and the types with a k need llama-quantize.",
+    )  # fmt: skip
+
+    @field_validator("gguf", mode="before")
+    @classmethod
+    def _read_type(cls, value: object) -> object:
+        return value.lower() or "none" if isinstance(value, str) else value or "none"
+
+
 class PublishSettings(SettingsGroup):
     """Publishing"""
 
@@ -186,22 +208,26 @@ class PublishSettings(SettingsGroup):
         "0: delete nothing from the store.",
     )
     publish_to: str = Field(
-        default="", description="Also copy each version to s3://bucket/prefix or hf://org/name."
+        default="",
+        description="Also copy each version to s3://bucket/prefix, hf://org/name or "
+        "oci://registry/repository.",
     )
     publish_public: bool = Field(
         default=False,
         description="Make a new Hub repository public, and allow one that is: true or false.",
     )
+    registry: str = Field(
+        default="", description="The URL of a Kubeflow Model Registry, to register each version in."
+    )
 
     @model_validator(mode="after")
     def _check_publishing(self) -> Self:
         if self.publish_to:
-            place = parse_location(self.publish_to, "publish_to")
-            is_repository = isinstance(place, HubLocation) and place == HubLocation(place.repo)
-            if not is_repository and not isinstance(place, S3Location):
-                raise SettingsError("publish_to must be s3://bucket/prefix or hf://org/name.")
-            if not self.publish:
-                raise SettingsError("publish_to is set, but publish is false. Remove one of them.")
+            parse_destination(self.publish_to)
+        check_url("registry", self.registry, "MODEL_REGISTRY_TOKEN")
+        for name in ("publish_to", "registry"):
+            if getattr(self, name) and not self.publish:
+                raise SettingsError(f"{name} is set, but publish is false. Remove one of them.")
         return self
 
 
@@ -218,6 +244,11 @@ class ServeSettings(SettingsGroup):
         "Empty: what the service has, at first its runtime's, which is 1 in KServe's own.",
     )
     serve_memory: str = Field(default="24Gi", description="Memory of each replica.")
+    serve_args: str = Field(
+        default="",
+        description="Arguments for the model server, as in a shell: '--max_model_len=32768 "
+        "--dtype=bfloat16'. Empty: what the service has, at first a context that fits the rows.",
+    )
     serve_account: str = Field(
         default="", description="Its ServiceAccount, which for a bucket holds the credentials."
     )
@@ -226,6 +257,26 @@ class ServeSettings(SettingsGroup):
     )
 
     _check_memory = field_validator("serve_memory")(check_quantity)
+
+    @field_validator("serve_args", mode="before")
+    @classmethod
+    def _join_arguments(cls, value: object) -> object:
+        return shlex.join(map(str, value)) if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _check_arguments(self) -> Self:
+        try:
+            words = shlex.split(self.serve_args)
+        except ValueError as error:
+            raise SettingsError(f"serve_args cannot be split into words: {error}.") from None
+        if any(re.match(r"--(api|hf)[-_](key|token)", word) for word in words):
+            raise SettingsError(
+                "serve_args has a credential, which everyone who sees the run could read. Give it "
+                "to the service as an environment variable from a Secret."
+            )
+        if "{{" in self.serve_args:
+            raise SettingsError("serve_args has {{, which KServe would fill in. Remove it.")
+        return self
 
     @field_validator("serve_cpu")
     @classmethod

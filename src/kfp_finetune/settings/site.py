@@ -124,7 +124,14 @@ class SiteSettings(NotifySettings, StepSettings, SecretSettings, StorageSettings
 
 ONLY_CONSTANTS = (*StepSettings.model_fields, "notify")
 """KFP takes these only as constants."""
-COMPILED_IN = ("pvc_name", "hf_secret", "s3_secret", "mlflow_secret", *ONLY_CONSTANTS)
+COMPILED_IN = (
+    "pvc_name",
+    "hf_secret",
+    "s3_secret",
+    "mlflow_secret",
+    "publish_secret",
+    *ONLY_CONSTANTS,
+)
 """The settings that shape the steps' pods, and so cannot come from the field ``settings``."""
 
 

@@ -41,11 +41,12 @@ EVENTS = "tensorboard"
 PREVIOUS_RESULT = "previous_result.json"
 _CONTENTS = {
     "run": {
-        "model", "adapter", "rejected", "candidate", ".delivered", EVENTS, METRICS_FILE,
+        "model", "adapter", "gguf", "rejected", "candidate", ".delivered", EVENTS, METRICS_FILE,
         Result.file_name, REPORT_FILE, PREDICTIONS_FILE, "best_settings.yaml", Outcome.file_name,
         PREVIOUS_RESULT, "previous_report.html", "previous_predictions.jsonl",
     },
     "evaluation": {Result.file_name, REPORT_FILE, PREDICTIONS_FILE},
+    "export": {"gguf"},
     "data": {
         "train", "eval", "mix", "report.json", "rejects.jsonl", "held-out-rows.jsonl",
         "trained-prompts.feather",
@@ -111,7 +112,7 @@ def open_output(output: Output, store: Store) -> Place:
 
 
 def claim(
-    folder: Output, kind: Literal["run", "evaluation", "data"] = "run", *, store: Store
+    folder: Output, kind: Literal["run", "evaluation", "export", "data"] = "run", *, store: Store
 ) -> None:
     """Mark a folder as our output. Refuse it if it holds files that are not from an earlier run.
 

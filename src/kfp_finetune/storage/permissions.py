@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from kfp_finetune.core.locations import STORE_MOUNT, in_step_pod
 
-_FOLDERS_WITHOUT_ROWS = {"model", "adapter", "kept_adapter", "tensorboard"}
+_FOLDERS_WITHOUT_ROWS = {"model", "adapter", "kept_adapter", "gguf", "tensorboard"}
 _FILES_WITHOUT_ROWS = {"metrics.jsonl", "result.json", "previous_result.json"}
 
 

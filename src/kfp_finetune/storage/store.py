@@ -43,6 +43,19 @@ from kfp_finetune.storage.volumes import local_lock_cause, probe_volume
 RESCUED = "rescued"
 _WITH_EXPORTS = ("trainings", "exports")
 """A server may read a model in these entries, so only their files with rows are restricted."""
+_WORK: dict[EntryKind, str] = {
+    "prepared": "the prepared data", "searches": "the search", "trainings": "the training",
+    "exports": "the export", "recipes": "the recipe's result", "ggufs": "the GGUF file",
+}  # fmt: skip
+"""The kinds whose reuse is worth a line in the log. A run asks for the others several times."""
+
+
+def _log_reuse(kind: EntryKind, key: dict[str, Any], address: str) -> None:
+    log.debug("Reusing %s.", address)
+    if kind in _WORK:
+        log.info("Reusing %s from the store.", _WORK[kind])
+    elif kind in ("models", "datasets") and "uri" in key:
+        log.info("Using the store's copy of %s.", key["uri"])
 
 
 class Store(ABC):
@@ -101,7 +114,7 @@ class Store(ABC):
                 stack.enter_context(self.locked(entry))
             # Another process may have built the entry while this one waited for the lock.
             if found or self.is_intact(entry):
-                log.info("Reusing %s from an earlier run.", self.address(entry))
+                _log_reuse(kind, key, self.address(entry))
                 self._restrict(entry, readers)
                 return entry
             self.rescue(entry)

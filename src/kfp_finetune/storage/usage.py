@@ -7,7 +7,7 @@ from kfp_finetune.records import Record
 
 EntryKind = Literal[
     "models", "tokenizers", "adapters", "datasets", "parts", "prepared", "scores", "searches",
-    "trainings", "exports", "recipes", "evaluations", "benchmarks", "gates", "reports",
+    "trainings", "exports", "recipes", "evaluations", "benchmarks", "gates", "reports", "ggufs",
 ]  # fmt: skip
 """The subfolders of the store that hold entries. Pruning looks only in these, so ``Store.entry``
 takes this type: mypy rejects a new kind until it is listed here."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -22,10 +23,12 @@ R = TypeVar("R", bound=Record)
 PUBLISHED = "published"
 HELD_OUT = "held-out"
 EXPORTS = ("model/", "adapter/")
+GGUF, MODELFILE = "gguf", "Modelfile"
 REQUEST_NOTES = ("serving.json", "system_prompt.txt")
 """These files of an export do not count in its fingerprint when it is used as a base."""
 _CURRENT = "current"
 _PENDING = "pending"
+_IDENTIFIER = "copies/id"
 
 
 class ModelIdentity(Value):
@@ -74,6 +77,13 @@ class Version(Record):
     files: list[DataFile] = []  # noqa: RUF012
     """The files of the data."""
     data_changes: DataChanges | None = None
+    run_id: str = ""
+    """The run that published it."""
+
+    @property
+    def export(self) -> str:
+        """The folder that holds the merged model, or else the adapter."""
+        return "model" if self.has_model else "adapter"
 
 
 def published_names(store: Store) -> list[str]:
@@ -162,6 +172,9 @@ class VersionHistory:
             return True
         place, files = self.store.place(folder), self._record(number, Manifest).files
         damaged = {name: hashed for name, hashed in files.items() if place.sha256(name) != hashed}
+        if any(name.startswith(f"{GGUF}/") for name in damaged):
+            entries = (self.store.entry_path("ggufs", key) for key in self.store.keys("ggufs"))
+            sources = [*sources, *entries]
         available = {
             hashed: source / name
             for source in filter(self.store.is_intact, sources)
@@ -238,6 +251,19 @@ class VersionHistory:
             )
             raise SettingsError(f"Nothing is published as {self.name} in {self.store}.{advice}")
         return current
+
+    def identifier(self, *, create: bool = False) -> str:
+        """Return the random id that tells these versions from the name's in another store."""
+        if create and not self.place.read(_IDENTIFIER):
+            self.place.write(_IDENTIFIER, uuid.uuid4().hex.encode())
+        return (self.place.read(_IDENTIFIER) or b"").decode()
+
+    @property
+    def serving_uri(self) -> str:
+        """The location of these versions as KServe reads it."""
+        store = self.store
+        root = f"pvc://{store.settings.pvc_name}" if store.is_folder else str(store)
+        return f"{root}/{PUBLISHED}/{self.name}"
 
     def note_output(self, output: str) -> None:
         """Remember an output folder that has the current version, for a roll-back to find."""

@@ -149,6 +149,8 @@ class EvaluateTask(Value):
     scores_base: bool = True
     """If false, the tuned model stands on both sides."""
     teacher_scores: Path | None = None
+    names: tuple[str, str] = ("the base model", "the new model")
+    """What the log calls the two models."""
 
     @property
     def inputs(self) -> list[Path]:

@@ -40,9 +40,8 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
     with ranks.reporting_progress():
         turns = HeldOutTurns(task.base, data, settings, task.tokens)
 
-    def score(model: Path, adapter: Path | None = None) -> _Outcome:
-        counts = len(data.eval), len(turns.prompts)
-        log.info("Scoring %s: %d rows, %d answers.", store.address(adapter or model), *counts)
+    def score(name: str, model: Path, adapter: Path | None = None) -> _Outcome:
+        log.info("Scoring %s: %d rows, %d answers.", name, len(data.eval), len(turns.prompts))
         return_freed_memory()  # An earlier model has reference cycles, so it needs a collection.
         with advise_on_oom():
             loaded = load_model(
@@ -66,8 +65,8 @@ def evaluate_models(task: EvaluateTask, folder: Path, ranks: Ranks, store: Store
         return _Outcome(scored, loaded.resolved_settings(), mix)
 
     has_two = task.scores_base and bool(task.tuned or task.adapter)
-    first = score(task.base) if has_two else None
-    after = score(task.tuned or task.base, task.adapter)
+    first = score(task.names[0], task.base) if has_two else None
+    after = score(task.names[1], task.tuned or task.base, task.adapter)
     before = first or after
     if not ranks.is_leader:
         return

@@ -153,8 +153,8 @@ class _Stopper:
 
 
 def _forward_log(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple[bool, str]:
-    """Log all lines and show ours. Return whether one was an error, and the last lines."""
-    saw_error = False
+    """Log all lines, and show ours once. Return whether one was an error, and the last lines."""
+    saw_error, shown = False, set[str]()
     last_lines = deque[str](maxlen=12)
     for line in map(redact, lines):
         log_file.write(line)
@@ -166,5 +166,8 @@ def _forward_log(lines: Iterable[str], log_file: TextIO, verbose: bool) -> tuple
         if verbose:
             print(line, end="", file=sys.stderr)
         elif tagged and tagged["level"] not in ("exit", "debug", "outcome"):
-            print(logs.label(tagged["level"], tagged["text"]), file=sys.stderr)
+            text = logs.label(tagged["level"], tagged["text"])
+            if text not in shown or tagged["level"] == "error":
+                print(text, file=sys.stderr)
+            shown.add(text)
     return saw_error, "".join(last_lines).rstrip()
