@@ -110,7 +110,8 @@ def reference(model, messages, **variables):
 
 def conversations(family):
     has_system = FAMILIES[family][0][1] not in ("gemma", "mistral", "mistral_v3")
-    return [[QUESTION], [*[SYSTEM] * has_system, QUESTION, ANSWER, LAST]]
+    greeted = [[SYSTEM, ANSWER, QUESTION]] * family.startswith(("Llama 3", "Qwen", "Phi"))
+    return [[QUESTION], [*[SYSTEM] * has_system, QUESTION, ANSWER, LAST], *greeted]
 
 
 def served_ids(client, messages):
@@ -168,6 +169,18 @@ def test_the_system_prompt_and_the_variables_are_built_in_as_text(tmp_path, olla
             ids, _ = reference(model, [first, QUESTION], **variables)
             assert served_ids(client, [*sent, QUESTION]) == ids
             assert ollama_server.prompt([*sent, QUESTION]) == tokenizer.decode(ids)
+
+
+def test_a_system_prompt_loses_the_whitespace_that_its_special_tokens_swallow(tmp_path):
+    tokenizer = tokenizer_of("phi4", "phi4", bos=False, lstrip=True)
+    model = tiny.make_model(tmp_path, tokenizer=tokenizer, **SHAPE)
+    prompts = {"system_prompt": " Be brief.\n"}
+
+    folder = export_gguf(model, GgufSettings(gguf="f16"), prompts=prompts) / "gguf"
+
+    ids, _ = reference(model, [SYSTEM | {"content": prompts["system_prompt"]}, QUESTION])
+    with llama_server(folder) as client:
+        assert served_ids(client, [QUESTION]) == ids
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("bf16", 16), ("q8_0", 8.5), ("Q4_K_M", 4.9)])

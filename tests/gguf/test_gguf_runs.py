@@ -14,6 +14,7 @@ from support.llama import llama_server, ollama, post
 from support.nights import night
 from support.processes import ROOT, flags, read_jsonl, run_command
 from support.public_templates import NAMES, tokenizer_for
+from support.rows import turn
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -29,6 +30,7 @@ from kfp_finetune.publishing.shared_files import shared_files
 from kfp_finetune.records import Gguf
 from kfp_finetune.runs.start import start_run
 from kfp_finetune.settings import DataSettings, GgufSettings, Settings
+from kfp_finetune.storage import open_store
 from kfp_finetune.storage.versions import VersionHistory
 
 LEARNED = {"max_steps": 40, "generate_samples": 12, "method": "full"}
@@ -78,6 +80,46 @@ def test_a_prompt_that_gets_other_tokens_in_llama_cpp_is_in_the_verdict(model, t
 
     count = result.eval_rows  # Training reads a special token in a row as text, and servers do not.
     assert f"Beware: llama.cpp gives {count} of {count} prompts other tokens" in result.verdict
+
+
+def test_conversations_that_open_with_a_greeting_are_verified(tmp_path, llama_cpp):
+    needs_a_question = "{{ messages[0].content[:0] }}" + tiny.CHATML
+    model = tiny.make_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(needs_a_question))
+    roles = ("assistant", "user", "assistant")
+    rows = [
+        {"messages": list(map(turn, roles, ("Hello", *row.values())))} for row in tiny.colour_rows()
+    ]
+
+    result = night(model, tiny.write_jsonl(tmp_path / "rows.jsonl", rows), gguf="f16")
+
+    assert result.gguf.check.same_prompts == result.gguf.check.rows == result.eval_rows
+
+
+def test_with_a_bucket_the_file_stays_there_and_an_output_is_verified(
+    model, dataset, bucket, llama_cpp, monkeypatch, tmp_path, capsys
+):
+    output = f"s3://{bucket.name}/out"
+    monkeypatch.setenv("KFP_FINETUNE_STORE", f"s3://{bucket.name}/store")
+    monkeypatch.setattr("kfp_finetune.storage.bucket_store.in_step_pod", lambda: True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    rows = night(model, dataset, gguf="f16", output=output).eval_rows
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+
+    assert night(model, dataset, gguf="f16", output=output).status == "unchanged"
+    assert open_store().root.is_relative_to(tmp_path / "second")
+    assert list(open_store().root.rglob("*.gguf")) == []
+    assert main(["export", *flags(model=output, gguf="q8_0", output=output)]) == 0
+
+    assert f"in {rows} of {rows} rows" in capsys.readouterr().out
+    bucket.files.invalidate_cache()
+    assert bucket.files.glob(f"{bucket.name}/out/gguf/*.gguf")[0].endswith("model-q8_0.gguf")
+
+
+def test_a_head_that_the_config_hides_is_refused(tmp_path, no_llama_cpp):
+    tiny.edit_json(tiny.make_model(tmp_path) / "config.json", tie_word_embeddings=True)
+
+    with pytest.raises(ModelError, match="its files have another head"):
+        export_gguf(tmp_path, GgufSettings(gguf="f16"))
 
 
 def test_a_model_of_plain_text_continues_it(model, tmp_path, llama_cpp):
@@ -133,6 +175,7 @@ def test_a_copy_has_the_file_unless_a_system_prompt_is_built_into_it(
 
     assert ("gguf/model-f16.gguf" in shared) == ("gguf/Modelfile" in shared) == (not prompt)
     assert (b"kfp-finetune export --model ./model" in shared["README.md"]) == bool(prompt)
+    assert (b"--system-prompt 'as in" in shared["README.md"]) == bool(prompt)
 
 
 @pytest.mark.parametrize("uri", ["published:colours@v1", "{output}", "{output}/model"])
@@ -155,6 +198,7 @@ def test_the_command_refuses_what_would_mislead_or_lose_files(
     model, dataset, tmp_path, no_llama_cpp, capsys
 ):
     night(model, dataset, output=tmp_path / "out")
+    night(model, dataset, output=tmp_path / "bare", export="adapter", name="bare")
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("Mine.")
 
@@ -164,6 +208,7 @@ def test_the_command_refuses_what_would_mislead_or_lose_files(
 
     for (status, error), words in [
         (export(model, "out", gguf="f16"), "holds another model"),
+        (export(model, "bare", gguf="f16"), "holds another model"),
         (export(model, "mine", gguf="f16"), "holds other files (notes.txt)"),
         (export(tmp_path / "out/adapter", "new", gguf="f16"), "export=both"),
         (export(model, "new"), "Name the type of the file"),

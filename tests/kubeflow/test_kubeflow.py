@@ -271,7 +271,7 @@ def test_a_version_and_its_roll_back_are_in_the_model_registry(kubeflow, team):
         return kubeflow.client().train(**settings | changes).wait(1500)
 
     first, _ = run(), run(seed=1, compare_published=False)
-    team.volume.shell(f"ln -sfn v1 published/{team.name}/current")
+    team.volume.shell(f"kfp-finetune rollback {team.name} v1")
     assert run().result.status == "unchanged"
 
     model, versions = registered(here, team.name)

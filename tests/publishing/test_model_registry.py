@@ -94,9 +94,13 @@ def test_a_roll_back_without_the_token_succeeds_and_is_caught_up_on(
     with pytest.raises(SourceError, match=r"HTTP 403.*MODEL_REGISTRY_TOKEN"):
         check_registry(history, server.url)
     monkeypatch.setenv("MODEL_REGISTRY_TOKEN", f"{server.token}\n")
+    files = {"version.json": history.version(2).model_copy(update={"number": 3}).as_bytes()}
+    files["result.json"] = (history.folder(2) / "result.json").read_bytes()
+    store.assemble(history.folder(3), {}, files)
+    history.switch(3)
     register(history, server.url)
     server.token = None
-    assert states(server) == ("v1", {"v1": "LIVE", "v2": "ARCHIVED"})
+    assert states(server) == ("v3", {"v2": "ARCHIVED", "v3": "LIVE"})
 
 
 def test_versions_whose_files_are_deleted_are_archived(model, dataset, server):

@@ -232,3 +232,18 @@ def test_compiling_imports_nothing_from_the_extras(tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
 
     assert printed == "finetune.yaml\n"
+
+
+def test_no_group_hides_a_validator_of_another_by_its_name():
+    names = [
+        name
+        for group in Settings.__mro__
+        for name in vars(group)
+        if name in Settings.__pydantic_decorators__.field_validators
+        or name in Settings.__pydantic_decorators__.model_validators
+    ]
+
+    with pytest.raises(SettingsError, match="serve_memory"):
+        Settings(model="m", dataset="d", serve_memory="much")
+    assert len(names) > 20
+    assert [name for name in names if names.count(name) > 1] == []

@@ -67,6 +67,7 @@ def _sentencepiece(prefix):
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     learner.train_from_iterator(_TEXT, trainers.BpeTrainer(vocab_size=300, show_progress=False))
     learned = [text for text in json.loads(learner.to_str())["model"]["vocab"] if "\n" not in text]
+    learned += ["\n", "\n\n"] * (prefix == "never")  # Gemma's, which are added tokens too.
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learned]
     splits = ((text[:cut], text[cut:]) for text in learned for cut in range(1, len(text)))
     merges = [pair for pair in splits if set(pair) <= set(learned)]
@@ -81,17 +82,20 @@ def _sentencepiece(prefix):
     steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps)
     backend.add_special_tokens(["<unk>", "<s>", "</s>"])
+    backend.add_tokens([AddedToken(text, normalized=False) for text in learned if "\n" in text])
     return backend
 
 
-def tokenizer_of(kind, template_name, *, bos=True, strips=False):
+def tokenizer_of(kind, template_name, *, bos=True, strips=False, lstrip=False):
     """`kind` is one of `SPLITS`, or when a SentencePiece adds a space: first, always or never."""
     backend = _byte_level(kind) if kind in SPLITS else _sentencepiece(kind)
     template = (FOLDER / f"{template_name}.jinja").read_text(encoding="utf-8")
     stops = stops_of(template_name)
     for text in sorted({"<s>", *stops, *re.findall(SPECIAL, template)}):
         rstrip = strips and text not in ("<s>", "<|endoftext|>")
-        backend.add_special_tokens([AddedToken(text, normalized=False, rstrip=rstrip)])
+        backend.add_special_tokens(
+            [AddedToken(text, normalized=False, rstrip=rstrip, lstrip=lstrip)]
+        )
     ordinary = sorted(set(re.findall(ORDINARY, template)))
     backend.add_tokens([AddedToken(text, normalized=False) for text in ordinary])
     if bos:

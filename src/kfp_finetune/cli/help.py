@@ -37,25 +37,22 @@ _USUAL = {
         "--publish-to URI": "Copy each version to s3://, hf:// or oci://",
     },
 }
-_COLUMN, _WIDTH = 28, 80
+_INDENT, _WIDTH = " " * 28, 80
 
 
 def brief_help(parser: argparse.ArgumentParser, actions: Iterable[argparse.Action]) -> str:
     """List the usual settings among a command's flags, and all its flags that are no settings."""
     flags = {each.option_strings[-1]: each for each in actions if each.option_strings}
     own = {
-        f"{flag} {action.metavar or action.dest.upper()}"
-        if action.nargs != 0
-        else flag: action.help
-        for flag, action in flags.items()
-        if action.dest not in Settings.model_fields and action.dest != "help"
+        flag if each.nargs == 0 else f"{flag} {each.metavar or each.dest.upper()}": str(each.help)
+        for flag, each in flags.items()
+        if each.dest not in Settings.model_fields and each.dest != "help"
     }
     lines = [parser.format_usage(), str(parser.description)]
     for title, section in (*_USUAL.items(), ("Other flags", own)):
         shown = {flag: text for flag, text in section.items() if flag.split()[0] in flags}
         lines += ["", f"{title}:"] if shown else []
         for flag, text in shown.items():
-            start = f"  {flag} ".ljust(_COLUMN)
-            indents = {"initial_indent": start, "subsequent_indent": " " * _COLUMN}
-            lines += textwrap.wrap(str(text), _WIDTH, **indents)  # type: ignore[arg-type]
+            start = f"  {flag} ".ljust(len(_INDENT))
+            lines += textwrap.wrap(text, _WIDTH, initial_indent=start, subsequent_indent=_INDENT)
     return "\n".join(lines) + "\n"

@@ -80,7 +80,7 @@ def add_export_flags(command: Parser) -> None:
     )
     command.add_argument("--output", required=True, metavar="DIR", help="Gets the folder gguf/.")
     command.add_argument("--store", default="", metavar="URI", help="Default: KFP_FINETUNE_STORE.")
-    add_settings(command, {"gguf", *_STORE_SETTINGS})
+    add_settings(command, {"gguf", "system_prompt", "template_args", *_STORE_SETTINGS})
 
 
 def export(arguments: argparse.Namespace) -> None:
@@ -88,7 +88,8 @@ def export(arguments: argparse.Namespace) -> None:
     given, store = _settings_and_store(arguments)
     from kfp_finetune.runs.export import export_model
 
-    written = export_model(arguments.model, GgufSettings(**given), arguments.output, store)
+    settings = GgufSettings(gguf=given.pop("gguf", "none"))
+    written = export_model(arguments.model, settings, arguments.output, store, **given)
     print(f"{arguments.output.rstrip('/')}/gguf/{written.file}\n{written}")
 
 

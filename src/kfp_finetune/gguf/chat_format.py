@@ -1,6 +1,6 @@
 """How a chat template writes a conversation without tools, as the texts between its messages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kfp_finetune.data.chat_template import ChatTemplate, marker
 from kfp_finetune.data.conversations import Conversation, Turn
@@ -28,21 +28,43 @@ class ChatFormat:
     before_question: str
     ending: str
     """Everything after the last question."""
+    before_greeting: tuple[str, str] | None
+    """``opening`` and ``after_system`` if the assistant speaks first, and the template lets it."""
     trimmed: frozenset[str]
     """The roles whose messages lose the whitespace round them."""
 
     def prompt(self, turns: list[Turn]) -> str:
         """Write a conversation that ends with a question."""
-        texts = [turn.content for turn in turns if turn.role != "system"]
-        opening = self.opening
+        spoken = [turn for turn in turns if turn.role != "system"]
+        texts = [turn.content for turn in spoken]
+        opening, after_system = self.opening, self.after_system
+        if spoken[0].role == "assistant" and self.before_greeting:
+            opening, after_system = self.before_greeting
         if turns[0].role == "system":
-            system = self.before_system + turns[0].content + self.after_system
+            system = self.before_system + turns[0].content + after_system
             if self.is_system_last:
                 texts[-1] = system + texts[-1]
             else:
                 opening = system
-        between = [self.before_answer, self.before_question] * (len(texts) // 2)
+        after = {"user": self.before_answer, "assistant": self.before_question}
+        between = [after[turn.role] for turn in spoken[:-1]]
         return opening + "".join(map(str.__add__, texts, [*between, self.ending]))
+
+    def starting_with(self, lead: str, without: str) -> "ChatFormat":
+        """Return the format with one text in place of another at the start of every prompt."""
+
+        def changed(start: str) -> str:
+            return lead + start.removeprefix(without)
+
+        greeting = self.before_greeting
+        return replace(
+            self,
+            opening=changed(self.opening),
+            before_system=self.before_system
+            if self.is_system_last
+            else changed(self.before_system),
+            before_greeting=greeting and (changed(greeting[0]), greeting[1]),
+        )
 
 
 def sample_prompts(template: ChatTemplate) -> list[str]:
@@ -73,6 +95,7 @@ def read_chat_format(template: ChatTemplate) -> ChatFormat:
         before_answer=before_answer,
         before_question=before_question,
         ending=ending,
+        before_greeting=None,
         trimmed=frozenset(turn.role for turn in padded if turn.content[1:] not in rendered),
     )
     renderings = [(turns, _render(template, turns)) for turns in _conversations()]
@@ -81,7 +104,11 @@ def read_chat_format(template: ChatTemplate) -> ChatFormat:
             "its chat template cannot be translated for Ollama",
             "Remove gguf, or set chat_template=default.",
         )
-    return found
+    greeted = [[*start, _ANSWER, _FIRST] for start in ([], [_SYSTEM])]
+    before = _between(template, greeted[0])[0], _between(template, greeted[1])[1]
+    with_greeting = replace(found, before_greeting=before)
+    is_right = all(_render(template, turns) == with_greeting.prompt(turns) for turns in greeted)
+    return with_greeting if is_right else found
 
 
 def _conversations() -> list[list[Turn]]:

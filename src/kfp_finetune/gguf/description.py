@@ -1,7 +1,7 @@
 """Everything in a GGUF export but the weights. It can be made before a model is trained."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from kfp_finetune.data.chat_template import ChatTemplate
 from kfp_finetune.data.tokenizer import Tokenizer, load_tokenizer, model_stop_ids
 from kfp_finetune.gguf import templates
 from kfp_finetune.gguf.architecture import GgufArchitecture, read_gguf_architecture
-from kfp_finetune.gguf.chat_format import read_chat_format, sample_prompts
+from kfp_finetune.gguf.chat_format import ChatFormat, read_chat_format, sample_prompts
 from kfp_finetune.gguf.vocabulary import read_vocabulary
 from kfp_finetune.settings import DataSettings
 
@@ -51,25 +51,13 @@ def describe_model(model: Path, settings: DataSettings, *, is_plain: bool) -> De
         stops = _with_turn_endings(stops, tokenizer, template)
         # llama-server takes the BOS out of a prompt before it adds its own, and Ollama does not.
         adds_bos = adds_bos and all(prompt.startswith(bos) for prompt in prompts)
-        starts = ("opening",) if form.is_system_last else ("opening", "before_system")
-        form = replace(
-            form,
-            **{  # type: ignore[arg-type]
-                name: vocabulary.lead + getattr(form, name).removeprefix(bos * adds_bos)
-                for name in starts
-            },
-        )
+        form = form.starting_with(vocabulary.lead, without=bos * adds_bos)
         reasons = template.tags.opening.strip() in tokenizer.get_added_vocab()
-        go = templates.go_template(form, settings.system_prompt, template.tags if reasons else None)
-        variables: dict[str, Any] = _token_variables(tokenizer, template) | settings.template_args
-        for name in sorted(_SET_BY_LLAMA_SERVER.keys() & template.variables - variables.keys()):
-            given = settings.template_args | {name: _SET_BY_LLAMA_SERVER[name]}
-            if sample_prompts(ChatTemplate(tokenizer, given, stops)) != prompts:
-                variables[name] = templates.UNDEFINED
+        system_prompt = _as_tokenised(settings.system_prompt, tokenizer, form)
+        go = templates.go_template(form, system_prompt, template.tags if reasons else None)
+        variables = _variables(tokenizer, template, settings.template_args)
         sources = {
-            suffix: templates.jinja_template(
-                text, variables, settings.system_prompt, vocabulary.lead
-            )
+            suffix: templates.jinja_template(text, variables, system_prompt, vocabulary.lead)
             for suffix, text in _sources(tokenizer.chat_template).items()
         }
 
@@ -100,11 +88,30 @@ def _with_turn_endings(stops: list[int], tokenizer: Tokenizer, template: ChatTem
     return sorted(every, key=lambda id_: (id_ != stops[0], id_ not in written, id_))
 
 
-def _token_variables(tokenizer: Tokenizer, template: ChatTemplate) -> dict[str, str]:
-    """llama.cpp gives a template only the BOS and the EOS, and makes up a BOS if there is none."""
-    known = {"bos_token": ""} | tokenizer.special_tokens_map
+def _as_tokenised(system_prompt: str, tokenizer: Tokenizer, form: ChatFormat) -> str:
+    """Drop the whitespace that a neighbouring special token swallows, as only Transformers does."""
+
+    def ids(text: str) -> list[int]:
+        return list(tokenizer.encode(form.before_system + text + form.after_system))
+
+    spellings = (system_prompt.strip(), system_prompt.rstrip(), system_prompt.lstrip())
+    return next((each for each in spellings if ids(each) == ids(system_prompt)), system_prompt)
+
+
+def _variables(
+    tokenizer: Tokenizer, template: ChatTemplate, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """Return what a template must set itself, to read the same variables as in Transformers."""
+    # llama.cpp gives a template only the BOS and the EOS, and makes up a BOS if there is none.
+    tokens = {"bos_token": ""} | tokenizer.special_tokens_map
     given = {"eos_token", *["bos_token"] * bool(tokenizer.bos_token)}
-    return {name: known[name] for name in sorted(known.keys() & template.variables - given)}
+    read = sorted(tokens.keys() & template.variables - given)
+    variables: dict[str, Any] = {name: tokens[name] for name in read}
+    for name in sorted(_SET_BY_LLAMA_SERVER.keys() & template.variables - arguments.keys()):
+        served = ChatTemplate(tokenizer, arguments | {name: _SET_BY_LLAMA_SERVER[name]}, [])
+        if sample_prompts(served) != sample_prompts(template):
+            variables[name] = templates.UNDEFINED
+    return variables | arguments
 
 
 def _sources(template: str | Mapping[str, str]) -> dict[str, str]:

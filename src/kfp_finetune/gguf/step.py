@@ -1,8 +1,10 @@
 """The export step: find a model's GGUF file in the store, or write and verify it."""
 
 import shutil
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
@@ -11,7 +13,7 @@ from kfp_finetune.data.held_out_format import ROWS_FILE
 from kfp_finetune.data.trained_with import TrainedWith
 from kfp_finetune.errors import ModelError, SettingsError, SourceError
 from kfp_finetune.gguf import llama_cpp
-from kfp_finetune.gguf.architecture import NoGguf
+from kfp_finetune.gguf.architecture import NoGguf, read_gguf_architecture
 from kfp_finetune.gguf.description import describe_model
 from kfp_finetune.gguf.templates import modelfile
 from kfp_finetune.gguf.verification import verify
@@ -61,6 +63,7 @@ def export_gguf(
     *,
     data: str | Path = "",
     evaluation: str | Path = "",
+    prompts: Mapping[str, Any] | None = None,
     store: Store | None = None,
 ) -> Path:
     """Write a model as one GGUF file with a Modelfile, and return the store's entry.
@@ -73,20 +76,22 @@ def export_gguf(
         data: The folder that ``prepare_dataset`` wrote.
         evaluation: The folder that ``evaluate`` wrote for this model and that data. With both, and
             with ``llama-server`` installed, the file is verified on the held-out rows.
+        prompts: ``system_prompt`` and ``template_args``, in place of those in the model's files.
         store: The store; by default that of this machine or pod.
     """
     require_gguf_tools(settings)
     from kfp_finetune.gguf.file import write_gguf  # It needs the extra.
 
     store = store or open_store()
-    source, adapter = open_model(model, store)
+    source, adapter = open_model(model, store, check=read_gguf_architecture)
     if adapter:
         raise ModelError(
             f"{model} is only an adapter, and a GGUF file needs the merged model. Run the same "
             "fine-tune with export=both, which trains nothing again."
         )
     trained = TrainedWith(source, store)
-    prompting = DataSettings.from_values(trained.settings(_PROMPTING, {}))
+    given = dict(prompts or {})
+    prompting = DataSettings.from_values(trained.settings(_PROMPTING, given) | given)
     is_plain = bool(trained.notes.get("plain_text"))
     prepared = PreparedData(store.folder(str(data), "data")) if data else None
     evaluated = store.folder(str(evaluation), "evaluation") if evaluation else None
@@ -95,7 +100,7 @@ def export_gguf(
         scored = subjects.tuned or subjects.base, subjects.data
         if scored != (source.origin.fingerprint, prepared.report.fingerprint()):
             raise SourceError("The evaluation is not of this model and data. Give it the same.")
-        prompting = DataSettings.from_values(prepared.report.settings)
+        prompting = DataSettings.from_values(prepared.report.settings | given)
     has_rows = prepared and (prepared.folder / ROWS_FILE).is_file()
     llama_version = llama_cpp.server_version()
     longest_row = prepared.report.longest_row if prepared else 0

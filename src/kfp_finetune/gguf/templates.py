@@ -51,24 +51,31 @@ def go_template(form: ChatFormat, system_prompt: str, reasoning: ReasoningTags |
         branches = then + (_action("else") + otherwise if otherwise else "")
         return _action(f"if {condition}") + branches + _action("end")
 
-    system = _text(form.before_system) + content("system", "$system") + _text(form.after_system)
-    opening, is_last = _text(form.opening), form.is_system_last
+    def system(after: str) -> str:
+        return _text(form.before_system) + content("system", "$system") + _text(after)
+
+    def opening(plain: str, after_system: str) -> str:
+        if form.is_system_last:
+            return _text(plain)
+        return either("$system", system(after_system), _text(plain))
+
     default = f"or .System {_go(system_prompt)}" if system_prompt else ".System"
+    greeting = form.before_greeting
     lines = [
         _TRIM if form.trimmed else "",
         _action(f"$system := {default}"),
-        opening if is_last else either("$system", system, opening),
         _action("$started := false"),
         _action("range $index, $message := .Messages"),
         _action("$last := eq (len (slice $.Messages $index)) 1"),
         _action('if eq .Role "user"'),
-        either("$started", _text(form.before_question)),
+        either("$started", _text(form.before_question), opening(form.opening, form.after_system)),
         _action("$started = true"),
-        either("and $last $system", system) if is_last else "",
+        either("and $last $system", system(form.after_system)) if form.is_system_last else "",
         content("user", ".Content"),
         either("$last", _text(form.ending), _text(form.before_answer)),
-        _action('else if and $started (eq .Role "assistant")'),
-        content("assistant", ".Content"),
+        _action('else if eq .Role "assistant"'),
+        either("not $started", opening(*greeting) + _action("$started = true")) if greeting else "",
+        either("$started", content("assistant", ".Content")),
     ]
     if reasoning:  # Ollama takes the tags from round .Thinking, whether or not that is written.
         tagged = reasoning.opening.strip() + _action(".Thinking") + reasoning.closing.strip()

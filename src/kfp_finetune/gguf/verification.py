@@ -1,6 +1,7 @@
 """Comparing a GGUF file in llama-server with its model, on some of an evaluation's rows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from kfp_finetune.core.hashing import digest
 from kfp_finetune.data import PreparedData
 from kfp_finetune.data.chat_template import as_message
 from kfp_finetune.data.conversations import Conversation, Turn
+from kfp_finetune.data.files import BadRow
 from kfp_finetune.data.held_out_format import ROWS_FILE, StoredRow, read_rows
 from kfp_finetune.data.prompting import Prompter
 from kfp_finetune.data.tokenizer import check_tokenizer, load_tokenizer
@@ -59,7 +61,10 @@ def verify(
     with llama_server(file, min(context, data.report.longest_row + new_tokens)) as server:
         for case in cases:
             request, question = _question(case.row, settings.system_prompt)
-            same_prompts += server.prompt_ids(request) == prompter.prompt(question).ids.tolist()
+            expected = None  # The server must refuse what the template does.
+            with suppress(BadRow):
+                expected = prompter.prompt(question).ids.tolist()
+            same_prompts += server.prompt_ids(request) == expected
             by_model = by_file = case.by_model
             if by_model.answer is not None:
                 generated = server.generate(case.prompt, new_tokens)
@@ -105,7 +110,11 @@ def _question(
     """Return a row's question as a user sends it, and as the model must get it."""
     if isinstance(content := row.parsed(), str):
         return content, content
-    turns = content.prompt
+    roles = [turn.role for turn in content.turns]
+    asked = roles.index("user") if "user" in roles else 0  # An assistant's greeting is context.
+    turns = content.turns[
+        : roles.index("assistant", asked) if "assistant" in roles[asked:] else None
+    ]
     request: dict[str, Any] = {"messages": [as_message(t, text_arguments=True) for t in turns]}
     request |= {"tools": content.tools} if content.tools else {}
     if system_prompt and not any(turn.role == "system" for turn in turns[:1]):

@@ -110,8 +110,9 @@ def _kinds(tokenizer: Tokenizer, tokens: list[str], is_sentencepiece: bool) -> I
             yield _Kind.UNKNOWN
         elif id_ in added and added[id_].special:
             yield _Kind.CONTROL
-        # Gemma's runs of spaces are added tokens, but come about by merges, and decode to spaces.
-        elif id_ in added and not (is_sentencepiece and _SPACE in text):
+        # Gemma's runs of whitespace are added tokens, but merges make them too. As whole tokens,
+        # those of spaces would decode wrongly, and Ollama would split those of line breaks.
+        elif id_ in added and not (is_sentencepiece and (_SPACE in text or text.isspace())):
             yield _Kind.USER_DEFINED
         elif is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text):
             yield _Kind.BYTE

@@ -68,11 +68,20 @@ def gguf_tensors(
     """Yield the language model's tensors. Vectors stay in fp32."""
     known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[architecture.name], architecture.layers)
-    for key, source in sorted(stored_tensors(model, store).items()):
-        inner = key.replace("model.language_model.", "model.").removeprefix("language_model.")
-        if _NOT_EXPORTED.fullmatch(key) or (architecture.is_tied and inner == "lm_head.weight"):
-            continue
-        name = names.get_name(inner, try_suffixes=(".weight", ".bias"))
+    stored = {
+        key.replace("model.language_model.", "model.").removeprefix("language_model."): source
+        for key, source in sorted(stored_tensors(model, store).items())
+        if not _NOT_EXPORTED.fullmatch(key)
+    }
+    if architecture.is_tied and (head := stored.pop("lm_head.weight", None)):
+        embedding = stored.get("model.embed_tokens.weight")
+        if not embedding or not np.array_equal(head.rows(0, 256), embedding.rows(0, 256)):
+            raise NoGguf(
+                "its config ties the head to the embeddings, but its files have another head",
+                "Set tie_word_embeddings to false in its config.json.",
+            )
+    for key, source in stored.items():
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if not name or not source:
             raise NoGguf(f"its tensor {key} is quantised, or has no place in llama.cpp")
         fits = source.shape[1] % gguf.GGML_QUANT_SIZES[matrix_type][0] == 0

@@ -60,7 +60,7 @@ def open_matrix(path: Path, key: str, store: Store) -> StoredMatrix | None:
 
 def stored_tensors(folder: Path, store: Store) -> dict[str, StoredMatrix | None]:
     """Return a model's matrices, its vectors as columns, and None for any other tensor."""
-    found = {}
+    found: dict[str, StoredMatrix | None] = {}
     for path in set(tensor_files(folder, store).values()):
         tensors, start = _header(path, store)
         found |= {key: _matrix(path, store, start, each) for key, each in tensors.items()}
@@ -70,7 +70,7 @@ def stored_tensors(folder: Path, store: Store) -> dict[str, StoredMatrix | None]
 def _matrix(path: Path, store: Store, start: int, tensor: dict[str, Any]) -> StoredMatrix | None:
     if tensor["dtype"] not in _FLOATS or len(tensor["shape"]) not in (1, 2):
         return None
-    rows, columns, *_ = *tensor["shape"], 1
+    rows, columns = [*tensor["shape"], 1][:2]
     offset = start + tensor["data_offsets"][0]
     return StoredMatrix(path, store, offset, tensor["dtype"], (rows, columns))
 

@@ -81,12 +81,11 @@ def _reconcile(client: RegistryClient, history: VersionHistory, copy: str) -> No
 
     client.update("model_versions", versions[tag], state="LIVE")
     kept = {version.number for version in history.versions()}
-    last = int(text_property(model, _CURRENT).removeprefix("v") or 0)
+    withdrawn = history.withdrawn() - {current.number}
     for name, version in versions.items():
         number = int(name.removeprefix("v"))
         if version.get("state") != "ARCHIVED" and (
-            current.number < number <= last
-            or (number not in kept and _is_in_store(client, version, history))
+            number in withdrawn or (number not in kept and _is_in_store(client, version, history))
         ):
             client.update("model_versions", version, state="ARCHIVED")
     # An update replaces all of an item's properties, so those that people have added go along.
@@ -115,7 +114,12 @@ def _own_versions(
 def _is_in_store(client: RegistryClient, version: Item, history: VersionHistory) -> bool:
     """Return whether a version's only files are those in the store, which ``trim`` deletes."""
     artifacts = client.items(f"model_versions/{version['id']}/artifacts")
-    return all(f"/published/{history.name}/v" in each.get("uri", "") for each in artifacts)
+    return all(each.get("uri", "").startswith(f"{_store_uri(history)}/") for each in artifacts)
+
+
+def _store_uri(history: VersionHistory) -> str:
+    is_local = history.store.is_folder and history.store.root != STORE_MOUNT
+    return history.root.as_uri() if is_local else history.serving_uri
 
 
 def _facts(history: VersionHistory, version: Version) -> dict[str, str | float]:
@@ -138,13 +142,10 @@ def _facts(history: VersionHistory, version: Version) -> dict[str, str | float]:
 
 
 def _artifact(history: VersionHistory, version: Version, copy: str) -> Item:
-    store = history.store
-    is_local = store.is_folder and store.root != STORE_MOUNT
-    root = history.root.as_uri() if is_local else history.serving_uri
     artifact = {
         "artifactType": "model-artifact",
         "name": history.name,
-        "uri": copy or f"{root}/v{version.number}/{version.export}",
+        "uri": copy or f"{_store_uri(history)}/v{version.number}/{version.export}",
         "modelFormatName": "huggingface" if version.has_model else "peft",
     }
     if version.run_id and in_step_pod():  # The registry's UI links to the run by these.

@@ -86,7 +86,8 @@ class OciClient:
             self._log_in(response.headers.get("WWW-Authenticate", ""))
             response = self._send(*request)
         status = response.status_code
-        if status < 400 or (status == 404 and may_lack):
+        is_elsewhere = method == "HEAD" and response.is_redirect  # A blob may lie in a bucket.
+        if response.is_success or is_elsewhere or (status == 404 and may_lack):
             return response
         if status in (401, 403):
             raise self._refusal(status)

@@ -70,7 +70,7 @@ class OciDestination(Destination):
     def _inspect(self, tag: str) -> None:
         for name in (_LATEST, tag):
             if (found := self._client.manifest(name)) is not None:
-                record = (found.get("annotations") or {}).get(_RECORD)
+                record = (found.get("annotations") or {}).get(_RECORD, "")
                 self._refuse_files([] if record else [f"the tag {name}"])
                 self._require_ours(Copy.parse(record.encode(), f"{self.location}:{name}"))
 

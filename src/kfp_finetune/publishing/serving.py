@@ -3,6 +3,8 @@
 import re
 import shlex
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from kfp_finetune.core.locations import STORE_MOUNT
 from kfp_finetune.core.logs import log
@@ -115,7 +117,7 @@ def _arguments_for(history: VersionHistory, version: Version) -> list[str]:
     folder = history.open(version.number)
     config, rows = read_model_config(folder / "model"), folder / HELD_OUT
     arguments = []
-    if context := context_length(config):
+    if context := context_length(config) or _default_context(folder / "model"):
         has_rows = (rows / DataReport.file_name).is_file()
         longest_row = DataReport.read(rows).longest_row if has_rows else 0
         arguments.append(f"--{_CONTEXT}={serving_context(context, longest_row)}")
@@ -124,20 +126,29 @@ def _arguments_for(history: VersionHistory, version: Version) -> list[str]:
     return arguments
 
 
+def _default_context(model: Path) -> int | None:
+    """Ask Transformers, for a config that leaves the context to its family, as Gemma 3's does."""
+    from transformers import AutoConfig  # Slow to import.
+
+    with suppress(ValueError):  # It does not know the family.
+        return context_length(AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict())
+    return None
+
+
 def _merged_arguments(
     settings: ServeSettings, needed: list[str], before: Rollout | None
 ) -> tuple[list[str], list[str]]:
     """Return the user's arguments, and those of ours that do not contradict them."""
     given = [word.replace("$", "$$") for word in shlex.split(settings.serve_args)]
-    chosen = set(map(_flag, given))
+    chosen = set[str]()
     if before:
         added = before.service["metadata"].get("annotations", {}).get(_ADDED_ANNOTATION, "").split()
         present = before.service["spec"]["predictor"].get("model", {}).get("args", [])
         given = given or [word for word in present if word not in added]
-        chosen = set(map(_flag, given))
         # A service that has started with its whole context may get requests that need it.
         if before.is_ready and _CONTEXT not in map(_flag, present):
             chosen.add(_CONTEXT)
+    chosen.update(map(_flag, given))
     return given, [word for word in needed if _flag(word) not in chosen]
 
 

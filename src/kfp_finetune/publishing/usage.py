@@ -85,7 +85,10 @@ def _ollama(result: Result, folder: str, has_model: bool, has_gguf: bool) -> str
     name, place = result.name.lower(), "." if has_gguf else "/tmp/exported"
     commands = [f"ollama create {name} -f {place}/gguf/Modelfile", f"ollama run {name}"]
     if not has_gguf:
-        commands.insert(0, f"kfp-finetune export --model {folder} --gguf q8_0 --output {place}")
+        export = f"kfp-finetune export --model {folder} --gguf q8_0 --output {place}"
+        needed = filter(result.settings.get, ("system_prompt", "template_args"))
+        flags = (f" --{name.replace('_', '-')} 'as in the training'" for name in needed)
+        commands.insert(0, export + "".join(flags))
     return code_block("sh", "\n".join(commands))
 
 

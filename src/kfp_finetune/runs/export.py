@@ -1,8 +1,10 @@
 """Exporting an existing model as GGUF, into a folder."""
 
+import tempfile
 from pathlib import Path
+from typing import Any
 
-from kfp_finetune.core.locations import S3Location
+from kfp_finetune.core.locations import S3Location, parse_model_location
 from kfp_finetune.errors import OutputError
 from kfp_finetune.evaluation import evaluate
 from kfp_finetune.gguf import export_gguf, require_gguf_tools
@@ -13,13 +15,17 @@ from kfp_finetune.records import DataReport, Gguf
 from kfp_finetune.settings import EvaluationSettings, GgufSettings
 from kfp_finetune.storage import Source, Store, open_model, open_store
 from kfp_finetune.storage.delivered import DELIVERED, DeliveredModel
-from kfp_finetune.storage.output import Output, claim, named_output, replace_contents
+from kfp_finetune.storage.output import Output, claim, named_output, open_output, replace_contents
 from kfp_finetune.storage.sources.published import open_version
 from kfp_finetune.storage.versions import GGUF, HELD_OUT
 
 
 def export_model(
-    model: str | Path, settings: GgufSettings, output: str | Path, store: Store | None = None
+    model: str | Path,
+    settings: GgufSettings,
+    output: str | Path,
+    store: Store | None = None,
+    **prompts: Any,
 ) -> Gguf:
     """Write a model into ``gguf/`` of an output folder, and return what was written.
 
@@ -30,19 +36,22 @@ def export_model(
         settings: The type of the file.
         output: A new folder, an earlier export's, or the output folder that holds this model.
         store: The store; by default that of this machine or pod.
+        prompts: ``system_prompt`` and ``template_args``, in place of those of the training.
     """
     require_gguf_tools(settings)
     store = store or open_store()
-    source, adapter = open_model(model, store)
-    read_gguf_architecture(source.path)  # A refusal must not wait for the evaluation.
+    source, adapter = open_model(model, store, check=read_gguf_architecture)
     folder = named_output(str(output), store)
-    is_a_runs = _holds(folder, source, store)
-    claim(folder, "run" if is_a_runs else "export", store=store)
-    rows, evaluation = None if adapter else _held_out_rows(source, store), None
-    if rows and server_version():
-        answering = EvaluationSettings(generate_samples=MAX_ROWS)
-        evaluation = evaluate(source.origin.uri, None, rows, answering, store=store)
-    entry = export_gguf(model, settings, data=rows or "", evaluation=evaluation or "", store=store)
+    claim(folder, "run" if _holds(folder, source, store) else "export", store=store)
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = "" if adapter else _held_out_rows(source, Path(scratch), store)
+        scored: str | Path = ""
+        if rows and server_version():
+            answering = EvaluationSettings(generate_samples=MAX_ROWS)
+            scored = evaluate(source.origin.uri, None, rows, answering, store=store)
+        entry = export_gguf(
+            model, settings, data=rows, evaluation=scored, prompts=prompts, store=store
+        )
 
     def check() -> None:
         _holds(folder, source, store)
@@ -54,9 +63,10 @@ def export_model(
 def _holds(folder: Output, source: Source, store: Store) -> bool:
     """Return whether an output holds this model, and refuse one that holds another."""
     is_new = not isinstance(folder, S3Location) and not folder.is_dir()
-    if is_new or not DeliveredModel.find(folder, store):
+    if is_new or not (found := DeliveredModel.find(folder, store)):
         return False
-    if open_model(str(folder), store).base.origin.fingerprint != source.origin.fingerprint:
+    there = found.has_model and open_model(str(folder), store).base.origin.fingerprint
+    if there != source.origin.fingerprint:
         raise OutputError(
             f"{folder} holds another model, beside which this one's GGUF file would mislead. "
             "Choose a new folder."
@@ -64,8 +74,19 @@ def _holds(folder: Output, source: Source, store: Store) -> bool:
     return True
 
 
-def _held_out_rows(source: Source, store: Store) -> Path | None:
-    version = open_version(source.origin.uri, "model", store)
-    folder = (version.folder if version else source.path.parent / DELIVERED) / HELD_OUT
-    is_own = version or source.path.name == "model"
-    return folder if is_own and (folder / DataReport.file_name).is_file() else None
+def _held_out_rows(source: Source, scratch: Path, store: Store) -> str:
+    """Return the folder of a model's own held-out rows, or "". Those in a bucket are fetched."""
+    parent, _, name = source.origin.uri.rpartition("/")
+    folder = scratch
+    if version := open_version(source.origin.uri, "model", store):
+        folder = version.folder / HELD_OUT
+    elif name == "model":
+        output = parse_model_location(parent or "/", "model")
+        if isinstance(output, S3Location):
+            place = open_output(output, store) / DELIVERED / HELD_OUT
+            for file in place.names():
+                (scratch / file).parent.mkdir(exist_ok=True)
+                (scratch / file).write_bytes(place.read(file) or b"")
+        else:
+            folder = source.path.parent / DELIVERED / HELD_OUT
+    return str(folder) if (folder / DataReport.file_name).is_file() else ""

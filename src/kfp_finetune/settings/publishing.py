@@ -191,7 +191,7 @@ class GgufSettings(SettingsGroup):
 
     @field_validator("gguf", mode="before")
     @classmethod
-    def _read_type(cls, value: object) -> object:
+    def _read_gguf(cls, value: object) -> object:
         return value.lower() or "none" if isinstance(value, str) else value or "none"
 
 
@@ -256,15 +256,15 @@ class ServeSettings(SettingsGroup):
         default=30.0, ge=0, description="Time to wait for it to be ready. 0: do not wait."
     )
 
-    _check_memory = field_validator("serve_memory")(check_quantity)
+    _check_serve_memory = field_validator("serve_memory")(check_quantity)
 
     @field_validator("serve_args", mode="before")
     @classmethod
-    def _join_arguments(cls, value: object) -> object:
+    def _join_serve_args(cls, value: object) -> object:
         return shlex.join(map(str, value)) if isinstance(value, list) else value
 
     @model_validator(mode="after")
-    def _check_arguments(self) -> Self:
+    def _check_serve_args(self) -> Self:
         try:
             words = shlex.split(self.serve_args)
         except ValueError as error:

@@ -243,7 +243,7 @@ class BucketStore(Store):
     def _mirror(self, entry: Path, weights_under: Path | None) -> bool:
         """Fetch and verify an entry, and return whether it is intact.
 
-        Safetensors files are fetched only if they lie under ``weights_under``. The processes of one
+        Weights are fetched only if they lie under ``weights_under``. The processes of one
         machine share the download.
         """
         place = self.place(entry)
@@ -254,7 +254,7 @@ class BucketStore(Store):
         wanted = {
             name: hashed
             for name, hashed in manifest.files.items()
-            if not name.endswith(".safetensors")
+            if not name.endswith((".safetensors", ".gguf"))
             or (weights_under and (entry / name).is_relative_to(weights_under))
         }
         entry.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from kfp_finetune.storage.output import PREVIOUS_RESULT, open_output
 from kfp_finetune.storage.sources.models import (
     ADAPTER_FILES,
     AdapterAloneError,
+    Check,
     download_adapter,
     download_model,
     is_same_model,
@@ -35,7 +36,9 @@ class ModelFiles(NamedTuple):
     adapter: Source | None
 
 
-def open_model(uri: str | Path, store: Store | None = None, setting: str = "model") -> ModelFiles:
+def open_model(
+    uri: str | Path, store: Store | None = None, setting: str = "model", *, check: Check = None
+) -> ModelFiles:
     """Make the files of a model that is to be run available.
 
     Args:
@@ -43,11 +46,12 @@ def open_model(uri: str | Path, store: Store | None = None, setting: str = "mode
             that holds ``model/`` or ``adapter/``, such as an output. Of the two, the model is used.
         store: The store; by default that of this machine or pod.
         setting: What error messages call ``uri``.
+        check: As for ``download_model``. It is not called on the base of an adapter.
     """
     store = store or open_store()
     uri = _export_in(str(uri), setting, store)
     with contextlib.suppress(AdapterAloneError):
-        return ModelFiles(download_model(uri, store), None)
+        return ModelFiles(download_model(uri, store, check=check), None)
     adapter = download_adapter(uri, store)
     version = open_version(adapter.origin.uri, setting, store)
     result = None if version else result_beside(adapter, store)

@@ -28,6 +28,7 @@ REQUEST_NOTES = ("serving.json", "system_prompt.txt")
 """These files of an export do not count in its fingerprint when it is used as a base."""
 _CURRENT = "current"
 _PENDING = "pending"
+_WITHDRAWN = "withdrawn"
 _IDENTIFIER = "copies/id"
 
 
@@ -240,8 +241,15 @@ class VersionHistory:
                 )
             version = self.version(number)
             self.open(number)
+            later = {each for each in kept if number < each <= (self._current_number() or 0)}
+            withdrawn = sorted((self.withdrawn() | later) - {number})
+            self.place.write(_WITHDRAWN, " ".join(map(str, withdrawn)).encode())
             self.switch(number)
         return version
+
+    def withdrawn(self) -> set[int]:
+        """Return the versions that a roll-back has gone back behind."""
+        return set(map(int, (self.place.read(_WITHDRAWN) or b"").split()))
 
     def require_current(self) -> Version:
         """Return the current version, which must exist."""
