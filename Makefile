@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PEERS := .tools/peers-env
 # A machine with a GPU may have no network, so its targets install nothing.
 ON_A_GPU := PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON))
 PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -38,8 +37,8 @@ test-kubeflow: environment
 test-gpu:
 	$(ON_A_GPU) -m pytest -m gpu tests/worker/test_device_check.py
 
-bench: .venv/dev.installed $(PEERS)/installed
-	$(BIN)/python benchmarks/train_speed.py --peers $(PEERS)/bin/python
+bench: .venv/dev.installed
+	$(BIN)/python benchmarks/train_speed.py
 
 bench-objectives: .venv/dev.installed
 	$(BIN)/python benchmarks/objective_speed.py
@@ -69,12 +68,6 @@ nemo-environment: .tools/nemo/installed
 	$(BIN)/python -m venv --clear --without-pip .tools/nemo
 	$(BIN)/python -c '$(PRINT_PACKAGES)' >"$$(.tools/nemo/bin/python -c '$(PRINT_PACKAGES)')/ours.pth"
 	.tools/nemo/bin/python -m pip install --quiet --no-compile --no-deps --ignore-installed --requirement $<
-	touch $@
-
-$(PEERS)/installed: benchmarks/peers.txt
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet torch==2.13.0
-	$(PEERS)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 bench-data: .venv/dev.installed

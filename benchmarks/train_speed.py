@@ -1,7 +1,7 @@
 """Training speed beside TRL and torchtune, each at its best setting. Run it with `make bench`.
 
-A sweep finds each peer's best setting for each workload. Then all three are loaded, each in a
-process of its own, and take turns on the same steps for three rounds. The median ratio counts.
+All three are loaded, each in a process of its own, and take turns on the same steps for three
+rounds. The median ratio counts. The peers' settings are the winners of an earlier ``--sweep``.
 Where we multiply with oneDNN, three more rounds force it on the peers too.
 """
 
@@ -31,11 +31,12 @@ from kfp_finetune.storage import download_model
 WARM_UP_STEPS = 3
 """A compiler must see varying sizes first. All tools warm up alike, to keep their losses equal."""
 TIMED_STEPS = {"short": 3, "math": 1, "document": 1, "prompted": 1}
+WINNERS = Path(__file__).with_name("peer_settings.json")
 
 
 class Bench:
-    def __init__(self, folder: Path, peers: str) -> None:
-        self.folder, self.peers = folder, peers
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.model = download_model(workloads.MODEL).path
         self.rows = {}
         for name in workloads.NAMES:
@@ -48,9 +49,8 @@ class Bench:
         """Start and warm up a tool's process, and yield a function that runs its next step."""
         skipped, size = WARM_UP_STEPS, setting.get("rows", ROWS)
         job = {"tool": tool, "setting": setting, "model": str(self.model), "gpu": False}
-        python = sys.executable if tool == "ours" else self.peers
         rows = (self.warm_up * size)[: skipped * size] + rows
-        with driving.started([python], job, rows, self.folder) as step:
+        with driving.started([sys.executable], job, rows, self.folder) as step:
             for _ in range(skipped):
                 step()
             yield step
@@ -135,24 +135,21 @@ class Bench:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", required=True, help="The Python that has TRL and torchtune.")
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--tokens", type=int, default=512, help="Our micro_batch_tokens.")
-    parser.add_argument("--best", type=Path, help="Keeps the sweep's result, to skip it next time.")
+    parser.add_argument("--sweep", action="store_true", help="Find the peers' settings anew.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), arguments.peers)
+        bench = Bench(Path(folder))
         peak = matrix_peak(torch.device("cpu"), torch.float32)
         print(f"Matrix peak: {peak / 1e9:.0f} GFLOP/s", flush=True)
-        kept = arguments.best
         ours = {"tokens": arguments.tokens}
-        best = json.loads(kept.read_bytes()) if kept and kept.exists() else {}
-        for tool in {"torchtune", "trl"} - best.keys():
+        best = json.loads(WINNERS.read_bytes())
+        for tool in best if arguments.sweep else ():
             # `document` reuses the setting of `prompted`, whose rows are about as long.
             best[tool] = bench.sweep(tool, ["short", "math", "prompted"])
             best[tool]["document"] = best[tool]["prompted"]
-            if kept:
-                kept.write_text(json.dumps(best))
+            WINNERS.write_text(json.dumps(best, indent=2) + "\n")
         for name in arguments.workloads:
             bench.compare(name, {"ours": ours} | {tool: best[tool][name] for tool in best}, peak)
         rows, taken = bench.rows["short"][: 30 * ROWS], []

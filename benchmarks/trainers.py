@@ -1,6 +1,6 @@
 """One tool's LoRA training on given steps: ``python trainers.py JOB.json``.
 
-The peers run their own trainers, unmodified, in an environment without kfp-finetune. All get the
+The peers run their own trainers, unmodified, and import nothing of kfp-finetune. All get the
 same token ids, masks, first adapter and optimiser, so their curves can be compared.
 """
 

@@ -4,8 +4,9 @@ The compiled YAML holds only the signature and an import of that function.
 """
 
 import copy
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -162,3 +163,35 @@ def _require_a_choice(name: str, value: object) -> None:
         raise SettingsError(
             f"{name} is {value!r}, but it must be one of {', '.join(options)}.{advice}"
         )
+
+
+def _declare_fields(
+    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object] | None = None
+) -> Callable[..., object]:
+    """Wrap a function so that its signature, which KFP reads, lists settings for ``**fields``."""
+
+    def wrapper(**arguments: object) -> object:
+        return function(**arguments)
+
+    signature = inspect.signature(function)
+    replaced = (*Settings.model_fields, "fields")
+    own = [each for each in signature.parameters.values() if each.name not in replaced]
+    wrapper.__signature__ = signature.replace(  # type: ignore[attr-defined]
+        parameters=[*own, *parameters.signature_of(names, site)]
+    )
+    wrapper.__module__ = function.__module__
+    wrapper.__name__ = function.__name__
+    wrapper.__doc__ = function.__doc__
+    return wrapper
+
+
+def form_component(
+    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object]
+) -> Component:
+    """Make a component of ``check`` or ``clean_up``, with an input for each field of one form."""
+    return component(_declare_fields(function, names, site))
+
+
+def accepts_any_field(function: Callable[..., object]) -> Callable[..., object]:
+    """Declare every setting, since KFP's executor passes only the inputs in the signature."""
+    return _declare_fields(function, Settings.model_fields)

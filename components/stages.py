@@ -7,16 +7,12 @@ next a single JSON text, a :class:`RunState`, which makes the graph a straight l
 whose functions each read the groups of settings that they declare.
 """
 
-import contextlib
-import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kfp import dsl
-from pydantic import Field
 
 from kfp_finetune.components._artifacts import (
     log_row_counts,
@@ -24,13 +20,23 @@ from kfp_finetune.components._artifacts import (
     refer_to_published,
     show_evaluation,
 )
-from kfp_finetune.components._component import Component, component
+from kfp_finetune.components._component import accepts_any_field, component
+from kfp_finetune.components._run_state import (
+    PLACES,
+    RunState,
+    Stage,
+    identity_of,
+    open_record,
+    print_outcome,
+    recorded,
+    running_stage,
+)
 from kfp_finetune.components._running import output_text, step_process
 from kfp_finetune.core import logs
 from kfp_finetune.core.credentials import hide_variables
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.errors import FinetuneError, RejectedError, SettingsError
-from kfp_finetune.records import Evaluation, Result, Value
+from kfp_finetune.records import Evaluation, Result
 from kfp_finetune.settings import (
     LaunchSettings,
     Settings,
@@ -40,169 +46,10 @@ from kfp_finetune.settings import (
 )
 from kfp_finetune.settings.comparison import COMPARISON_SETTINGS
 from kfp_finetune.settings.form import Form
-from kfp_finetune.settings.groups import TASK_SETTINGS, published_name
 from kfp_finetune.settings.site import COMPILED_IN
 
-if TYPE_CHECKING:
-    from kfp_finetune.outcomes.record import RunRecord
-    from kfp_finetune.storage import Store
 
-NAME_LABEL = "kfp-finetune.local/name"
-_PLACES = ("model", "dataset", "name", "output", *StorageSettings.model_fields)
-IDENTITY = (*_PLACES, *TASK_SETTINGS)
-"""These settings locate a run's record and output, even if its other settings are invalid."""
-
-
-class RunState(Value):
-    """A run's settings, and the locations that its steps have made so far."""
-
-    run_id: str
-    record: str
-    """The run's folder under ``runs/`` in the store."""
-    settings: dict[str, Any]
-    """The settings that are not at their default."""
-    output: str = ""
-    dataset: str = ""
-    eval_dataset: str = ""
-    mix: list[dict[str, Any]] = Field(default=[])
-    """The entries of the setting, with the locations of their downloads."""
-    model: str = ""
-    data: str = ""
-    search: str = ""
-    training: str = ""
-    tuned_model: str = ""
-    evaluation: str = ""
-    gguf: str = ""
-    gate: str = ""
-    report: str = ""
-
-    def as_text(self) -> str:
-        """Return the JSON that the next step receives."""
-        return parameters.protected_json(self.model_dump(exclude_defaults=True))
-
-
-class _Stage:
-    """The state, settings, store and record of the run that a step belongs to."""
-
-    def __init__(self, run: str) -> None:
-        from kfp_finetune.outcomes.record import RunRecord
-        from kfp_finetune.storage import open_store
-
-        self.state = RunState.model_validate_json(run)
-        self.settings = Settings(**self.state.settings)
-        hide_variables(self.state.settings)
-        self.store = open_store(self.settings)
-        self.record = RunRecord(self.store, self.state.record, self.state.run_id)
-
-    @property
-    def name(self) -> str:
-        """The name that the run is for."""
-        from kfp_finetune.storage.names import name_in
-
-        return name_in(self.store, self.settings)
-
-    @property
-    def job_options(self) -> dict[str, Any]:
-        """The arguments of every function that starts jobs, which get the run's name as a label."""
-        name = self.name[:63].rstrip("._-")
-        labels = {NAME_LABEL: name} | self.settings.labels
-        launch = self.settings.model_copy(update={"labels": labels})
-        return {"launch": launch, "run_id": self.state.run_id, "store": self.store}
-
-    @property
-    def data_settings(self) -> Settings:
-        """The settings, with ``mix`` pointing at what the download step has stored."""
-        return self.settings.model_copy(update={"mix": self.state.mix})
-
-    def advance(self, **made: Path | None) -> RunState:
-        """Add the locations that this step has made to the state, and return it."""
-        addresses = {name: self.store.address(path) if path else "" for name, path in made.items()}
-        self.state = self.state.model_copy(update=addresses)
-        return self.state
-
-
-@contextlib.contextmanager
-def _stage(name: str, run: str, *, torch: bool = True) -> Iterator[_Stage]:
-    with step_process(torch=torch):
-        stage = _Stage(run)
-        with _recorded(name, stage.record):
-            yield stage
-
-
-@contextlib.contextmanager
-def _recorded(name: str, record: "RunRecord") -> Iterator[None]:
-    # After the UI's Retry, Argo does not run the exit task again, so any step may be the last.
-    try:
-        with record.step(name):
-            yield
-    finally:
-        if record.outcome.status != "running":
-            _print_outcome(record)
-
-
-def _print_outcome(record: "RunRecord") -> None:
-    """Log the outcome for the client, which cannot get a task's outputs from KFP's API."""
-    print(logs.tag("outcome", json.dumps(record.outcome.model_dump(mode="json"))), flush=True)
-
-
-def _declare_fields(
-    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object] | None = None
-) -> Callable[..., object]:
-    """Wrap a function so that its signature, which KFP reads, lists settings for ``**fields``."""
-
-    def wrapper(**arguments: object) -> object:
-        return function(**arguments)
-
-    signature = inspect.signature(function)
-    replaced = (*Settings.model_fields, "fields")
-    own = [each for each in signature.parameters.values() if each.name not in replaced]
-    wrapper.__signature__ = signature.replace(  # type: ignore[attr-defined]
-        parameters=[*own, *parameters.signature_of(names, site)]
-    )
-    wrapper.__name__ = function.__name__
-    wrapper.__doc__ = function.__doc__
-    return wrapper
-
-
-def form_component(
-    function: Callable[..., object], names: Iterable[str], site: Mapping[str, object]
-) -> Component:
-    """Make a component of ``check`` or ``clean_up``, with an input for each field of one form."""
-    return component(_declare_fields(function, names, site))
-
-
-def _accepts_any_field(function: Callable[..., object]) -> Callable[..., object]:
-    """Declare every setting, since KFP's executor passes only the inputs in the signature."""
-    return _declare_fields(function, Settings.model_fields)
-
-
-def _open_record(form: Form, key: str, run_id: str) -> "tuple[RunRecord, Store | None]":
-    """Open a run's record and store, as far as a form that may be invalid allows."""
-    from kfp_finetune.outcomes.record import RunRecord
-    from kfp_finetune.storage import open_store
-    from kfp_finetune.storage.names import name_in
-
-    store = None
-    name = str(form.values.get("name", ""))
-    with contextlib.suppress(FinetuneError):
-        store = open_store(StorageSettings.from_values(form.values))
-        name = published_name(identity := _identity(form))
-        name = name_in(store, identity)  # The first stands if the store cannot be read.
-    record = RunRecord(store, key, run_id)
-    if record.outcome.name not in ("", name):  # An earlier fine-tune of this KFP run has the key.
-        record = RunRecord(store, f"{run_id}.{digest(name)[:8]}", run_id)
-    record.outcome = record.outcome.model_copy(update={"name": name})
-    return record, store
-
-
-def _identity(form: Form) -> Settings:
-    places = Settings(**{name: value for name, value in form.values.items() if name in _PLACES})
-    # These are not validated, since a run whose columns are wrong needs a record too.
-    task = {name: str(form.values[name]) for name in TASK_SETTINGS if form.values.get(name)}
-    return places.model_copy(update=task)
-
-
-@_accepts_any_field
+@accepts_any_field
 def check(
     *,
     run_id: str,
@@ -220,12 +67,12 @@ def check(
         form = Form.filled(defaults, fields, settings)
         # A KFP run may hold several of these fine-tunes, as in a loop.
         key = f"{run_id}.{digest(form.values)[:8]}" if kind == "finetune_steps" else run_id
-        record, store = _open_record(form, key, run_id)
-        with _recorded("check", record):
+        record, store = open_record(form, key, run_id)
+        with recorded("check", record):
             # The output is claimed first, so that even a run with an invalid setting leaves no
             # earlier result there that could be taken for its own.
             try:
-                identity = _identity(form)
+                identity = identity_of(form)
                 store = store or open_store(identity)
                 output = str(claim_output(identity, store))
             except FinetuneError:
@@ -246,7 +93,7 @@ def check(
 @component
 def download(run: str) -> str:
     """Download the dataset and then the model, so that a wrong dataset costs no gigabytes."""
-    with _stage("download", run) as stage:
+    with running_stage("download", run) as stage:
         from kfp_finetune.data.inputs import download_mix
         from kfp_finetune.runs.start import check_model
         from kfp_finetune.storage import download_dataset, download_model
@@ -273,7 +120,7 @@ def list_shards(run: str) -> list[int]:
 def prepare_shard(run: str, shard_index: int) -> None:
     """Tokenise one share of the dataset."""
     with step_process(torch=False):
-        stage = _Stage(run)
+        stage = Stage(run)
         with stage.record.noting_failure("prepare"):
             from kfp_finetune import data
 
@@ -291,7 +138,7 @@ def prepare_shard(run: str, shard_index: int) -> None:
 @component
 def prepare(run: str, row_counts: dsl.Output[dsl.Metrics]) -> str:
     """Tokenise the rows, and hold some out."""
-    with _stage("prepare", run, torch=False) as stage:
+    with running_stage("prepare", run, torch=False) as stage:
         from kfp_finetune.data import prepare_dataset
 
         prepared = prepare_dataset(
@@ -313,7 +160,7 @@ def prepare(run: str, row_counts: dsl.Output[dsl.Metrics]) -> str:
 @component
 def train(run: str) -> str:
     """Fine-tune the model, after a search if the settings have one."""
-    with _stage("train", run) as stage:
+    with running_stage("train", run) as stage:
         from kfp_finetune import training
         from kfp_finetune.evaluation.guard import prepare_guard
         from kfp_finetune.runs.start import resolve_init_adapter
@@ -352,7 +199,7 @@ def train(run: str) -> str:
 @component
 def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.HTML]) -> str:
     """Compare the model with its base and with the published one, and write the report."""
-    with _stage("evaluate", run) as stage:
+    with running_stage("evaluate", run) as stage:
         from kfp_finetune import evaluation
         from kfp_finetune.evaluation.gate import gate
         from kfp_finetune.report import shared_page, write_report
@@ -406,7 +253,7 @@ def evaluate(run: str, scores: dsl.Output[dsl.Metrics], report: dsl.Output[dsl.H
 @component
 def publish(run: str, model: dsl.Output[dsl.Model]) -> str:
     """Make an accepted model the current version."""
-    with _stage("publish", run) as stage:
+    with running_stage("publish", run) as stage:
         from kfp_finetune.publishing.publish import publish
 
         settings = stage.settings
@@ -424,7 +271,7 @@ class Delivered(NamedTuple):
 @component
 def deliver(run: str, fail_if_rejected: bool) -> Delivered:
     """Fill the output folder, and serve the current version if that is asked for."""
-    with _stage("deliver", run, torch=False) as stage:
+    with running_stage("deliver", run, torch=False) as stage:
         from kfp_finetune.runs.deliver import deliver
 
         state, settings = stage.state, stage.settings
@@ -452,7 +299,7 @@ def deliver(run: str, fail_if_rejected: bool) -> Delivered:
         return Delivered(*map(output_text, (result.status, result.published, state.report)))
 
 
-@_accepts_any_field
+@accepts_any_field
 def clean_up(
     *,
     run_id: str,
@@ -469,15 +316,15 @@ def clean_up(
             delete_jobs(run_id)
         finally:
             form = Form.filled(defaults, fields, settings)
-            record, store = _open_record(form, run_id, run_id)
+            record, store = open_record(form, run_id, run_id)
             notify = str(form.defaults.get("notify", ""))
             conclude(record, notify)
             if notify and store:
                 mark_posted(store, record.key, notify)
-            _print_outcome(record)
+            print_outcome(record)
 
 
-@_accepts_any_field
+@accepts_any_field
 def compare(
     *,
     run_id: str,
@@ -494,7 +341,7 @@ def compare(
         from kfp_finetune.storage import open_store
 
         form = Form.filled(defaults, fields, settings)
-        places = {*_PLACES, *LaunchSettings.model_fields, *COMPILED_IN} - {"name"}
+        places = {*PLACES, *LaunchSettings.model_fields, *COMPILED_IN} - {"name"}
         # A site's defaults may be for training. Any other setting of that kind is a mistake.
         chosen = {**form.fields, **form.others}.keys() | COMPARISON_SETTINGS
         given = {n: value for n, value in form.values.items() if n in chosen and n not in places}

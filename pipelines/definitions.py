@@ -10,7 +10,8 @@ from kfp import dsl, kubernetes
 from kfp_finetune import components
 from kfp_finetune.components import stages
 from kfp_finetune.components._cluster import Task
-from kfp_finetune.components._component import Component
+from kfp_finetune.components._component import Component, form_component
+from kfp_finetune.components._run_state import IDENTITY
 from kfp_finetune.errors import SettingsError
 from kfp_finetune.pipelines._pipeline import Graph, Site, build_pipeline, form_pipeline
 from kfp_finetune.settings import SearchSettings, ServeSettings, Settings, parameters
@@ -51,7 +52,7 @@ def _form_task(
 ) -> Task:
     """Add a task that receives the form's fields, or ``only`` some of them."""
     fields = [n for n in graph.inputs if n in (only or Settings.model_fields)]
-    return stages.form_component(stage, fields, graph.site.defaults)(
+    return form_component(stage, fields, graph.site.defaults)(
         defaults=parameters.protected_json(graph.site.defaults),
         **{name: graph.inputs[name] for name in (*fields, "settings")},
         **inputs,
@@ -116,7 +117,7 @@ def _steps(graph: Graph, kind: str, run_id: str = dsl.PIPELINE_JOB_ID_PLACEHOLDE
 
 def _whole_run(graph: Graph, kind: str) -> None:
     # Terminating a run kills a step before it can delete its job; an exit handler still runs.
-    last = _form_task(graph, stages.clean_up, stages.IDENTITY)
+    last = _form_task(graph, stages.clean_up, IDENTITY)
     components.use_notify(
         graph.configure(last, "Clean up and record", secrets=True, model_cache=""),
         graph.setting("notify"),

@@ -6,13 +6,13 @@ from kfp import dsl
 from kfp_finetune.components._artifacts import refer_to_model
 from kfp_finetune.settings import (
     EvaluationSettings,
-    GateSettings,
     LaunchSettings,
     SearchSettings,
     StorageSettings,
     TrackingSettings,
     TrainingSettings,
 )
+from kfp_finetune.settings.publishing import ReportedSettings
 
 
 class Outputs(NamedTuple):
@@ -64,7 +64,7 @@ def tune(
         space,
         settings,
         answering=answering,
-        extra_metrics=GateSettings.from_values({"extra_metrics": extra_metrics}).extra_metrics,
+        extra_metrics=ReportedSettings.from_values({"extra_metrics": extra_metrics}).extra_metrics,
         dataset=dataset,
         eval_dataset=eval_dataset,
         output=output,

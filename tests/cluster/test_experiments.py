@@ -12,6 +12,7 @@ from kubeflow_katib_api.models import V1beta1Experiment
 from support.processes import free_port, wait_until
 from support.training import plain_loss
 
+from kfp_finetune.launch.api import EXPERIMENTS
 from kfp_finetune.launch.cluster import delete_run_jobs
 from kfp_finetune.launch.kinds import Unusable
 from kfp_finetune.search import katib, tune
@@ -76,7 +77,11 @@ def test_the_experiment_and_its_trials_are_valid_and_the_exit_handler_deletes_it
     space, api, search = step("katib", *installed)
 
     def only_submit(self):
+        api.create(EXPERIMENTS, self.manifest)  # The answer is lost, so the request is repeated.
         self.submit()
+        for service in space.all("services"):  # Or the step ended before it had created these.
+            space.kubectl("delete", "service", service["metadata"]["name"])
+        assert self.attach()
         raise Submitted
 
     monkeypatch.setattr(katib.Experiment, "run", only_submit)

@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,3 +30,15 @@ def test_a_file_is_read_once_if_any_further_write_would_move_its_timestamp(
     first, second = (hasher.hashes(Stamped(tmp_path), ["weights"]) for _ in range(2))
 
     assert (first, len(read)) == (second, reads)
+
+
+@pytest.mark.parametrize("left", [bytes(64), b"\xff" * 64], ids=["zeros", "no-text"])
+def test_what_a_crash_left_in_the_cache_is_not_taken_for_a_hash(tmp_path, monkeypatch, left):
+    (tmp_path / "weights").write_bytes(bytes(1 << 20))
+    monkeypatch.setattr(hashing, "time", SimpleNamespace(time=lambda: math.inf))
+    hasher = hashing.FileHasher(tmp_path / "hashes")
+    expected = hasher.hashes(tmp_path, ["weights"])
+    (cached,) = (tmp_path / "hashes").iterdir()
+    cached.write_bytes(left)
+
+    assert hasher.hashes(tmp_path, ["weights"]) == expected

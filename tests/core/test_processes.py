@@ -9,8 +9,8 @@ import psutil
 import pytest
 from support.processes import alive, wait_until
 
-from kfp_finetune.core import processes
-from kfp_finetune.core.processes import forked_map
+from kfp_finetune.core import forking
+from kfp_finetune.core.forking import forked_map
 from kfp_finetune.errors import DataError, KilledError, StalledError
 
 
@@ -27,7 +27,7 @@ def test_forked_map_keeps_the_order_and_takes_a_function_that_cannot_be_pickled(
 def test_no_child_outlives_a_parent_that_is_killed(held_back):
     script = f"""if True:
         import os, time
-        from kfp_finetune.core.processes import forked_map
+        from kfp_finetune.core.forking import forked_map
 
         def wait_for_the_kill(parent=os.getpid()):
             while os.getppid() == parent:
@@ -80,7 +80,7 @@ def test_a_child_that_is_killed_while_it_writes_its_result_is_an_error():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_child_that_is_frozen_is_an_error(monkeypatch):
-    monkeypatch.setattr(processes, "ITEM_SECONDS", 0.1)
+    monkeypatch.setattr(forking, "ITEM_SECONDS", 0.1)
 
     with pytest.raises(StalledError, match="gave no result"):
         list(forked_map(lambda item: item and os.kill(os.getpid(), signal.SIGSTOP), range(3), 2))

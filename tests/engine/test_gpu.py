@@ -13,7 +13,7 @@ from torch.nn.attention import flex_attention
 from torch.nn.attention.flex_attention import create_mask
 
 from kfp_finetune.data.trie import build_trie
-from kfp_finetune.engine import probing
+from kfp_finetune.engine import kernel_probing
 from kfp_finetune.engine.attention import flex
 from kfp_finetune.engine.attention.sdpa import SdpaTrieAttention
 from kfp_finetune.engine.replica import Replica
@@ -90,7 +90,7 @@ def test_the_loss_through_flexattention_equals_the_plain_one(tmp_path, uncompile
     folder, rows = FAMILIES[name].make(tmp_path), branching_rows()
     replica = load_replica(folder, micro_batch_tokens=40)
 
-    probing.probe_gpu_kernels(replica, choose_backend(folder))
+    kernel_probing.probe_gpu_kernels(replica, choose_backend(folder))
 
     assert replica.attention is flex.FlexTrieAttention
     assert replica.mean_loss(rows) == pytest.approx(
@@ -104,10 +104,10 @@ def test_a_kernel_that_fails_or_is_wrong_is_left_out_with_a_warning(
     training = load_replica(
         model, train=AllWeights()
     )  # On a CPU, FlexAttention has no backward pass.
-    probing.probe_gpu_kernels(training, choose_backend(model))
+    kernel_probing.probe_gpu_kernels(training, choose_backend(model))
     monkeypatch.setattr(flex, "flex_attention", lambda q, *_, **__: q)
     scoring = load_replica(model)
-    probing.probe_gpu_kernels(scoring, choose_backend(model))
+    kernel_probing.probe_gpu_kernels(scoring, choose_backend(model))
 
     assert training.attention is scoring.attention is Replica.attention
     first, second = (line for line in messages if line.startswith("Not using FlexAttention"))
@@ -153,7 +153,7 @@ def test_a_step_is_traced_whole_and_later_steps_compile_nothing(tmp_path, traced
     replica, plain, theirs = pair(folder, "qlora", micro_batch_tokens=100)
     reference.loss(plain, rows).backward()
 
-    probing.probe_gpu_kernels(replica, choose_backend(folder))
+    kernel_probing.probe_gpu_kernels(replica, choose_backend(folder))
     replica.backward(rows)
 
     assert [line for line in messages if line.startswith("Not using")] == []

@@ -191,7 +191,7 @@ def test_only_what_has_changed_is_run_and_nothing_goes_online(model, tmp_path, j
 
 
 @pytest.mark.integration
-def test_both_models_get_the_template_variables_of_the_export(tmp_path):
+def test_both_models_get_the_template_variables_of_the_export(tmp_path, bucket):
     template = "{{ greeting }}" + tiny.CHATML
     base = tiny.make_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(template))
     export = shutil.copytree(base, tmp_path / "export")
@@ -201,7 +201,9 @@ def test_both_models_get_the_template_variables_of_the_export(tmp_path):
     )
     likely = write_task(tmp_path / "tasks", "likely")
 
-    found = compare(base, export, likely)
+    bucket.files.put(str(export), f"{bucket.name}/export", recursive=True)
+
+    found = compare(base, f"s3://{bucket.name}/export", likely)
 
     expected = figures(compare(fixed, None, likely), "after")
     assert figures(found, "before") == figures(found, "after") == expected

@@ -66,6 +66,16 @@ def test_prompts_that_an_output_folder_has_learned_are_named_and_left_out(
     assert Result.read(tmp_path / "out") == trained
 
 
+@pytest.mark.integration
+def test_so_are_those_of_an_output_in_a_bucket(model, dataset, evaluate, bucket):
+    output = f"s3://{bucket.name}/out"
+    trained = night(model, dataset, output=output)
+
+    _, result = evaluate(model=output, against=model, dataset=dataset)
+
+    assert f"{trained.train_rows} of the 64 prompts were trained on" in result.verdict
+
+
 def test_one_model_alone_is_held_to_its_floors(model, dataset, evaluate, tmp_path, capsys):
     status, result = evaluate(model=model, dataset=dataset, require="accuracy>=0.9,loss<99")
 

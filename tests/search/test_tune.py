@@ -50,6 +50,16 @@ def outcomes(tuned):
     return {trial.label: (trial.status, trial.loss) for trial in tuned.record.trials}
 
 
+def test_reward_stands_for_the_grader(model, data):
+    space, listed = {"learning_rate": [1e-2]}, {"extra_metrics": ["reward"]}
+
+    tuned = search(model, data, space, objective="reward", grader="exact_match", options=listed)
+
+    assert tuned.record.objective == "exact_match"
+    with pytest.raises(SettingsError, match="Set grader"):
+        search(model, data, space, options=listed)
+
+
 def test_the_best_trial_is_exported_without_more_training_and_a_diverged_one_fails_alone(
     model, data, store, other_store, messages
 ):

@@ -291,6 +291,11 @@ def test_dataset_val_is_evaluated_on_only_where_torchtune_would(read):
     assert evaluation(*test) == ("", "", 0.05, None)
     assert evaluation(on, *test) == ("hf://a/b", "test", 0.05, 9)
     assert evaluation(on, dataset="mine.csv") == ("", "", 0.05, 9)
+    assert evaluation(on, test[0], "dataset_val._component_=null")[:3] == ("", "", 0.05)
+    listed = "dataset_val.data_files=[a.json,b.json]"
+    assert evaluation(on, *test, listed, eval_dataset="mine.csv")[0] == "mine.csv"
+    with pytest.raises(SettingsError, match="key=value"):
+        evaluation("epochs")
     with pytest.raises(SettingsError, match=r"dataset\.split is train\[:80%\]"):
         evaluation(on, "dataset_val.split=test")
     with pytest.raises(SettingsError, match=r"dataset_val\.split is train\[90%:\]"):

@@ -3,9 +3,10 @@
 import itertools
 
 from kfp_finetune.data.chat_template import ChatTemplate
-from kfp_finetune.data.conversations import Conversation, read_turns
+from kfp_finetune.data.conversations import Conversation
 from kfp_finetune.data.templating import Renderer
 from kfp_finetune.data.tokenization import Encoder
+from kfp_finetune.data.turn_forms import read_turns
 
 
 class Pipeline:

@@ -17,6 +17,7 @@ from tensorboardX.record_writer import RecordWriter
 from kfp_finetune.errors import StoppedError
 from kfp_finetune.settings import TrackingSettings, TrainingSettings
 from kfp_finetune.storage import open_store
+from kfp_finetune.training import mlflow as client
 from kfp_finetune.training import tracking, train
 
 SETTINGS = TrainingSettings(learning_rate=1e-2, max_steps=6, eval_steps=3)
@@ -127,7 +128,7 @@ def test_a_full_disk_under_tensorboard_is_reported_and_holds_nothing_up(
 def test_a_tracker_that_is_down_does_not_fail_the_training(
     model, data, messages, monkeypatch, listens
 ):
-    monkeypatch.setattr(tracking, "REQUEST_SECONDS", 0.1)
+    monkeypatch.setattr(client, "REQUEST_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1] if listens else free_port()}"
 
@@ -211,7 +212,7 @@ def test_a_server_that_refuses_its_host_name_is_quoted_with_the_fix(mlflow, mess
 @pytest.mark.slow
 def test_parameters_that_were_lost_are_sent_again_and_hold_up_no_metric(mlflow, monkeypatch):
     monkeypatch.setattr(tracking, "POLL_SECONDS", 0.05)
-    real, is_down = tracking._MLflow._call, threading.Event()
+    real, is_down = client.MLflow._call, threading.Event()
 
     def call(self, path, **body):
         if "params" in body and is_down.is_set():
@@ -219,7 +220,7 @@ def test_parameters_that_were_lost_are_sent_again_and_hold_up_no_metric(mlflow, 
             raise TimeoutError
         return real(self, path, **body)
 
-    monkeypatch.setattr(tracking._MLflow, "_call", call)
+    monkeypatch.setattr(client.MLflow, "_call", call)
     lost = []
     is_down.set()
     with track_one_step(mlflow.base_url, "lost", {"rank": 8}):

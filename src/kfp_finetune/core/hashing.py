@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Protocol
 
 from kfp_finetune.errors import SourceError
 
+_HASH = re.compile(rb"[0-9a-f]{64}")
 _MIN_CACHED_BYTES = 1 << 20
 # A file written this recently could change again without its timestamps moving.
 _SETTLE_SECONDS = 2
@@ -68,13 +70,13 @@ class FileHasher:
             [path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
         )
         with contextlib.suppress(OSError):
-            if len(known := cached.read_text()) == 64:
-                return known
+            if _HASH.fullmatch(known := cached.read_bytes()):  # A crash may have left zeros.
+                return known.decode()
         age = time.time() - stat.st_ctime
         is_fine = stat.st_ctime_ns % 10**9 != 0
         settled = age > _SETTLE_SECONDS or (is_fine and age > _FINE_SETTLE_SECONDS)
         shared = (self._shared.read(cached.name) or b"") if self._shared else b""
-        found = shared.decode() if len(shared) == 64 else sha256_of(path)
+        found = shared.decode() if _HASH.fullmatch(shared) else sha256_of(path)
         if settled:
             if self._shared and shared != found.encode():
                 self._shared.write(cached.name, found.encode())

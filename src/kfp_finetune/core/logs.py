@@ -80,6 +80,11 @@ def configure(stream: TextIO, decorate: Callable[[str, str], str]) -> None:
     log.propagate = False
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Return whether an error says that a disk or a quota is full."""
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
 def explain(error: Exception) -> tuple[str, int] | None:
     """Return the message and exit status for a failure with a known cause, or else None."""
     if isinstance(error, FinetuneError):
@@ -89,7 +94,7 @@ def explain(error: Exception) -> tuple[str, int] | None:
             f"The package {error.name} is not installed for {sys.executable}. In a clone of "
             'kfp-finetune, run pip install ".[train]", or ".[data]" if you only prepare data.'
         ), 1
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return f"The disk is full ({error}). Free some space or enlarge the volume.", 1
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
         return f"{error}. Give this user access to it, or choose another place.", 1

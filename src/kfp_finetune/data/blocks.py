@@ -18,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
+from kfp_finetune.core.forking import forked_map
 from kfp_finetune.core.machine import cores
-from kfp_finetune.core.processes import forked_map
 from kfp_finetune.data.chat_template import ChatTemplate
 from kfp_finetune.data.conversations import Conversation
 from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns

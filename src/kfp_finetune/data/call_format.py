@@ -11,6 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from kfp_finetune.core.json_lines import refuse_constant
 from kfp_finetune.data.chat_template import ChatTemplate, marker
 from kfp_finetune.data.completions import Completions
 from kfp_finetune.data.conversations import Conversation, Turn
@@ -72,7 +73,7 @@ class CallFormat:
         arguments: Any = {}
         if self._is_json:
             text = _take(self._after_name, text)[1]
-            arguments, length = json.JSONDecoder(parse_constant=_refuse).raw_decode(text)
+            arguments, length = json.JSONDecoder(parse_constant=refuse_constant).raw_decode(text)
             text, around = text[length:], self._string
             if not isinstance(arguments, dict):
                 raise ValueError
@@ -170,9 +171,5 @@ def _is_declared_as_string(name: str, key: str, tools: Tools | None) -> bool:
 def _literal(text: str) -> Any:
     """Read a value that is written as JSON, or as Python prints it."""
     with contextlib.suppress(ValueError):
-        return json.loads(text, parse_constant=_refuse)
-    return json.loads(json.dumps(ast.literal_eval(text.strip())), parse_constant=_refuse)
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+        return json.loads(text, parse_constant=refuse_constant)
+    return json.loads(json.dumps(ast.literal_eval(text.strip())), parse_constant=refuse_constant)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Iterable
 
 PAIRS = (("prompt", "completion"), ("question", "answer"), ("input", "output"))
 """These belong together, whatever other columns there are."""
@@ -11,6 +12,8 @@ ANSWERS = (
     "completion", "response", "answer", "output", "outputs", "reply", "solution", "target",
     "targets", "assistant", "bot", "gpt",
 )  # fmt: skip
+ASSISTANTS = ("assistant", "gpt", "model", "bot", "ai")
+"""The roles of a turn that answers."""
 CHOSEN = ("chosen", "chosen_response", "chosen_answer", "response_chosen", "preferred_output")
 REJECTED = (
     "rejected", "rejected_response", "rejected_answer", "response_rejected", "non_preferred_output",
@@ -73,3 +76,8 @@ def usual_form(column: str) -> str:
 def is_short_by_nature(name: str) -> bool:
     """Whether even a word or a number in such a column may carry the task, as a choice does."""
     return name in PROMPTS or bool(re.fullmatch(rf"[a-c]|{_CHOICES}", name))
+
+
+def usual_answer(columns: Iterable[str]) -> str:
+    """Name a column of answers, since the usual prompts are recognised only beside one."""
+    return "output" if "instruction" in map(normalised, columns) else "response"

@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
+from kfp_finetune.core.json_lines import refuse_constant
 from kfp_finetune.data.cells import parse_cell, read_text, to_json
-from kfp_finetune.data.conversations import Turn, is_turns, read_turns
+from kfp_finetune.data.conversations import Turn
 from kfp_finetune.data.files.json_values import JSON_STRING
 from kfp_finetune.data.files.source import BadRow
 from kfp_finetune.data.parts import read_parts
 from kfp_finetune.data.tools import Tools
+from kfp_finetune.data.turn_forms import is_turns, read_turns
 from kfp_finetune.settings.data import PLACEHOLDER
 
 Place = Literal["text", "string", "value"]
@@ -178,14 +180,10 @@ def _written(value: Any, text: str, place: Place) -> str:
     if text.lower() in ("true", "false"):
         return text.lower()
     with contextlib.suppress(ValueError, RecursionError):
-        json.loads(text, parse_constant=_refuse_constant)
+        json.loads(text, parse_constant=refuse_constant)
         return text
     if text.startswith(("[", "{")):
         with contextlib.suppress(BadRow):
             if isinstance(parsed := parse_cell(text), dict | list):
                 return to_json(parsed, "a cell")
     return json.dumps(text, ensure_ascii=False)
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")

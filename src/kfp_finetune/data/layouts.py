@@ -15,8 +15,6 @@ from kfp_finetune.data.conversations import (
     Conversation,
     Turn,
     as_context,
-    is_turns,
-    read_turns,
     require_something_to_learn,
 )
 from kfp_finetune.data.feedback import require_no_thumbs_down
@@ -26,6 +24,7 @@ from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
 from kfp_finetune.data.media import require_text_only
 from kfp_finetune.data.parts import as_list
 from kfp_finetune.data.tools import Tools, defines_tools, has_padded_turns, read_tools, wrapped
+from kfp_finetune.data.turn_forms import is_turns, read_turns
 
 NAME_THE_COLUMNS = (
     "Name the prompt and the answer with --prompt-column and --response-column, or give "

@@ -13,12 +13,12 @@ from typing import Any
 
 from kfp_finetune.data import column_names as usual
 from kfp_finetune.data.cells import parse_cell
-from kfp_finetune.data.column_names import normalised, usual_form
+from kfp_finetune.data.column_names import usual_form
 from kfp_finetune.data.columns import find_layout, named_column
-from kfp_finetune.data.conversations import is_turns
 from kfp_finetune.data.fields import Field, Template
 from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
 from kfp_finetune.data.layouts import Layout
+from kfp_finetune.data.turn_forms import is_turns
 from kfp_finetune.settings import DataSettings
 
 Cells = dict[str, Any]
@@ -28,7 +28,6 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _HOLDS_TURNS = re.compile(r"""\[\s*\{|\{\s*["'](role|from|content|value|messages)["']""")
 _PROMPT_COLUMNS = frozenset({*usual.PROMPTS, *usual.CONVERSATIONS, *usual.OTHER_CONVERSATIONS})
 _NO_PROMPT = re.compile(r"(^|_)(u?u?id|source|split|model|category|system|tools)($|_)")
-_ANSWERERS = ("assistant", "gpt", "model", "bot", "ai")
 
 
 def pair_columns(columns: tuple[str, ...], settings: DataSettings) -> tuple[str, str]:
@@ -92,8 +91,8 @@ def pair_layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
     if settings.names_columns:
         changes["response_column"], unused = pair[0], []
         names = tuple(column for column in columns if column != pair[1])
-    else:  # The usual names of prompts are recognised only beside that of an answer.
-        answer = "output" if "instruction" in map(normalised, columns) else "response"
+    else:
+        answer = usual.usual_answer(columns)
         names = (*(column for column in columns if column not in (*pair, *unused)), answer)
     try:
         layout = find_layout(names, settings.model_copy(update=changes))
@@ -159,7 +158,7 @@ def _first_difference(chosen: list[Cells], rejected: list[Cells]) -> int:
         raise LeftOut("the chosen and the rejected answer are the same")
     for index, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
         if one != other:
-            if _speaker(one) not in _ANSWERERS or _speaker(other) not in _ANSWERERS:
+            if _speaker(one) not in usual.ASSISTANTS or _speaker(other) not in usual.ASSISTANTS:
                 raise BadRow("the chosen and the rejected answer have different prompts")
             return index
     raise BadRow("one side of the pair only continues the other, so it has no answer of its own")

@@ -4,14 +4,13 @@ A row gets the prompt that training would give it: it is read by the same layout
 for its answer, which is then taken off again.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kfp_finetune.data.cells import is_empty, parse_cell
-from kfp_finetune.data.column_names import normalised
+from kfp_finetune.data.column_names import ASSISTANTS, usual_answer
 from kfp_finetune.data.columns import find_layout
 from kfp_finetune.data.conversations import Conversation, Turn
 from kfp_finetune.data.fields import Field, Template
@@ -98,12 +97,12 @@ class QuestionReader:
             if self._continues_text:
                 return row
             row = Conversation([Turn("user", row), Turn("assistant", NO_ANSWER)])
-        turns = row.turns[:-1]
+        asked = replace(row, turns=row.turns[:-1])
         if self.settings.row_system_prompt == "drop":
-            turns = [turn for turn in turns if turn.role != "system"]
-        if all(turn.role in ("system", "assistant") for turn in turns):
+            asked = asked.without_system()
+        if all(turn.role in ("system", "assistant") for turn in asked.turns):
             raise BadRow("the conversation has no user's turn, so there is nothing to answer")
-        return dataclasses.replace(row, turns=turns).with_system(self.settings.system_prompt)
+        return asked.with_system(self.settings.system_prompt)
 
     def recognises(self, columns: Columns, optional: Columns) -> bool:
         """Return whether a record with some columns has a prompt."""
@@ -117,9 +116,7 @@ class QuestionReader:
             settings = settings.model_copy(update={"response_column": NO_ANSWER})
             optional = (*optional, NO_ANSWER)
         elif not settings.text_column:
-            # The usual names of prompts are recognised only beside that of an answer.
-            is_alpaca = "instruction" in map(normalised, columns)
-            attempts.append((*columns, "output" if is_alpaca else "response"))
+            attempts.append((*columns, usual_answer(columns)))
         causes = []
         for names in attempts:
             try:
@@ -142,4 +139,4 @@ def _is_blank_answer(turn: Any) -> bool:
         return False
     filled = {key: value for key, value in turn.items() if not is_empty(value)}
     speaker = filled.pop("role", None) or filled.pop("from", None)
-    return not filled and str(speaker).lower() in ("assistant", "gpt", "model", "bot", "ai")
+    return not filled and str(speaker).lower() in ASSISTANTS

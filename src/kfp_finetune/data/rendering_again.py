@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from kfp_finetune.data.blocks import BLOCK_RECORDS, BlockMaker, BlockStats, shard_columns
@@ -101,6 +100,6 @@ def _row(stored: StoredRow, settings: DataSettings) -> Row:
     content = stored.parsed()
     if not isinstance(content, str):
         if settings.row_system_prompt == "drop":
-            content = replace(content, turns=[t for t in content.turns if t.role != "system"])
+            content = content.without_system()
         content = content.with_system(settings.system_prompt)
     return Row(f"row {stored.row_id}", content, 0.0, {})

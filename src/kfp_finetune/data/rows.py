@@ -210,7 +210,7 @@ class RowReader(RowCounter):
 
     def _row(self, where: str, content: Conversation | str) -> Row:
         if not isinstance(content, str) and self._settings.row_system_prompt == "drop":
-            content = replace(content, turns=[t for t in content.turns if t.role != "system"])
+            content = content.without_system()
             require_something_to_learn(content.turns)
         # Hash the row without system_prompt, so that rewording it moves no row across the split.
         hashed = split_hash(content)

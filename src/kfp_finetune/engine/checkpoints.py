@@ -4,7 +4,6 @@ A checkpoint is complete once it has its ``state.json``, which is written last a
 of its files. Older ones are removed only after that, so a crash at any moment leaves a usable one.
 """
 
-import errno
 import functools
 import shutil
 import time
@@ -20,12 +19,12 @@ from torch import Tensor
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor
 
-from kfp_finetune.core.logs import log
+from kfp_finetune.core.logs import is_disk_full, log
 from kfp_finetune.core.machine import main_memory
 from kfp_finetune.engine.checkpoint_io import Writer, open_reader
 from kfp_finetune.engine.ranks import Ranks
 from kfp_finetune.engine.stopping import EarlyStopper
-from kfp_finetune.errors import CheckpointError, FinetuneError, TransferError
+from kfp_finetune.errors import CheckpointError, DamagedRecordError, FinetuneError, TransferError
 from kfp_finetune.models.network import local_shard
 from kfp_finetune.planning.limits import CHECKPOINTS_KEPT, MAX_STAGED_BYTES
 from kfp_finetune.records import Record, RewardLog
@@ -190,7 +189,7 @@ class Checkpoints:
     def _state(self, step: int) -> LoopState | None:
         try:
             return self._path(step).load(LoopState)
-        except (ValueError, KeyError, TypeError):
+        except DamagedRecordError:
             return None
 
     def _intact(self, step: int) -> LoopState | None:
@@ -224,7 +223,7 @@ class Checkpoints:
         free = shutil.disk_usage(self._place.path.parent).free
         while not isinstance(error, OSError) and error.__context__:
             error = error.__context__
-        if free >= 1 << 20 and getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+        if free >= 1 << 20 and not is_disk_full(error):
             # The disk is not full, so the fault may be temporary, and the job may be restarted.
             return error if isinstance(error, Exception) else RuntimeError(error)
         return CheckpointError(

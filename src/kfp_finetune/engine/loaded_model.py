@@ -9,7 +9,7 @@ import torch
 
 from kfp_finetune.core.logs import gigabytes, log
 from kfp_finetune.core.machine import keep_freed_memory, return_freed_memory
-from kfp_finetune.engine import devices, probing
+from kfp_finetune.engine import devices, kernel_probing, probing
 from kfp_finetune.engine.footprint import measure_footprint
 from kfp_finetune.engine.oom import OomFallback
 from kfp_finetune.engine.ranks import Ranks
@@ -154,7 +154,7 @@ def load_model(
         if (sharding := loaded.replica.sharding) and sharding.keeps_gradients:
             sharding.keeps_gradients = probing.always_uses_every_weight(loaded.replica)
     if loaded.work.on_gpu and settings.compile:
-        probing.probe_gpu_kernels(loaded.replica, backend)
+        kernel_probing.probe_gpu_kernels(loaded.replica, backend)
     return loaded
 
 

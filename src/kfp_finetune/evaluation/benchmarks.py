@@ -4,7 +4,6 @@ The store has an entry for each model and benchmark, so a night runs only its ne
 benchmark leaves the others alone.
 """
 
-import json
 import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kfp_finetune.core.logs import log
-from kfp_finetune.data.export import SERVING_FILE
+from kfp_finetune.data.trained_with import TrainedWith
 from kfp_finetune.dispatch.jobs import run_task
 from kfp_finetune.errors import FinetuneError, MetricError, StoppedError
 from kfp_finetune.evaluation.judge import BASE
@@ -78,7 +77,7 @@ def run_benchmarks(
     new = _open_tuned(tuned, base, store) if tuned else base
     runner = _Runner(
         base,
-        _template_args(new),
+        _template_args(new, store),
         evaluation_settings or EvaluationSettings(),
         launch or LaunchSettings(),
         run_id,
@@ -197,7 +196,7 @@ class _Runner:
             model=model.base.path,
             adapter=adapter,
             tokenizer=adapter if adapter and has_tokenizer else model.base.path,
-            template_args=_template_args(model) or self.template_args,
+            template_args=_template_args(model, self.store) or self.template_args,
             benchmarks=[],
             settings=ComputeSettings.from_values(self.settings.model_dump()),
         )
@@ -231,12 +230,10 @@ def _open_tuned(tuned: str | Path | ModelFiles, base: ModelFiles, store: Store) 
     return ModelFiles(base.base, source) if is_adapter else ModelFiles(source, None)
 
 
-def _template_args(model: ModelFiles) -> dict[str, Any]:
+def _template_args(model: ModelFiles, store: Store) -> dict[str, Any]:
     """Return the template's variables that an export was trained with."""
-    notes = (model.adapter or model.base).path / SERVING_FILE
-    return dict(
-        json.loads(notes.read_bytes()).get("chat_template_kwargs", {}) if notes.is_file() else {}
-    )
+    notes = TrainedWith(model.adapter or model.base, store).notes
+    return dict(notes.get("chat_template_kwargs", {}))
 
 
 def _have_other_documents(before: BenchmarkScores, after: BenchmarkScores) -> bool:

@@ -11,12 +11,10 @@ from kfp_finetune.data.held_out import seen_prompts
 from kfp_finetune.data.prepare import prepare_held_out
 from kfp_finetune.data.trained_with import TrainedWith
 from kfp_finetune.errors import DataError
+from kfp_finetune.evaluation.incumbent import own_held_out_rows
 from kfp_finetune.settings import DataSettings
 from kfp_finetune.settings.inference import PROMPT_SETTINGS
 from kfp_finetune.storage import Source, Store, open_model
-from kfp_finetune.storage.delivered import DELIVERED
-from kfp_finetune.storage.sources.published import open_version
-from kfp_finetune.storage.versions import HELD_OUT
 
 _COLUMNS = (
     "prompt_column", "response_column", "prompt_template", "response_template", "text_column",
@@ -74,9 +72,8 @@ class Entrant:
 
     def seen(self, data: PreparedData) -> set[int]:
         """Return the prompts of some rows that the model is known to have been trained on."""
-        version = open_version(self.export.origin.uri, "model", self.store)
-        rows = (version.folder if version else self.export.path.parent / DELIVERED) / HELD_OUT
-        return seen_prompts(data, rows, None, self.base.path) if rows.is_dir() else set()
+        rows = own_held_out_rows(self.export, self.store)
+        return seen_prompts(data, rows, None, self.base.path) if rows else set()
 
 
 def prepare_rows(

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from kfp_finetune.errors import StoreError
-from kfp_finetune.records import Origin, Training
+from kfp_finetune.records import DataReport, Origin, Training
 from kfp_finetune.storage import Source, Store, download_model
 from kfp_finetune.storage.delivered import DELIVERED, DeliveredModel
 from kfp_finetune.storage.output import Output, open_output
 from kfp_finetune.storage.permissions import readers_of_downloads
 from kfp_finetune.storage.sources.models import download_adapter, is_same_model
-from kfp_finetune.storage.tuned import recorded_base
+from kfp_finetune.storage.sources.published import open_version
+from kfp_finetune.storage.tuned import output_of, recorded_base
 from kfp_finetune.storage.versions import HELD_OUT, Version, VersionHistory
 
 
@@ -72,6 +73,17 @@ def open_delivered(output: Output, found: DeliveredModel, base: Source, store: S
         held_out=_store_rows(output, store),
         loss=record.tuned.loss if record else None,
     )
+
+
+def own_held_out_rows(export: Source, store: Store) -> Path | None:
+    """Return the held-out rows of a version, or of the model or adapter in an output folder."""
+    if version := open_version(export.origin.uri, "model", store):
+        folder = version.folder / HELD_OUT
+    elif isinstance(output := output_of(export), Path):
+        folder = output / DELIVERED / HELD_OUT
+    else:
+        return _store_rows(output, store) if output else None
+    return folder if (folder / DataReport.file_name).is_file() else None
 
 
 def rows_of_parent(training: Training, store: Store) -> Path | None:

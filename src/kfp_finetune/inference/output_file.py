@@ -14,7 +14,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from kfp_finetune.core.locations import parse_location
-from kfp_finetune.errors import OutputError
+from kfp_finetune.errors import DamagedRecordError, OutputError
 from kfp_finetune.inference.formats import SUFFIXES
 from kfp_finetune.records import Record
 from kfp_finetune.storage import Source
@@ -130,7 +130,7 @@ class OutputFile:
             return
         try:
             earlier = _Progress.parse(self._record.read_bytes(), str(self._record))
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, DamagedRecordError):
             raise OutputError(f"{found} exists, and predict did not write it. {_FIX}") from None
         self.is_complete = found == self._path
         is_longer = self.is_complete and found.is_file() and found.stat().st_size > earlier.size

@@ -102,6 +102,18 @@ class Api:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return dict(json.loads(self._call("POST", self._path(resource), query, body)))
 
+    def create_once(self, resource: Resource, body: Object) -> Object | None:
+        """Create an object, or return the one of its name, which is None if that has just gone.
+
+        A retried request finds its own object there if only the first answer was lost.
+        """
+        try:
+            return self.create(resource, body)
+        except Refused as refusal:
+            if refusal.status != 409:
+                raise
+        return self.get(resource, body["metadata"]["name"])
+
     def warnings(self, resource: Resource, body: Object) -> list[str]:
         """Return the server's warnings from a dry run of creating an object."""
         response = self._request_with_retries("POST", self._path(resource), {"dryRun": "All"}, body)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
-from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
+from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Resource
 from kfp_finetune.launch.checks import plan_job
 from kfp_finetune.launch.events import explain_start
 from kfp_finetune.launch.inherited import Inherited
@@ -56,13 +56,7 @@ class ClusterBackend(Backend):
         return self.status().phase != "failed"
 
     def submit(self) -> None:
-        try:
-            created: Object | None = self._api.create(self._kind.resource, self._manifest)
-        except Refused as refusal:
-            if refusal.status != 409:  # 409: an earlier try succeeded, but its answer was lost.
-                raise
-            created = self._api.get(self._kind.resource, self._job.name)
-        if created:
+        if created := self._api.create_once(self._kind.resource, self._manifest):
             self._create_companions(created)
         settings = self._job.settings
         shape = f"nodes: {settings.num_nodes}, processes on each: {settings.processes}"
@@ -163,16 +157,16 @@ class ClusterBackend(Backend):
     def _create_companions(self, job: Object) -> None:
         isolate(job, {"matchLabels": {self._kind.name_label: self._job.name}}, self._api)
         for resource, companion in self._kind.companions(job):
-            found = self._api.get(resource, self._job.name)
-            owners = companion["metadata"]["ownerReferences"]
-            if found and found["metadata"].get("ownerReferences") == owners:
-                continue
-            self._api.delete(resource, self._job.name)  # An earlier attempt may have left one.
-            try:
-                self._api.create(resource, companion)
-            except Refused as refusal:
-                if refusal.status != 409:
-                    raise
+            create_companion(resource, companion, self._api)
+
+
+def create_companion(resource: Resource, companion: Object, api: Api) -> None:
+    """Create an object that a job needs, in place of any that an earlier job of its name left."""
+    name, owners = (companion["metadata"][key] for key in ("name", "ownerReferences"))
+    found = api.get(resource, name)
+    if not found or found["metadata"].get("ownerReferences") != owners:
+        api.delete(resource, name)
+        api.create_once(resource, companion)
 
 
 def delete_run_jobs(run_id: str, api: Api | None = None) -> list[str]:

@@ -3,17 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
+from kfp_finetune.core.json_lines import refuse_constant
 from kfp_finetune.records import Call
 
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 _NAME_KEYS = ("name", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
 
 
 def _number(text: str) -> float | int:
@@ -22,7 +19,7 @@ def _number(text: str) -> float | int:
     return int(value) if value.is_integer() else value
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=_number)
+_DECODER = json.JSONDecoder(parse_constant=refuse_constant, parse_float=_number)
 
 
 def canonical(value: Any) -> str:

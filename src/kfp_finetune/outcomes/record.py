@@ -115,6 +115,6 @@ def _load(store: Store | None, key: str, level: int = logging.DEBUG) -> Outcome 
     """Read a record. Errors are quiet by default, as a run reports a broken store itself."""
     try:
         return store.place(store.root / RUNS / key).load(Outcome) if store else None
-    except (OSError, ValueError, KeyError, FinetuneError) as error:
+    except (OSError, FinetuneError) as error:
         logs.log.log(level, "Cannot read the record of the run %s: %s", key, error)
         return None

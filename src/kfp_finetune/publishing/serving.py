@@ -80,8 +80,9 @@ def serve(
         manifest = _manifest(name, uri, settings, _arguments_for(history, version), before)
         if before:
             api.patch(SERVICES, service, manifest)
-        else:
-            api.create(SERVICES, manifest)
+        else:  # Another name's run may have created it since it was read.
+            api.create_once(SERVICES, manifest)
+            _require_ours(history, Rollout.read(api, service), replace=False)
     log.info("The InferenceService %s now points at %s v%d.", service, name, version.number)
     if not settings.serve_minutes:
         return ""

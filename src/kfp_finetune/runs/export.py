@@ -1,23 +1,22 @@
 """Exporting an existing model as GGUF, into a folder."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from kfp_finetune.core.locations import S3Location, parse_model_location
+from kfp_finetune.core.locations import S3Location
 from kfp_finetune.errors import OutputError
 from kfp_finetune.evaluation import evaluate
+from kfp_finetune.evaluation.incumbent import own_held_out_rows
 from kfp_finetune.gguf import export_gguf, require_gguf_tools
 from kfp_finetune.gguf.architecture import read_gguf_architecture
 from kfp_finetune.gguf.llama_cpp import server_version
 from kfp_finetune.gguf.verification import MAX_ROWS
-from kfp_finetune.records import DataReport, Gguf
+from kfp_finetune.records import Gguf
 from kfp_finetune.settings import EvaluationSettings, GgufSettings
 from kfp_finetune.storage import Source, Store, open_model, open_store
-from kfp_finetune.storage.delivered import DELIVERED, DeliveredModel
-from kfp_finetune.storage.output import Output, claim, named_output, open_output, replace_contents
-from kfp_finetune.storage.sources.published import open_version
-from kfp_finetune.storage.versions import GGUF, HELD_OUT
+from kfp_finetune.storage.delivered import DeliveredModel
+from kfp_finetune.storage.output import Output, claim, named_output, replace_contents
+from kfp_finetune.storage.versions import GGUF
 
 
 def export_model(
@@ -43,15 +42,13 @@ def export_model(
     source, adapter = open_model(model, store, check=read_gguf_architecture)
     folder = named_output(str(output), store)
     claim(folder, "run" if _holds(folder, source, store) else "export", store=store)
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = "" if adapter else _held_out_rows(source, Path(scratch), store)
-        scored: str | Path = ""
-        if rows and server_version():
-            answering = EvaluationSettings(generate_samples=MAX_ROWS)
-            scored = evaluate(source.origin.uri, None, rows, answering, store=store)
-        entry = export_gguf(
-            model, settings, data=rows, evaluation=scored, prompts=prompts, store=store
-        )
+    held_out = None if adapter else own_held_out_rows(source, store)
+    rows = store.address(held_out) if held_out else ""
+    scored: str | Path = ""
+    if rows and server_version():
+        answering = EvaluationSettings(generate_samples=MAX_ROWS)
+        scored = evaluate(source.origin.uri, None, rows, answering, store=store)
+    entry = export_gguf(model, settings, data=rows, evaluation=scored, prompts=prompts, store=store)
 
     def check() -> None:
         _holds(folder, source, store)
@@ -72,21 +69,3 @@ def _holds(folder: Output, source: Source, store: Store) -> bool:
             "Choose a new folder."
         )
     return True
-
-
-def _held_out_rows(source: Source, scratch: Path, store: Store) -> str:
-    """Return the folder of a model's own held-out rows, or "". Those in a bucket are fetched."""
-    parent, _, name = source.origin.uri.rpartition("/")
-    folder = scratch
-    if version := open_version(source.origin.uri, "model", store):
-        folder = version.folder / HELD_OUT
-    elif name == "model":
-        output = parse_model_location(parent or "/", "model")
-        if isinstance(output, S3Location):
-            place = open_output(output, store) / DELIVERED / HELD_OUT
-            for file in place.names():
-                (scratch / file).parent.mkdir(exist_ok=True)
-                (scratch / file).write_bytes(place.read(file) or b"")
-        else:
-            folder = source.path.parent / DELIVERED / HELD_OUT
-    return str(folder) if (folder / DataReport.file_name).is_file() else ""

@@ -21,7 +21,7 @@ from kfp_finetune.launch import run_job
 from kfp_finetune.launch.api import EXPERIMENTS, PODS, Api, Object, Refused
 from kfp_finetune.launch.canonical import canonical
 from kfp_finetune.launch.checks import plan_job, require_rights
-from kfp_finetune.launch.cluster import SPEC_ANNOTATION
+from kfp_finetune.launch.cluster import SPEC_ANNOTATION, create_companion
 from kfp_finetune.launch.control import Control
 from kfp_finetune.launch.events import explain_start
 from kfp_finetune.launch.job import Backend, Status
@@ -151,17 +151,12 @@ class Experiment(Backend):
         found = self._api.get(EXPERIMENTS, self.job.name) or {"metadata": {}}
         is_ours = found["metadata"].get("annotations", {}).get(SPEC_ANNOTATION) == self._identity
         if is_ours:
-            self._isolate(found)
+            self._create_companions(found)
         return is_ours and self.status().phase != "failed"
 
     def submit(self) -> None:
-        created = self._api.create(EXPERIMENTS, self.manifest)
-        self._isolate(created)
-        for resource, companion in self._kind.companions(created):
-            # One Service for all trials: it gives every pod of the Experiment its name.
-            companion["spec"]["selector"] = {JOB_LABEL: self.job.name}
-            self._api.delete(resource, self.job.name)
-            self._api.create(resource, companion)
+        if created := self._api.create_once(EXPERIMENTS, self.manifest):
+            self._create_companions(created)
         log.info(
             "Started the Katib Experiment %s, whose trials are %ss.", self.job.name, self._kind.name
         )
@@ -237,13 +232,17 @@ class Experiment(Backend):
         detail = "no trial is running" if trials else "Katib has not made the next trial yet"
         return Status("queued" if is_queued else "starting", status.detail or detail)
 
-    def _isolate(self, experiment: Object) -> None:
+    def _create_companions(self, experiment: Object) -> None:
         # The suggestion pod stays open, because Katib's controller calls it.
         of_trials = {
             "matchLabels": {JOB_LABEL: self.job.name},
             "matchExpressions": [{"key": _TRIAL_LABEL, "operator": "Exists"}],
         }
         isolate(experiment, of_trials, self._api)
+        for resource, companion in self._kind.companions(experiment):
+            # One Service for all trials: it gives every pod of the Experiment its name.
+            companion["spec"]["selector"] = {JOB_LABEL: self.job.name}
+            create_companion(resource, companion, self._api)
 
     def _spec(self, seed: int, store: Store) -> Object:
         search = self._plan.search

@@ -20,7 +20,6 @@ from kfp_finetune.search.keys import complete_key, earlier_trials, key_to_use, p
 from kfp_finetune.search.variants import prepare_variants, scored_data
 from kfp_finetune.settings import (
     EvaluationSettings,
-    GateSettings,
     LaunchSettings,
     SearchSettings,
     TrackingSettings,
@@ -30,6 +29,7 @@ from kfp_finetune.settings.groups import check_space
 from kfp_finetune.settings.keys import answering_key, search_key, training_key
 from kfp_finetune.settings.metrics import WITHOUT_ANSWERS
 from kfp_finetune.settings.objectives import PREFERENCES, USED_BY, WITH_REFERENCE
+from kfp_finetune.settings.publishing import ReportedSettings
 from kfp_finetune.settings.training import with_values
 from kfp_finetune.storage import Store, open_store
 from kfp_finetune.tasks.specs import CHECKPOINTS, TrainTask
@@ -91,7 +91,9 @@ def tune(
     settings = settings or TrainingSettings()
     launch = launch or LaunchSettings()
     answering = answering or EvaluationSettings()
-    extras = GateSettings(extra_metrics=extra_metrics or []).extra_metrics
+    named = [search.objective, *ReportedSettings(extra_metrics=extra_metrics or []).extra_metrics]
+    objective, *extras = (settings.function_of(spec) for spec in named)
+    search = search.model_copy(update={"objective": objective})
     prepared = PreparedData(store.folder(str(data), "data"))
     if not search.search:
         raise SettingsError(

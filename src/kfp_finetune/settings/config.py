@@ -83,10 +83,10 @@ def _is_torchtune(document: yaml.MappingNode) -> bool:
 
 
 def _is_our_setting(override: str) -> bool:
-    key, _, value = override.partition("=")
+    key, equals, value = override.partition("=")
     is_component = key in ("model", "dataset", "optimizer") and _COMPONENT.fullmatch(value)
     is_torchtune_key = key == "batch_size" or is_component or value.lower() in ("null", "none")
-    return key in Settings.model_fields and not is_torchtune_key
+    return bool(equals) and key in Settings.model_fields and not is_torchtune_key
 
 
 def _compose(path: Path) -> yaml.MappingNode | None:

@@ -214,7 +214,7 @@ class RowSettings(SettingsGroup):
                 raise SettingsError(f"{side}_column and {side}_template are both set; remove one.")
             if side == "prompt" and template == ALPACA_TEMPLATE:
                 continue
-            if template and all(len(part) == 2 for part in PLACEHOLDER.findall(template)):
+            if template and not placed_columns(template):
                 raise SettingsError(
                     f"{side}_template names no column. Write one in braces, as {{text}}."
                 )
@@ -234,7 +234,7 @@ class RowSettings(SettingsGroup):
     def named_columns(self) -> list[str]:
         """The columns that the settings name."""
         templates = f"{self.prompt_template} {self.response_template}"
-        placed = [part[1:-1] for part in PLACEHOLDER.findall(templates) if len(part) > 2]
+        placed = placed_columns(templates)
         return [
             *filter(None, (self.prompt_column, self.response_column, self.text_column, *placed))
         ]
@@ -267,3 +267,8 @@ class ShardSettings(SettingsGroup):
         le=256,
         description="Steps that tokenise the data side by side. Each uses all of its cores.",
     )
+
+
+def placed_columns(template: str) -> list[str]:
+    """Return the columns that a template names in braces."""
+    return [part[1:-1] for part in PLACEHOLDER.findall(template) if len(part) > 2]

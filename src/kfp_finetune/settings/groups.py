@@ -17,11 +17,11 @@ from kfp_finetune.core.locations import (
 from kfp_finetune.errors import SettingsError, suggestion
 from kfp_finetune.settings.base import SettingsGroup
 from kfp_finetune.settings.data import (
-    PLACEHOLDER,
     DatasetSettings,
     FileSettings,
     RowSettings,
     ShardSettings,
+    placed_columns,
 )
 from kfp_finetune.settings.jobs import (
     LauncherSettings,
@@ -187,7 +187,7 @@ def published_name(settings: Settings) -> str:
     task = {name: getattr(settings, name) for name in _PARTS if not settings.is_default(name)}
     for side in _SIDES:
         template = getattr(settings, f"{side}_template", "")
-        placed = [part[1:-1] for part in PLACEHOLDER.findall(template) if len(part) > 2]
+        placed = placed_columns(template)
         if columns := list(filter(None, [getattr(settings, f"{side}_column"), *placed])):
             task[side] = sorted({column.strip().casefold() for column in columns})
     suffix = digest([*inputs, task] if task else inputs)[:8]

@@ -5,8 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from kfp_finetune.core.locations import parse_model_location
+from kfp_finetune.errors import SettingsError
 from kfp_finetune.settings.base import SettingsGroup
-from kfp_finetune.settings.metrics import check_grader
+from kfp_finetune.settings.metrics import REWARD, check_grader
 
 PAIRED = ("dpo", "ipo", "orpo", "simpo")
 """These objectives learn from a chosen and a rejected answer to one prompt."""
@@ -105,3 +106,9 @@ class GraderSettings(SettingsGroup):
     )
 
     _check_grader = field_validator("grader")(check_grader)
+
+    def function_of(self, metric: str) -> str:
+        """Return what computes a metric: for ``reward`` the grader, and otherwise the metric."""
+        if metric == REWARD and not self.grader:
+            raise SettingsError(f"{REWARD} is the score that grader gives. Set grader.")
+        return self.grader if metric == REWARD else metric

@@ -91,9 +91,8 @@ class MetricSettings(ReportedSettings, GraderSettings):
         return self._by_name(self.extra_metrics)
 
     def _by_name(self, specs: list[str]) -> dict[str, str]:
-        if REWARD in specs and not self.grader:
-            raise SettingsError(f"{REWARD} is the score that grader gives. Set grader.")
-        named = {metric_name(spec): spec for spec in specs if spec != REWARD}
+        specs = [spec for spec in specs if spec != REWARD or not self.grader]
+        named = {metric_name(spec): self.function_of(spec) for spec in specs}
         return named | ({REWARD: self.grader} if self.grader else {})
 
 

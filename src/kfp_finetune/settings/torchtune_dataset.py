@@ -88,7 +88,8 @@ def _source(found: Translation, part: str) -> tuple[str, _Source]:
             raise SettingsError(f"{part}.data_files has no split {name}. Correct {part}.split.")
         split = f"train{bracket}{rows}"  # Files that are named alone are the split train.
     files = files[0] if isinstance(files, list) and len(files) == 1 else files
-    if isinstance(files, list) and part not in found.flags:
+    flag = "dataset" if part == "dataset" else "eval_dataset"
+    if isinstance(files, list) and flag not in found.flags:
         found.refuse(
             f"{part}.data_files", "a list", "a dataset has one location", "Give a folder or a glob"
         )
@@ -107,7 +108,7 @@ def _source(found: Translation, part: str) -> tuple[str, _Source]:
 def _validation_source(found: Translation, builder: str) -> _Source | None:
     """Give the rows of ``dataset_val``. torchtune uses them only with ``run_val_every_n_steps``."""
     left = found.left
-    if left.get("run_val_every_n_steps") is None or "dataset_val._component_" not in left:
+    if left.get("run_val_every_n_steps") is None or not left.get("dataset_val._component_"):
         return None
     own_builder, source = _source(found, "dataset_val")
     if builder and _BUILDERS[own_builder][0] != _BUILDERS[builder][0]:

@@ -4,8 +4,6 @@ A bucket cannot swap a folder atomically. So ``result.json`` is absent while the
 files from ``.incoming`` into place.
 """
 
-import os
-import signal
 import uuid
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
@@ -36,8 +34,7 @@ class BucketOutput(OutputFiles):
         self._lease = Lease(self._bucket, ".contents.lock", uuid.uuid4().hex)
 
     def locked(self) -> AbstractContextManager[None]:
-        # Writing on after losing the lease would mix two runs' files, so the step is stopped.
-        return self._lease.held(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        return self._lease.held()
 
     def top_names(self) -> set[str]:
         return self._bucket.top_names()

@@ -9,7 +9,6 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -25,7 +24,7 @@ from kfp_finetune.core.locations import (
     in_step_pod,
 )
 from kfp_finetune.core.logs import log
-from kfp_finetune.errors import SourceError, StoreError
+from kfp_finetune.errors import DamagedRecordError, SourceError, StoreError
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.bucket import Bucket
 from kfp_finetune.storage.lease import Lease, remove_expired
@@ -171,8 +170,7 @@ class BucketStore(Store):
         with super().locked(path):
             name = path.with_suffix(".lock").relative_to(self.root).as_posix()
             self._leases[path] = Lease(self.bucket, name, self._owner)
-            # Writing on after losing the lease would mix two runs' files, so the step is stopped.
-            with self._leases[path].held(lambda: os.kill(os.getpid(), signal.SIGTERM)):
+            with self._leases[path].held():
                 yield
 
     @cached_property
@@ -226,7 +224,7 @@ class BucketStore(Store):
     def _manifest(self, entry: Path) -> Manifest | None:
         try:
             return self.place(entry).load(Manifest)
-        except (ValueError, KeyError, TypeError):
+        except DamagedRecordError:
             return None
 
     def _unfetched(self, folder: Path) -> dict[str, str]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kfp_finetune.errors import OutputError, StoreError
+from kfp_finetune.errors import DamagedRecordError, OutputError, StoreError
 from kfp_finetune.records import Result
 from kfp_finetune.storage.output import PREVIOUS_RESULT, Output, open_output
 from kfp_finetune.storage.places import Place
@@ -36,7 +36,7 @@ class DeliveredModel:
         has_model = any(name.startswith("model/") for name in names)
         try:
             version = (place / DELIVERED).load(Version)
-        except (ValueError, KeyError):
+        except DamagedRecordError:
             raise OutputError(
                 f"{place}/{DELIVERED}/{Version.file_name} is damaged, so the model there cannot "
                 "be guarded. Restore the file, or delete it to have only the weights compared."
@@ -70,7 +70,7 @@ class DeliveredModel:
 
 def _result_of_model(place: Place) -> Result | None:
     for name in (Result.file_name, PREVIOUS_RESULT):
-        with suppress(ValueError, KeyError, StoreError):
+        with suppress(StoreError):
             result = Result.parse(place.read(name) or b"", name)
             if result.status in ("succeeded", "unchanged"):
                 return result

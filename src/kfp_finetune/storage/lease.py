@@ -24,6 +24,8 @@ server a takeover leaves an empty object under ``.revoked/``, which a late renew
 import contextlib
 import hashlib
 import math
+import os
+import signal
 import threading
 import time
 import uuid
@@ -39,6 +41,11 @@ from kfp_finetune.storage.transfer.s3_client import write_guards
 EXPIRY_SECONDS = 30.0
 _POLLS = 30
 """A waiter reads a lease this many times in :data:`EXPIRY_SECONDS`."""
+
+
+def _stop_step() -> None:
+    """Writing on without the lease would mix two runs' files."""
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 class Lease:
@@ -57,7 +64,7 @@ class Lease:
         self._is_lost = False
 
     @contextlib.contextmanager
-    def held(self, on_loss: Callable[[], None]) -> Iterator[None]:
+    def held(self, on_loss: Callable[[], None] = _stop_step) -> Iterator[None]:
         """Wait for the lease, renew it in a background thread, and release it at the end.
 
         If the lease is lost, each later write to a bucket in the block raises ``StoreError``.

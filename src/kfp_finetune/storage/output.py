@@ -1,6 +1,5 @@
 """The output folder: claimed at the start of a run, and filled at its end."""
 
-import errno
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from kfp_finetune.core.locations import (
     in_step_pod,
     parse_location,
 )
+from kfp_finetune.core.logs import is_disk_full
 from kfp_finetune.errors import FinetuneError, OutputError
 from kfp_finetune.records import Outcome, Result
 from kfp_finetune.settings import Settings
@@ -200,7 +200,7 @@ def replace_contents(
                 check()
             output.replace(tops, wanted)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         raise FinetuneError(
             f"The disk is full, so the run could not be delivered to {folder}. Nothing there is "

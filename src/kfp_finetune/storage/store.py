@@ -315,7 +315,7 @@ class Store(ABC):
         """Return the note of an entry's last use, unless it is missing or damaged."""
         try:
             return self.place(self.root / USED / self.entry_name(entry)).load(Use)
-        except (ValueError, KeyError):
+        except DamagedRecordError:
             return None
 
     def entry_name(self, path: Path) -> str:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kfp_finetune.core.locations import HubLocation, S3Location, parse_model_location
-from kfp_finetune.errors import InputError, ModelError, SourceError
+from kfp_finetune.errors import DamagedRecordError, InputError, ModelError, SourceError
 from kfp_finetune.records import Origin, Result
 from kfp_finetune.storage.delivered import DELIVERED
 from kfp_finetune.storage.opening import open_store
-from kfp_finetune.storage.output import PREVIOUS_RESULT, open_output
+from kfp_finetune.storage.output import PREVIOUS_RESULT, Output, open_output
 from kfp_finetune.storage.sources.models import (
     ADAPTER_FILES,
     AdapterAloneError,
@@ -60,21 +60,26 @@ def open_model(
     return ModelFiles(_configured_base(adapter, store), adapter)
 
 
-def result_beside(export: Source, store: Store) -> Result | None:
-    """Return the result of the run that made a model or adapter, if it lies beside it."""
-    if version := open_version(export.origin.uri, "model", store):
-        return Result.read(version.folder)
+def output_of(export: Source) -> Output | None:
+    """Return the folder around a ``model/`` or an ``adapter/``, which may be a run's output."""
     parent, _, name = export.origin.uri.rpartition("/")
     if name not in ("model", "adapter"):
         return None
     location = parse_model_location(parent or "/", "model")
-    if not isinstance(location, Path | S3Location):
+    return location if isinstance(location, Path | S3Location) else None
+
+
+def result_beside(export: Source, store: Store) -> Result | None:
+    """Return the result of the run that made a model or adapter, if it lies beside it."""
+    if version := open_version(export.origin.uri, "model", store):
+        return Result.read(version.folder)
+    if not (output := output_of(export)):
         return None
-    place = open_output(location, store)
+    place = open_output(output, store)
     # After a run that replaced nothing, result.json describes the model that was set aside.
-    is_set_aside = parent.rpartition("/")[2] in ("candidate", "rejected")
+    is_set_aside = str(output).rpartition("/")[2] in ("candidate", "rejected")
     for file in (f"{DELIVERED}/{Result.file_name}", Result.file_name, PREVIOUS_RESULT):
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # Another program may write it.
+        with contextlib.suppress(DamagedRecordError):  # Another program may write it.
             result = Result.parse(place.read(file) or b"", file)
             if is_set_aside or result.status in ("succeeded", "unchanged"):
                 return result

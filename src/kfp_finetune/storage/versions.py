@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 
 from kfp_finetune.core.hashing import digest
 from kfp_finetune.core.logs import log
-from kfp_finetune.errors import SettingsError, StoreError, suggestion
+from kfp_finetune.errors import DamagedRecordError, SettingsError, StoreError, suggestion
 from kfp_finetune.records import DataChanges, DataFile, Origin, Record, Scores, Value
 from kfp_finetune.settings import NameSettings
 from kfp_finetune.storage.manifests import DAMAGED, Manifest
@@ -345,7 +345,7 @@ class VersionHistory:
         """Read ``current``: a symbolic link, or a file where the store has no links."""
         link = self.root / _CURRENT
         if self._has_copy_as_current():
-            with contextlib.suppress(StoreError, ValueError, KeyError):
+            with contextlib.suppress(StoreError):
                 return getattr((self.place / _CURRENT).load(Version), "number", None)
             return None
         target = os.fsencode(os.readlink(link)) if link.is_symlink() else self.place.read(_CURRENT)
@@ -361,7 +361,7 @@ class VersionHistory:
         try:
             if record := place.load(kind):
                 return record
-        except (ValueError, KeyError, TypeError):
+        except DamagedRecordError:
             state = "damaged"
         raise StoreError(
             f"{place}/{kind.file_name} is {state}, so the versions of {self.name} cannot be "

@@ -3,13 +3,13 @@
 Both need ``flock``, and both commit by renaming a folder. They do without modes and links.
 """
 
-import errno
 import os
 import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from kfp_finetune.core.logs import is_disk_full
 from kfp_finetune.storage.locks import VolumeError, if_free
 
 TRASH = ".trash-"
@@ -38,7 +38,7 @@ def probe_volume(folder: Path) -> None:
         _rename(scratch / "old", scratch / "new", folder)
     except OSError as error:
         # A full disk says nothing about the file system, and pruning must work on one.
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -64,7 +64,7 @@ def _rename(old: Path, new: Path, folder: Path) -> None:
     try:
         old.rename(new)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise
         raise VolumeError(
             f"The file system of {folder} cannot rename a folder ({error.strerror}), which is how "

@@ -18,6 +18,7 @@ from botocore.exceptions import ConnectionError as BotoConnectionError
 from s3fs.core import S3_RETRYABLE_ERRORS
 
 from kfp_finetune.core.locations import S3Location
+from kfp_finetune.core.logs import is_disk_full
 from kfp_finetune.errors import SourceError, TransferError
 from kfp_finetune.settings import StorageSettings
 from kfp_finetune.storage.transfer.remote import Remote, SourceChangedError
@@ -158,7 +159,7 @@ def translated_errors(
         ) from None
     except (BotoCoreError, OSError, *_NETWORK_ERRORS) as error:
         number = getattr(error, "errno", None)
-        if number in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise
         if number == errno.EINVAL:
             raise SourceError(
