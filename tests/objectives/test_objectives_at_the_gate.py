@@ -205,6 +205,7 @@ def test_grpo_raises_the_reward_of_prompts_that_have_no_answers(whole_run, model
     assert (first.published_version, result.published_version) == (1, 2)
     assert result.tuned.metrics == {"reward": pytest.approx(np.mean(rewards))}
     assert result.tuned.metrics["reward"] > result.base.metrics["reward"] + 0.2
+    assert "Held-out reward rose from the base's" in result.verdict
     assert result.tuned.loss is None
     assert {line["reference"] for line in lines} == {None}
     assert "reward" in summary(result, "out", [])

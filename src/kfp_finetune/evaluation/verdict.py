@@ -18,7 +18,7 @@ from kfp_finetune.records import (
     Status,
 )
 from kfp_finetune.settings import GateSettings, VerdictSettings
-from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, Floor
+from kfp_finetune.settings.metrics import PREFERENCE_ACCURACY, REWARD, Floor
 
 _FAR_RELATIVE, _FAR_ABSOLUTE = 0.25, 0.05
 _COLLAPSE = 2.0
@@ -197,7 +197,8 @@ def _base_check(assessment: Assessment, settings: VerdictSettings) -> Check:
     change = next(each for each in assessment.comparison.changes if each.metric == name)
     gain = MetricSpec(name).sign * (base - tuned)
     gain = gain / abs(base) if base else math.copysign(math.inf, gain) if gain else 0.0
-    by = f" by {abs(gain):.1%}" if math.isfinite(gain) and name != PREFERENCE_ACCURACY else ""
+    has_true_zero = name not in (PREFERENCE_ACCURACY, REWARD)
+    by = f" by {abs(gain):.1%}" if math.isfinite(gain) and has_true_zero else ""
     verb = "fell" if tuned <= base else "rose"
     finding = f"Held-out {name} {verb}{by} from the base's {base:.4f} to {tuned:.4f}"
     advice, has_failed = "", True
