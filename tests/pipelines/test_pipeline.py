@@ -167,8 +167,8 @@ def test_secrets_are_optional_files_and_only_in_the_steps_that_reach_outside():
 
     outside = ["hf", "s3"]
     assert mounted == {
-        **dict.fromkeys(("check", "download", "evaluate", "publish"), outside),
-        **dict.fromkeys(("deliver", "clean-up"), outside),
+        **dict.fromkeys(("download", "evaluate", "deliver", "clean-up"), outside),
+        **{name: ["hf", "publish", "s3"] for name in ("check", "publish")},
         **{"train": ["hf", "mlflow", "s3"], "prepare": []},
     }
     assert all(s["optional"] for pod in pods.values() for s in pod.get("secretAsVolume", []))

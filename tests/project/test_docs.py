@@ -43,6 +43,7 @@ def test_every_command_in_the_docs_is_accepted(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = "".join(blocks("sh")).replace("\\\n", " ")
     lines = lines.replace(" 1B_lora", f" {CONFIGS}/llama3_2/1B_lora")
+    lines = lines.replace("kfp-finetune plan --config old.yaml", "")  # Its guide shows a refusal.
     inline = re.findall(r"`(kfp-finetune [^`]* --[^`]*(?<!\.))`", all_text())
     parts = [*re.split(r"\n| && | -- | \| ", lines), *inline]
     commands = [shlex.split(part, comments=True) for part in parts]

@@ -83,7 +83,7 @@ def test_the_card_says_what_a_server_must_pass_and_the_result_counts_lost_rows(t
     result = night(model, dataset, template_args="is_terse=true", max_length=60)
 
     card = (store.root / "published/colours/v1/README.md").read_text()
-    request = card.split("## Serving")[1].split("```")[1].removeprefix("json")
+    request = card.split("## Running it")[1].split("```")[1].removeprefix("json")
     assert json.loads(request) == {"chat_template_kwargs": {"is_terse": True}}
     assert (result.cut_rows, sum(result.dropped.values())) == (1, 1)
     assert "1 bad or too long rows were left out" in result.verdict
