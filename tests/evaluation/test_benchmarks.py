@@ -18,6 +18,7 @@ from kfp_finetune.records import Result
 from kfp_finetune.runs.comparison import evaluate_model
 from kfp_finetune.runs.start import start_run
 from kfp_finetune.settings import EvaluationSettings, LaunchSettings, MetricSettings, Settings
+from kfp_finetune.storage import download_model
 
 COLOURS = list(tiny.COLOURS.values())
 ROWS = [row | {"label": COLOURS.index(row["completion"])} for row in tiny.colour_rows(112)[100:]]
@@ -188,6 +189,16 @@ def test_only_what_has_changed_is_run_and_nothing_goes_online(model, tmp_path, j
     assert figures(compare(model, None, pick, miss), "after")["miss/misses"] == 0
 
     assert jobs == [[pick], [miss], [pick], [miss]]
+
+
+@pytest.mark.integration
+def test_a_downloaded_base_needs_the_hub_no_more(model, hub, tmp_path):
+    hub.publish("org/base", model)
+    base = download_model("hf://org/base").path
+    hub.failures = 1000
+
+    assert compare(base, model, write_task(tmp_path / "tasks", "likely")).changes
+    assert hub.failures == 1000
 
 
 @pytest.mark.integration

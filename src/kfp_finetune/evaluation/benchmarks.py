@@ -75,9 +75,13 @@ def run_benchmarks(
         model if isinstance(model, ModelFiles) else ModelFiles(download_model(model, store), None)
     )
     new = _open_tuned(tuned, base, store) if tuned else base
+    # A run's base is prompted as its tuned model is. Reading its own notes would need the Hub.
+    of_tuned = _template_args(new, store) if tuned else {}
+    of_base = _template_args(base, store) if isinstance(model, ModelFiles) else {}
     runner = _Runner(
         base,
-        _template_args(new, store),
+        of_base or of_tuned,
+        of_tuned,
         evaluation_settings or EvaluationSettings(),
         launch or LaunchSettings(),
         run_id,
@@ -135,8 +139,8 @@ class _Runner:
     """Finds models' scores in the store, and has one job for each model compute the rest."""
 
     base: ModelFiles
-    template_args: dict[str, Any]
-    """Those of the tuned model, which a model that has none of its own gets too."""
+    base_template_args: dict[str, Any]
+    tuned_template_args: dict[str, Any]
     settings: EvaluationSettings
     launch: LaunchSettings
     run_id: str
@@ -192,11 +196,12 @@ class _Runner:
     def _task(self, model: ModelFiles) -> BenchmarkTask:
         adapter = model.adapter.path if model.adapter else None
         has_tokenizer = adapter and "tokenizer_config.json" in self.store.names(adapter)
+        variables = self.base_template_args if model == self.base else self.tuned_template_args
         return BenchmarkTask(
             model=model.base.path,
             adapter=adapter,
             tokenizer=adapter if adapter and has_tokenizer else model.base.path,
-            template_args=_template_args(model, self.store) or self.template_args,
+            template_args=variables,
             benchmarks=[],
             settings=ComputeSettings.from_values(self.settings.model_dump()),
         )

@@ -91,7 +91,6 @@ class MetricSettings(ReportedSettings, GraderSettings):
         return self._by_name(self.extra_metrics)
 
     def _by_name(self, specs: list[str]) -> dict[str, str]:
-        specs = [spec for spec in specs if spec != REWARD or not self.grader]
         named = {metric_name(spec): self.function_of(spec) for spec in specs}
         return named | ({REWARD: self.grader} if self.grader else {})
 
