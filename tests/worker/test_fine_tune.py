@@ -100,7 +100,7 @@ def test_tool_calls_train_under_the_default_template_which_the_export_then_has(m
         for i in range(9)
     ]
     path = tiny.write_jsonl(tmp_path / "a", rows)
-    with pytest.raises(DataError, match=r"drops the tools \(chat_template=default"):
+    with pytest.raises(DataError, match=r"drops the tools \(chat_template=default [^)]*\)\.$"):
         prepare_dataset(path, model)
     data = prepare_dataset(path, model, DataSettings(chat_template="default"))
 

@@ -22,7 +22,7 @@ from kfp_finetune.core.forking import forked_map
 from kfp_finetune.core.machine import cores
 from kfp_finetune.data.chat_template import ChatTemplate
 from kfp_finetune.data.conversations import Conversation
-from kfp_finetune.data.files.source import BadRow, LeftOut, WrongColumns
+from kfp_finetune.data.files.source import BadRow, LeftOut, TemplateDrops, WrongColumns
 from kfp_finetune.data.held_out_format import whole_answers
 from kfp_finetune.data.rows import Row, RowReader
 from kfp_finetune.data.shards import EXTRAS, SCHEMA, TokenRow, row_of, to_batch
@@ -48,7 +48,12 @@ _SCHEMA = pa.schema(
         ("is_learned", pa.list_(pa.bool_())),
     ]
 )
-_ERRORS = {"wrong_columns": WrongColumns, "left_out": LeftOut, "bad": BadRow}
+_ERRORS = {
+    "wrong_columns": WrongColumns,
+    "template": TemplateDrops,
+    "left_out": LeftOut,
+    "bad": BadRow,
+}
 
 
 class DroppedRow(BaseModel):
@@ -56,7 +61,7 @@ class DroppedRow(BaseModel):
 
     where: str
     cause: str
-    kind: Literal["bad", "wrong_columns", "left_out", "too_long"] = "bad"
+    kind: Literal["bad", "wrong_columns", "template", "left_out", "too_long"] = "bad"
 
     @classmethod
     def refused(cls, where: str, cause: BadRow) -> "DroppedRow":

@@ -12,7 +12,7 @@ import re
 
 from kfp_finetune.data.chat_template import HINT, THINK, ChatTemplate, marker
 from kfp_finetune.data.conversations import Conversation, Turn
-from kfp_finetune.data.files import BadRow
+from kfp_finetune.data.files.source import BadRow, TemplateDrops
 
 _EMPTY_REASONING = re.compile(r"^\s*<think>\s*</think>\s*")
 
@@ -34,7 +34,7 @@ class Completions:
         completion = self._through_stop(conversation, prompt)
         reasoning, answer = self.parts(turn)
         if lost := self._lost_part(bool(reasoning), bool(answer.strip()), len(turn.calls)):
-            raise BadRow(f"the model's chat template drops {lost.format(number)} ({HINT})")
+            raise TemplateDrops(f"the model's chat template drops {lost.format(number)} ({HINT})")
         if answer.strip() not in completion and _squeezed(answer) not in _squeezed(completion):
             raise BadRow(f"the model's chat template changes the text of turn {number} ({HINT})")
         return completion

@@ -21,6 +21,7 @@ from kfp_finetune.data.files.source import (
     BadRow,
     LeftOut,
     RawRecord,
+    TemplateDrops,
     WrongColumns,
 )
 from kfp_finetune.data.held_out_format import json_value
@@ -98,6 +99,8 @@ class RowCounter:
             advice = " Correct the row, or set on_bad_row=skip to drop and count such rows."
             if isinstance(cause, WrongColumns) and self.rows_read <= 1:
                 advice = ""  # The settings are wrong, and skipping would drop every row.
+            if isinstance(cause, TemplateDrops):
+                advice = ""  # Skipping would drop just the rows that have tools or reasoning.
             raise DataError(f"{where}: {cause}.{advice}")
         self.bad_rows += 1
         self.first_cause = self.first_cause or f"{where}: {cause}"

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from kfp_finetune.data.chat_template import HINT, ChatTemplate, marker
 from kfp_finetune.data.completions import Completions
 from kfp_finetune.data.conversations import Conversation, Turn
-from kfp_finetune.data.files import BadRow
+from kfp_finetune.data.files.source import BadRow, TemplateDrops
 from kfp_finetune.data.special_tokens import GUARD, Guard
 from kfp_finetune.data.tokenizer import Tokenizer
 
@@ -179,7 +179,7 @@ class Renderer:
             text += self._template.apply(Conversation(turns[:last], tools or None), prompt=True)
         for word, what in names.items():
             if word not in text:
-                raise BadRow(f"the model's chat template drops {what} ({HINT})")
+                raise TemplateDrops(f"the model's chat template drops {what} ({HINT})")
 
     def _find_pattern(self, shape: tuple[tuple[str, bool], ...]) -> _Pattern | None:
         """Find the pattern for some roles and weights, unless the template rewrites history."""

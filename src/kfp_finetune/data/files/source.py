@@ -77,6 +77,10 @@ class WrongColumns(BadRow):
     """A row's columns match no known layout. The message already says what to do."""
 
 
+class TemplateDrops(BadRow):
+    """A sound row that the chat template cannot write. The message already says what to do."""
+
+
 class LeftOut(BadRow):
     """A sound row that must not be learned. It is dropped and counted whatever ``on_bad_row`` says.
 
