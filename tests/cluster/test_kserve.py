@@ -85,6 +85,21 @@ def bot(cluster, store, monkeypatch):
     return service
 
 
+def test_a_service_whose_creation_is_not_answered_is_taken_as_ours(bot, monkeypatch):
+    bot.space.kubectl("delete", "inferenceservice/bot")
+    create = bot.api.create
+
+    def twice(resource, body, **options):
+        create(resource, body, **options)  # The answer is lost, so the request is repeated.
+        return create(resource, body, **options)
+
+    monkeypatch.setattr(bot.api, "create", twice)
+
+    bot.serve(2, serve_minutes=0)
+
+    assert bot.get()["spec"]["predictor"]["model"]["storageUri"] == uri(2)
+
+
 def test_an_update_succeeds_only_once_a_pod_of_the_new_version_is_ready(bot):
     bot.patch_predictor(minReplicas=3)
     bot.report()
