@@ -22,7 +22,7 @@ from kfp_finetune.records import Evaluation, Gguf
 from kfp_finetune.settings import DataSettings, GgufSettings
 from kfp_finetune.settings.publishing import NATIVE_GGUF_TYPES
 from kfp_finetune.storage import Store, open_model, open_store
-from kfp_finetune.storage.sources.source import require_unchanged
+from kfp_finetune.storage.sources.source import Source, require_unchanged
 from kfp_finetune.storage.versions import GGUF, MODELFILE
 
 RECIPE = 1
@@ -89,18 +89,16 @@ def export_gguf(
             f"{model} is only an adapter, and a GGUF file needs the merged model. Run the same "
             "fine-tune with export=both, which trains nothing again."
         )
-    trained = TrainedWith(source, store)
-    given = dict(prompts or {})
-    prompting = DataSettings.from_values(trained.settings(_PROMPTING, given) | given)
+    trained, given = TrainedWith(source, store), dict(prompts or {})
     is_plain = bool(trained.notes.get("plain_text"))
     prepared = PreparedData(store.folder(str(data), "data")) if data else None
     evaluated = store.folder(str(evaluation), "evaluation") if evaluation else None
     if evaluated and prepared:
-        subjects = Evaluation.read(evaluated).subjects
-        scored = subjects.tuned or subjects.base, subjects.data
-        if scored != (source.origin.fingerprint, prepared.report.fingerprint()):
-            raise SourceError("The evaluation is not of this model and data. Give it the same.")
-        prompting = DataSettings.from_values(prepared.report.settings | given)
+        _require_evaluation_of(source, prepared, evaluated)
+        recorded = prepared.report.settings
+    else:
+        recorded = trained.settings(_PROMPTING, given)
+    prompting = DataSettings.from_values(recorded | given)
     has_rows = prepared and (prepared.folder / ROWS_FILE).is_file()
     llama_version = llama_cpp.server_version()
     longest_row = prepared.report.longest_row if prepared else 0
@@ -140,3 +138,10 @@ def export_gguf(
         "verified": [llama_version, evaluated and evaluated.name],
     }
     return store.entry("ggufs", key, build, needs=[source.path, evaluated])
+
+
+def _require_evaluation_of(model: Source, data: PreparedData, evaluation: Path) -> None:
+    subjects = Evaluation.read(evaluation).subjects
+    scored = subjects.tuned or subjects.base, subjects.data
+    if scored != (model.origin.fingerprint, data.report.fingerprint()):
+        raise SourceError("The evaluation is not of this model and data. Give it the same.")
