@@ -141,8 +141,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder))
-        # After a pause, threads may share one core for longer than a single measurement takes.
-        peak = max(matrix_peak.__wrapped__(torch.device("cpu"), torch.float32) for _ in range(20))
+        peak = matrix_peak(torch.device("cpu"), torch.float32, repeats=60)
         print(f"Matrix peak: {peak / 1e9:.0f} GFLOP/s", flush=True)
         ours = {"tokens": arguments.tokens}
         best = json.loads(WINNERS.read_bytes())

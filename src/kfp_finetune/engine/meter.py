@@ -49,8 +49,12 @@ class Meter:
 
 
 @functools.cache
-def matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """Measure the FLOP/s of a large square matrix product, which takes a fraction of a second."""
+def matrix_peak(device: torch.device, dtype: torch.dtype, repeats: int = 3) -> float:
+    """Measure the FLOP/s of a large square matrix product, as the best of ``repeats`` at each size.
+
+    The default takes a fraction of a second. That can read too low on a CPU that has been idle,
+    whose threads may share one core for so long.
+    """
 
     def seconds(matrix: torch.Tensor) -> float:
         started = time.perf_counter()
@@ -62,7 +66,7 @@ def matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
         # A constant matrix would draw less power than real ones, and so run at a higher clock.
         generator = torch.Generator(device).manual_seed(0)
         matrix = torch.randn(size, size, generator=generator, device=device, dtype=dtype)
-        fastest = min(seconds(matrix) for _ in range(3))
+        fastest = min(seconds(matrix) for _ in range(repeats))
         best = max(best, 2 * size**3 / fastest)
         if fastest > _ENOUGH_SECONDS or size == 8192:
             return best
