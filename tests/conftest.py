@@ -148,6 +148,14 @@ def messages():
     return lines
 
 
+@pytest.fixture
+def details(messages):
+    """Collect the lines for debugging too."""
+    logs.log.setLevel(logging.DEBUG)
+    yield messages
+    logs.log.setLevel(logging.INFO)
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("KFP_FINETUNE_SHARED", ROOT.parent / "shared"))

@@ -29,13 +29,13 @@ def family(request, tmp_path_factory):
     return family, family.make(tmp_path_factory.mktemp("family"))
 
 
-def test_logits_and_greedy_answers_equal_transformers(family, messages):
+def test_logits_and_greedy_answers_equal_transformers(family, details):
     family, folder = family
 
     replica = assert_logits_equal_transformers(folder, 2e-4)
 
-    assert any(line.startswith(f"Back end: {family.backend} (") for line in messages)
-    assert any("Taking the padded path" in line for line in messages) == family.is_padded
+    assert any(line.startswith(f"Back end: {family.backend} (") for line in details)
+    assert any("Taking the padded path" in line for line in details) == family.is_padded
     prompts, plain = [row.ids[:90] for row in branching_rows()[1:]], reference.load(folder)
     assert generate(replica, prompts, max_new_tokens=12, stop_tokens=[1]) == [
         reference.answer(plain, prompt, max_new_tokens=12, eos_token_id=[1]) for prompt in prompts
@@ -92,11 +92,11 @@ def test_the_docs_list_exactly_the_families_that_are_tested():
 
 
 @pytest.mark.parametrize("name", ["Llama 3", "Gemma 2", "Phi-4"])
-def test_the_transformers_back_end_takes_a_torchtune_family_too(name, tmp_path, messages):
+def test_the_transformers_back_end_takes_a_torchtune_family_too(name, tmp_path, details):
     assert_logits_equal_transformers(FAMILIES[name].make(tmp_path), 2e-4, backend="transformers")
 
-    assert "Back end: transformers (as set)." in messages
-    assert not any("padded path" in line for line in messages)
+    assert "Back end: transformers (as set)." in details
+    assert not any("padded path" in line for line in details)
 
 
 def test_rows_on_both_sides_of_a_long_rope_each_get_their_own_factors(tmp_path):

@@ -10,6 +10,7 @@ from support.training import run
 from transformers import AutoModelForCausalLM
 
 from kfp_finetune.errors import ModelError
+from kfp_finetune.models.network import AllWeights
 from kfp_finetune.storage import download_model
 
 
@@ -86,10 +87,10 @@ def test_a_model_that_would_be_built_wrongly_is_refused(model, tmp_path, change,
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn'"),
     ],
 )
-def test_what_torchtune_would_build_wrongly_goes_to_transformers(tmp_path, messages, change, words):
+def test_what_torchtune_would_build_wrongly_goes_to_transformers(tmp_path, details, change, words):
     assert_logits_equal_transformers(tiny.make_model(tmp_path, **change), 1e-4)
 
-    assert any(line.startswith("Back end: transformers") and words in line for line in messages)
+    assert any(line.startswith("Back end: transformers") and words in line for line in details)
     with pytest.raises(ModelError, match="Use backend=auto"):
         load_replica(tmp_path, backend="torchtune")
 
@@ -151,3 +152,10 @@ def test_cut_off_weights_are_refused(model, tmp_path):
 
     with pytest.raises(ModelError, match="cut off"):
         load_replica(path.parent)
+
+
+def test_only_a_training_names_its_back_end(model, messages):
+    load_replica(model)
+    load_replica(model, train=AllWeights())
+
+    assert sum(line.startswith("Back end") for line in messages) == 1

@@ -137,7 +137,8 @@ def load_model(
             oom_fallback=oom_fallback,
         )
 
-    log.info("Back end: %s (%s).", backend.name, backend.reason)
+    # A run loads several models to score them, and would say the same of each.
+    (log.info if train else log.debug)("Back end: %s (%s).", backend.name, backend.reason)
     loaded = load(_choose_dtype(settings, ranks))
     is_trying_fp16 = settings.dtype == "auto" and loaded.dtype == torch.float16
     if is_trying_fp16 and not probing.has_room_in_fp16(loaded.replica, backend):
