@@ -148,7 +148,7 @@ def test_a_lost_step_comes_back_to_its_job_and_terminating_leaves_no_job(
     kubeflow, team, outcome_of
 ):
     endless = {"job_kind": "job", "max_steps": 10**6, "eval_steps": 10**6}
-    run = kubeflow.client().train(**team.settings | endless)
+    run = kubeflow.client().train(**team.settings | endless, orphan_minutes=1)
     try:
         wait_until(
             lambda: team.volume.shell("grep '\"loss\"' outputs/*/metrics.jsonl"), 900, pause=3
@@ -168,11 +168,15 @@ def test_a_lost_step_comes_back_to_its_job_and_terminating_leaves_no_job(
     # Argo ends a retry at its deadline, which by KFP's default is an hour after the first start.
     env = {e["name"]: e.get("value") for c in again["spec"]["containers"] for e in c["env"]}
     assert datetime.fromisoformat(env["ARGO_DEADLINE"]) > datetime.now(UTC) + timedelta(days=29)
-    assert (run.state, outcome_of(run, "terminated").step) == ("terminated", "train")
-    assert [each["status"] for each in team.outcomes()] == ["terminated"]
-    assert kubeflow.jobs(run.id) == []
-    selector = f"--selector=kfp-finetune/job={job['metadata']['name']}"
-    wait_until(lambda: kubeflow.space.all("pods", selector) == [], 180, pause=2)
+    assert run.state == "terminated"
+    selectors = [f"--selector=kfp-finetune/job={job['metadata']['name']}"]
+    if kubeflow.has_ended_exit_handler(run.id):  # Then the job stops by itself, at the latest.
+        selectors.append("--field-selector=status.phase=Running")
+    else:
+        assert outcome_of(run, "terminated").step == "train"
+        assert [each["status"] for each in team.outcomes()] == ["terminated"]
+        assert kubeflow.jobs(run.id) == []
+    wait_until(lambda: kubeflow.space.all("pods", *selectors) == [], 180, pause=2)
 
 
 def test_finetune_steps_nests_in_a_loop_over_learning_rates(kubeflow, team, tmp_path):

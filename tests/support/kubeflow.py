@@ -75,6 +75,14 @@ class Kubeflow:
         """List the pods that KFP has made for a run."""
         return self.space.all("pods", f"--selector=pipeline/runid={run_id}")
 
+    def has_ended_exit_handler(self, run_id):
+        """Whether Argo has applied Terminate to the exit handler too, as it may on KFP 2.17."""
+        (workflow,) = self.space.all("workflows", f"--selector=pipeline/runid={run_id}")
+        return any(
+            ".onExit" in node["name"] and node.get("message") == "Step exceeded its deadline"
+            for node in workflow["status"]["nodes"].values()
+        )
+
     def jobs(self, run_id):
         kinds = ",".join(filter(self.serves, JOB_KINDS))
         return self.space.all(kinds, f"--selector=kfp-finetune/run={run_id}")
