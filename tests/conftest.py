@@ -137,23 +137,26 @@ def plain_print(monkeypatch):
     monkeypatch.setattr("builtins.print", print)
 
 
+def collect_log(level):
+    lines = []
+    handler = logging.Handler(level)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logs.log.addHandler(handler)
+    logs.log.setLevel(level)
+    return lines
+
+
 @pytest.fixture(autouse=True)
 def messages():
     """Collect the lines that the library logs."""
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logs.log.handlers = [handler]
-    logs.log.setLevel(logging.INFO)
-    return lines
+    logs.log.handlers = []
+    return collect_log(logging.INFO)
 
 
 @pytest.fixture
 def details(messages):
     """Collect the lines for debugging too."""
-    logs.log.setLevel(logging.DEBUG)
-    yield messages
-    logs.log.setLevel(logging.INFO)
+    return collect_log(logging.DEBUG)
 
 
 @pytest.fixture(scope="session")

@@ -29,13 +29,13 @@ def family(request, tmp_path_factory):
     return family, family.make(tmp_path_factory.mktemp("family"))
 
 
-def test_logits_and_greedy_answers_equal_transformers(family, details):
+def test_logits_and_greedy_answers_equal_transformers(family, messages, details):
     family, folder = family
 
     replica = assert_logits_equal_transformers(folder, 2e-4)
 
     assert any(line.startswith(f"Back end: {family.backend} (") for line in details)
-    assert any("Taking the padded path" in line for line in details) == family.is_padded
+    assert any("Taking the padded path" in line for line in messages) == family.is_padded
     prompts, plain = [row.ids[:90] for row in branching_rows()[1:]], reference.load(folder)
     assert generate(replica, prompts, max_new_tokens=12, stop_tokens=[1]) == [
         reference.answer(plain, prompt, max_new_tokens=12, eos_token_id=[1]) for prompt in prompts
